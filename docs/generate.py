@@ -4,6 +4,7 @@ from pathlib import Path
 
 import nnplug
 from nnplug.readers import onnx, tflite
+from nnplug.runtime import registry_of
 from nnplug_spec import LAYER_TYPES, DataType
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -26,7 +27,9 @@ def kinds(dtypes: set[DataType]) -> str:
 
 def layers() -> str:
     with nnplug.Runtime() as runtime:
-        declared = [runtime.registry.declaration(runtime.registry.entry(id)) for id in BACKENDS]
+        declared = [
+            registry_of(runtime).declaration(registry_of(runtime).entry(id)) for id in BACKENDS
+        ]
     rows = [
         [f"`{layer.__name__}`"]
         + [

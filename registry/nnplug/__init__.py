@@ -1,23 +1,12 @@
 """Run TFLite and ONNX models on pluggable backends. To write a backend, see `nnplug_spec`."""
 
-from nnplug.errors import BackendError, InputError, ModelError, PlanningError
-from nnplug.execution.buffers import ImportedBuffer
-from nnplug.execution.context import Outputs
-from nnplug.execution.deferred import Transfer
-from nnplug.factory_registry import TensorHandleFactoryRegistry
-from nnplug.limits import Limits
-from nnplug.network import Network
-from nnplug.planning.plan import Edge, Plan, PlannedLayer
-from nnplug.planning.settings import Optimizations
-from nnplug.portable import PortableNetwork
-from nnplug.readers.model import TensorSpec
-from nnplug.registry import BackendStatus, Status
-from nnplug.runtime import BackendUnavailableWarning, Runtime, load
-from nnplug_spec import API_VERSION, BackendUnavailableError, Error
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = [
     "API_VERSION",
     "BackendError",
+    "BackendInfo",
     "BackendStatus",
     "BackendUnavailableError",
     "BackendUnavailableWarning",
@@ -26,6 +15,7 @@ __all__ = [
     "ImportedBuffer",
     "InputError",
     "Limits",
+    "MemoryUse",
     "ModelError",
     "Network",
     "Optimizations",
@@ -35,9 +25,53 @@ __all__ = [
     "PlanningError",
     "PortableNetwork",
     "Runtime",
-    "Status",
     "TensorHandleFactoryRegistry",
     "TensorSpec",
     "Transfer",
     "load",
 ]
+
+if TYPE_CHECKING:
+    from nnplug.errors import BackendError, InputError, ModelError, PlanningError
+    from nnplug.execution.buffers import ImportedBuffer
+    from nnplug.execution.context import Outputs
+    from nnplug.execution.deferred import Transfer
+    from nnplug.factory_registry import TensorHandleFactoryRegistry
+    from nnplug.limits import Limits
+    from nnplug.network import Network
+    from nnplug.plan import MemoryUse, Plan
+    from nnplug.planning.blueprint import Edge, PlannedLayer
+    from nnplug.planning.settings import Optimizations
+    from nnplug.portable import PortableNetwork
+    from nnplug.readers.model import TensorSpec
+    from nnplug.registry import BackendInfo, BackendStatus
+    from nnplug.runtime import BackendUnavailableWarning, Runtime, load
+    from nnplug_spec import API_VERSION, BackendUnavailableError, Error
+else:
+    # Every pytest run beside nnplug imports this package for its plugin, so names load on use.
+    _HOMES = {
+        ".errors": ("BackendError", "InputError", "ModelError", "PlanningError"),
+        ".execution.buffers": ("ImportedBuffer",),
+        ".execution.context": ("Outputs",),
+        ".execution.deferred": ("Transfer",),
+        ".factory_registry": ("TensorHandleFactoryRegistry",),
+        ".limits": ("Limits",),
+        ".network": ("Network",),
+        ".plan": ("MemoryUse", "Plan"),
+        ".planning.blueprint": ("Edge", "PlannedLayer"),
+        ".planning.settings": ("Optimizations",),
+        ".portable": ("PortableNetwork",),
+        ".readers.model": ("TensorSpec",),
+        ".registry": ("BackendInfo", "BackendStatus"),
+        ".runtime": ("BackendUnavailableWarning", "Runtime", "load"),
+        "nnplug_spec": ("API_VERSION", "BackendUnavailableError", "Error"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(home, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -11,8 +11,9 @@ from attrs import frozen
 from nnplug.arithmetic import count_operations
 from nnplug.backends import Backend
 from nnplug.passes.layout import with_layout
-from nnplug.planning.plan import Plan, PlannedLayer
-from nnplug.runtime import Runtime
+from nnplug.plan import Plan
+from nnplug.planning.blueprint import PlannedLayer
+from nnplug.runtime import Runtime, registry_of
 from nnplug_spec import Accepted, DataLayout, DataType, Error, ILayerSupport, Node, Supports
 
 __all__ = ["Coverage", "Gap", "ModelCoverage", "measure"]
@@ -103,7 +104,7 @@ def measure(
     """Report on plans, by model name, that were made with this backend first and these options."""
     if not plans:
         raise Error("coverage needs at least one model.")
-    backend = runtime.registry.backend(runtime.registry.entry(backend_id), options)
+    backend = registry_of(runtime).backend(registry_of(runtime).entry(backend_id), options)
     models = []
     missed: dict[tuple[bool, Hashable], list[tuple[PlannedLayer, ModelCoverage]]] = {}
     for name, plan in plans.items():

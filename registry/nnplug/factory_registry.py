@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Self
 
 from nnplug.backends import Backend, Guard, expect
 from nnplug_spec import (
@@ -37,21 +36,6 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         self._acquired = contextlib.ExitStack()
         self._registering: Backend | None = None
         self.register_factory(HostTensorHandleFactory())
-
-    @classmethod
-    def of(cls, backends: Iterable[Backend], *, memory_managers: bool = False) -> Self:
-        """Return a registry that these backends have filled."""
-        registry = cls()
-        for backend in backends:
-            registry._registering = backend
-            if memory_managers:
-                with backend.guard("create_memory_manager"):
-                    if (manager := backend.instance.create_memory_manager()) is not None:
-                        registry.register_memory_manager(manager)
-            with backend.guard("register_tensor_handle_factories"):
-                backend.instance.register_tensor_handle_factories(registry)
-        registry._registering = None
-        return registry
 
     def register_factory(self, factory: ITensorHandleFactory) -> None:
         factory_id = expect(getattr(expect(factory, ITensorHandleFactory), "id", None), str)
@@ -103,6 +87,35 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         """Every factory, in order of registration."""
         return list(self._factories.values())
 
+    def acquire_memory(self) -> None:
+        """Acquire each memory manager in order. If one fails, the others are released."""
+        with contextlib.ExitStack() as stack:
+            for manager, owner in self._managers:
+                with _guard(owner, "acquire"):
+                    manager.acquire()
+                stack.callback(_release, manager, owner)
+            self._acquired.push(stack.pop_all())
+
+    def release_memory(self) -> None:
+        """Release what was acquired, last first."""
+        self._acquired.close()
+
+
+class BackendFactories(TensorHandleFactoryRegistry):
+    """A registry that some backends have filled, with the questions that the host asks of it."""
+
+    def __init__(self, backends: Iterable[Backend], *, memory_managers: bool = False) -> None:
+        super().__init__()
+        for backend in backends:
+            self._registering = backend
+            if memory_managers:
+                with backend.guard("create_memory_manager"):
+                    if (manager := backend.instance.create_memory_manager()) is not None:
+                        self.register_memory_manager(manager)
+            with backend.guard("register_tensor_handle_factories"):
+                backend.instance.register_tensor_handle_factories(self)
+        self._registering = None
+
     def importers(self, factory_id: FactoryId) -> list[ITensorHandleFactory]:
         """The factories that may resolve a Deferred slot with this fallback: it, or its partner."""
         candidates = [self.get(factory_id), self.get(self._pairs.get(factory_id, ""))]
@@ -121,19 +134,6 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
     def guard(self, factory_id: FactoryId, call: str, node: Node | None = None) -> Guard:
         """Return the guard for a call into a factory or its handles."""
         return _guard(self._owners.get(factory_id), f"{call} of {factory_id}", node)
-
-    def acquire_memory(self) -> None:
-        """Acquire each memory manager in order. If one fails, the others are released."""
-        with contextlib.ExitStack() as stack:
-            for manager, owner in self._managers:
-                with _guard(owner, "acquire"):
-                    manager.acquire()
-                stack.callback(_release, manager, owner)
-            self._acquired.push(stack.pop_all())
-
-    def release_memory(self) -> None:
-        """Release what was acquired, last first."""
-        self._acquired.close()
 
 
 def is_import_only(factory: ITensorHandleFactory) -> bool:

@@ -20,7 +20,8 @@ from nnplug.execution.buffers import (
 )
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.execution.pool import ContextPool, PoolClosedError
-from nnplug.planning.plan import Plan
+from nnplug.plan import Plan
+from nnplug.planning.settings import Settings
 from nnplug.plans import PlanCache
 from nnplug.readers.folding import ValueNeededError
 from nnplug.readers.model import Model, TensorSpec
@@ -93,7 +94,8 @@ class Network:
         pool = self._plans.latest
         if pool is None or not pool.is_loaded:
             pool = self._first_pool(bind=True)
-        end = next(end for end in pool.plan.inputs + pool.plan.outputs if end.name == name)
+        ends = pool.blueprint.inputs + pool.blueprint.outputs
+        end = next(end for end in ends if end.name == name)
         _require_shape("buffer for", name, imported, end.tensor.shape)
         with pool.borrow() as context:
             transfer = context.try_import(name, imported)
@@ -178,6 +180,11 @@ class Network:
 def deciding_inputs(network: Network) -> tuple[str, ...]:
     """The inputs on whose values the network's plans are specialised, as far as runs have shown."""
     return tuple(network._plans.deciding)
+
+
+def settings_of(network: Network) -> Settings:
+    """The backends and switches that the network is planned with."""
+    return network._plans.settings
 
 
 def has_state(network: Network) -> bool:

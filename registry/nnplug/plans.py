@@ -125,8 +125,8 @@ class PlanCache:
         graph = specialize(self._model, shapes, values, self._evaluate, self.settings.limits)
         if self.settings.optimizations.simplify:
             graph = simplify(graph, self._evaluate)
-        plan, backends = make_plan(graph, self.settings)
-        pool = ContextPool(plan, backends, self._max_contexts, self._progress)
+        blueprint, backends = make_plan(graph, self.settings)
+        pool = ContextPool(blueprint, backends, self._max_contexts, self._progress)
         with self._lock:
             self._pools[_key(shapes, values)] = pool
             is_full = len(self._pools) > self._max_plans

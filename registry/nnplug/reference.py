@@ -6,7 +6,7 @@ import numpy as np
 
 from nnplug.backends import Backend
 from nnplug.errors import PlanningError
-from nnplug.factory_registry import TensorHandleFactoryRegistry
+from nnplug.factory_registry import BackendFactories
 from nnplug_spec import (
     HOST_FACTORY_ID,
     Array,
@@ -49,7 +49,7 @@ class Reference:
                     tensor.info, np.empty(tensor.shape, tensor.dtype.numpy)
                 )
             )
-        registry = TensorHandleFactoryRegistry.of([self.backend])
+        registry = BackendFactories([self.backend])
         with self.backend.guard("execute", node):
             factory = self.backend.instance.create_workload_factory(registry)
             try:

@@ -26,7 +26,7 @@ from nnplug_spec.errors import did_you_mean
 _HOST_PROJECT = "nnplug"
 
 
-class Status(enum.StrEnum):
+class BackendStatus(enum.StrEnum):
     """Whether a backend can be used."""
 
     READY = "ready"
@@ -37,14 +37,14 @@ class Status(enum.StrEnum):
 
 
 @frozen
-class BackendStatus:
+class BackendInfo:
     """One line of `nnplug backends`."""
 
     id: str
     api_version: BackendVersion | None
     distribution: str | None
     """The name and version. None for a plugin registered in the process."""
-    status: Status
+    status: BackendStatus
     reason: str | None = None
     device: str = ""
 
@@ -57,7 +57,7 @@ class Entry:
     api_version: BackendVersion | None
     source: PluginSource | None = None
     declaration: BackendDeclaration | None = None
-    refusal: tuple[Status, str] | None = None
+    refusal: tuple[BackendStatus, str] | None = None
 
     @property
     def provider(self) -> str | None:
@@ -124,14 +124,14 @@ class BackendRegistry:
                 try:
                     entry.declaration = load_declaration(entry.source, entry.api_version)
                 except BackendUnavailableError as error:
-                    entry.refusal = Status.UNAVAILABLE, str(error)
+                    entry.refusal = BackendStatus.UNAVAILABLE, str(error)
                 except PLUGIN_FAULTS as error:
-                    entry.refusal, cause = (Status.BROKEN, describe(error)), error
+                    entry.refusal, cause = (BackendStatus.BROKEN, describe(error)), error
             if entry.declaration:
                 return entry.declaration
             assert entry.refusal is not None
             status, reason = entry.refusal
-            if status is Status.UNAVAILABLE:
+            if status is BackendStatus.UNAVAILABLE:
                 raise BackendUnavailableError(reason)
             raise BackendError(f"it is {status}: {reason}", entry.id, entry.provider) from cause
 
@@ -145,16 +145,19 @@ class BackendRegistry:
                 self._instances[key] = Backend(declaration, entry.source, values, self._cache)
             return self._instances[key]
 
-    def status(self, entry: Entry) -> BackendStatus:
+    def status(self, entry: Entry) -> BackendInfo:
         """Try to create the backend, and say how that went."""
-        status, reason, device = Status.READY, None, ""
+        status, reason, device = BackendStatus.READY, None, ""
         try:
             device = self.backend(entry).device
         except BackendUnavailableError as error:
-            status, reason = Status.UNAVAILABLE, str(error)
+            status, reason = BackendStatus.UNAVAILABLE, str(error)
         except BackendError as error:
-            status, reason = entry.refusal or (Status.BROKEN, f"in {error.call}: {error.problem}")
-        return BackendStatus(entry.id, entry.api_version, entry.provider, status, reason, device)
+            status, reason = entry.refusal or (
+                BackendStatus.BROKEN,
+                f"in {error.call}: {error.problem}",
+            )
+        return BackendInfo(entry.id, entry.api_version, entry.provider, status, reason, device)
 
     def close(self) -> None:
         """Close every instance, even if one of them fails to."""
@@ -178,16 +181,16 @@ def _judge(rivals: list[PluginSource]) -> list[Entry]:
         # Installing a plugin changes nothing until it is named, so it cannot oust a bundled one.
         if len(usable) > 1 and entry.source and entry.source.project != _HOST_PROJECT:
             others = " and ".join(str(other.provider) for other in usable if other is not entry)
-            entry.refusal = Status.DUPLICATE, f"{others} offers the same id. Uninstall one."
+            entry.refusal = BackendStatus.DUPLICATE, f"{others} offers the same id. Uninstall one."
     return sorted(entries, key=lambda entry: (entry.refusal is not None, entry not in usable))
 
 
 def _entry(source: PluginSource) -> Entry:
     entry = Entry(source.id, source.api_version, source)
     if source.problem:
-        entry.refusal = Status.BROKEN, source.problem
+        entry.refusal = BackendStatus.BROKEN, source.problem
     elif entry.api_version and not entry.api_version.is_compatible_with(API_VERSION):
-        entry.refusal = Status.INCOMPATIBLE, _incompatible(entry.api_version)
+        entry.refusal = BackendStatus.INCOMPATIBLE, _incompatible(entry.api_version)
     return entry
 
 

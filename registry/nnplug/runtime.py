@@ -19,7 +19,7 @@ from nnplug.planning.settings import Optimizations, Settings
 from nnplug.plans import PlanCache
 from nnplug.readers import ModelSource, read_model
 from nnplug.reference import Reference
-from nnplug.registry import BackendRegistry, BackendStatus, Entry, parse_options
+from nnplug.registry import BackendInfo, BackendRegistry, Entry, parse_options
 from nnplug.services.cache import CompileCache
 from nnplug.specialize import known_shapes
 from nnplug_spec import BackendUnavailableError, Error
@@ -63,8 +63,6 @@ class BackendUnavailableWarning(UserWarning):
 class Runtime:
     """Holds a registry of backends and their open devices. Runtimes share nothing.
 
-    `register`, `backends`, `load` and `close` are public. The rest serve nnplug's own tools.
-
     Args:
         plugins: Plugins to register in this process, as for `register`.
         plugin_folders: Project folders of plugins that are not installed, or folders of such
@@ -85,11 +83,11 @@ class Runtime:
     ) -> None:
         if isinstance(plugin_folders, str | os.PathLike):
             plugin_folders = [plugin_folders]
-        self.cache = CompileCache(None if cache_folder is None else Path(cache_folder))
-        self.registry = BackendRegistry(discover(with_plugin_path(plugin_folders)), self.cache)
+        cache = CompileCache(None if cache_folder is None else Path(cache_folder))
+        self._registry = BackendRegistry(discover(with_plugin_path(plugin_folders)), cache)
         self._reference_id = reference
         self._plans: weakref.WeakSet[PlanCache] = weakref.WeakSet()
-        self._finalizer = weakref.finalize(self, _close, self._plans, self.registry)
+        self._finalizer = weakref.finalize(self, _close, self._plans, self._registry)
         for plugin in plugins:
             self.register(plugin)
 
@@ -100,12 +98,12 @@ class Runtime:
             plugin: An `ArrayBackend`, a `BackendDeclaration`, or a module or object with the hook.
             id: What an entry point would have called it.
         """
-        return self.registry.register(plugin, id)
+        return self._registry.register(plugin, id)
 
-    def backends(self) -> list[BackendStatus]:
+    def backends(self) -> list[BackendInfo]:
         """Report on every backend. Those that pass the version check are imported and created."""
         self._require_open()
-        return [self.registry.status(entry) for entry in self.registry.entries]
+        return [self._registry.status(entry) for entry in self._registry.entries]
 
     def load(
         self,
@@ -167,11 +165,6 @@ class Runtime:
                 prepare(network)
         return network
 
-    def reference(self) -> Reference:
-        """Return the reference backend, ready to compute single layers."""
-        self._require_open()
-        return Reference(self._backend(self._reference_id, {}))
-
     def close(self) -> None:
         """Close the networks, then the backends."""
         self._finalizer()
@@ -192,17 +185,19 @@ class Runtime:
                 raise Error(
                     f'options go by backend: {{"ID": {{"KEY": VALUE}}}}, not "{backend_id}".'
                 )
-        chosen = {self.registry.entry(backend_id): values for backend_id, values in options.items()}
+        chosen = {
+            self._registry.entry(backend_id): values for backend_id, values in options.items()
+        }
         for entry, values in chosen.items():
             # A slip is worth an error even where the backend then gets no layer.
             with contextlib.suppress(BackendUnavailableError):
-                parse_options(self.registry.declaration(entry), values)
+                parse_options(self._registry.declaration(entry), values)
         return chosen
 
     def _backend(self, backend_id: str, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
-        entry = self.registry.entry(backend_id)
+        entry = self._registry.entry(backend_id)
         try:
-            return self.registry.backend(entry, options.get(entry))
+            return self._registry.backend(entry, options.get(entry))
         except BackendUnavailableError as error:
             raise BackendUnavailableError(f"{entry.id} is unavailable: {error}") from error
 
@@ -227,7 +222,7 @@ class Runtime:
                     if strict:
                         raise
                     warnings.warn(str(error), BackendUnavailableWarning, stacklevel=3)
-                unavailable[self.registry.entry(backend_id).id] = f"unavailable: {error.__cause__}"
+                unavailable[self._registry.entry(backend_id).id] = f"unavailable: {error.__cause__}"
         if backends is None and not preferred:
             preferred.append(reference.backend)
         if strict and not preferred and not pins:
@@ -259,6 +254,17 @@ def load(
         network = runtime.load(model, backends, **arguments)
     close_with(network, runtime.close)
     return network
+
+
+def registry_of(runtime: Runtime) -> BackendRegistry:
+    """The runtime's entries and backends, for the host's own tools."""
+    return runtime._registry
+
+
+def reference_of(runtime: Runtime) -> Reference:
+    """The runtime's reference backend, ready to compute single layers."""
+    runtime._require_open()
+    return Reference(runtime._backend(runtime._reference_id, {}))
 
 
 @contextlib.contextmanager

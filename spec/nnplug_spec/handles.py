@@ -92,7 +92,18 @@ class ITensorHandle:
             raise TensorHandleError(
                 f"{type(self).__name__} must override allocate, as its factory has no allocator"
             )
-        self._allocate_from(self.factory.allocator, self.factory.alignment)
+        self.allocate_from(self.factory.allocator, self.factory.alignment)
+
+    def allocate_from(self, allocator: ICustomAllocator, alignment: int) -> None:
+        """Take a block of its own from this allocator, which gets it back at `release`.
+
+        Call it from `allocate` where there is no factory, or the factory has no `allocator`.
+        """
+        self._require_alive()
+        if self.has_memory or self.parent is not None:
+            raise TensorHandleError(f"the handle of {self.info} already has memory")
+        self._memory = allocator.allocate(max(self.info.nbytes, 1), alignment)
+        self._owner = allocator
 
     def release(self) -> None:
         """Give up the memory for good. Any later use raises, also through a view."""
@@ -152,13 +163,6 @@ class ITensorHandle:
     def export_memory(self, source: MemorySource) -> Any:
         """Return these very bytes, in the form that another factory's handle imports."""
         raise TensorHandleError(f"{type(self).__name__} cannot export {source.name} memory")
-
-    def _allocate_from(self, allocator: ICustomAllocator, alignment: int) -> None:
-        self._require_alive()
-        if self.has_memory or self.parent is not None:
-            raise TensorHandleError(f"the handle of {self.info} already has memory")
-        self._memory = allocator.allocate(max(self.info.nbytes, 1), alignment)
-        self._owner = allocator
 
     def _require_alive(self) -> None:
         if self._released:

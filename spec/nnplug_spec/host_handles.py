@@ -71,7 +71,7 @@ class TensorHandle(ConstTensorHandle):
 
     def allocate(self) -> None:
         if self.factory is None:
-            self._allocate_from(HostAllocator(), ITensorHandleFactory.alignment)
+            self.allocate_from(HostAllocator(), ITensorHandleFactory.alignment)
         else:
             super().allocate()
 

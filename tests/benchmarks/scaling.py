@@ -9,6 +9,7 @@ import numpy as np
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.runtime import registry_of
 
 _PLUGIN = """
 from nnplug_spec import ArrayBackend, Softmax
@@ -69,8 +70,12 @@ def _plugins(count):
 
     def work():
         with nnplug.Runtime(plugin_folders=[folder.name]) as runtime:
-            ours = [entry for entry in runtime.registry.entries if entry.id.startswith("scaling")]
-            assert [runtime.registry.status(entry).status for entry in ours] == ["ready"] * count
+            ours = [
+                entry for entry in registry_of(runtime).entries if entry.id.startswith("scaling")
+            ]
+            assert [registry_of(runtime).status(entry).status for entry in ours] == [
+                "ready"
+            ] * count
 
     return work
 

@@ -66,7 +66,7 @@ class Handle(spec.ITensorHandle):
         return self._array(self.memory.real)
 
     def allocate(self):
-        self._allocate_from(self.factory.source, self.factory.alignment)
+        self.allocate_from(self.factory.source, self.factory.alignment)
 
     def map(self, blocking=True):
         assert self.factory.supports_map_unmap, "mapped a handle that cannot be"

@@ -22,10 +22,10 @@ from nnplug.conformance.rig import POISONS, Rig
 from nnplug.conformance.shrinking import shrink
 from nnplug.execution.buffers import on_host
 from nnplug.feeds import gather_feeds
-from nnplug.network import Network, side_context
+from nnplug.network import Network, settings_of, side_context
 from nnplug.planning.placement import members
 from nnplug.readers import ModelSource
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import Accepted, Array, Graph, Tensor
 
 _SHRINKING_BUDGET: Final = 40
@@ -81,7 +81,7 @@ def _as_read(
     arguments: Mapping[str, Any],
 ) -> tuple[Graph, dict[str, Array]]:
     """Return the graph before any backend has adapted it, and its inputs, the state included."""
-    ids = [runtime.reference().backend.id, *network.plan_for(inputs).backends]
+    ids = [reference_of(runtime).backend.id, *network.plan_for(inputs).backends]
     unpinned = {key: value for key, value in arguments.items() if key != "pins"}
     with (
         runtime.load(model, ids, lazy=True, **unpinned) as plain,
@@ -101,7 +101,7 @@ class _Search:
         self._runtime = runtime
         self._network = network
         self._float_tolerance = float_tolerance
-        self._oracle = Oracle(runtime.reference(), float_tolerance)
+        self._oracle = Oracle(reference_of(runtime), float_tolerance)
         self._actual: _Values = {}
         """Each tensor between units, as the backends computed it."""
         self._pure: _Values = {}
@@ -116,7 +116,7 @@ class _Search:
 
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
-        settings, units = witnessed(self._network._plans.settings)
+        settings, units = witnessed(settings_of(self._network))
         with Rig(graph, settings) as rig:
             rig.execute(feed, POISONS[0])
             placed = rig.plan.graph

@@ -11,12 +11,14 @@ from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.options import parse_backend_options
 from nnplug.cli.probing import DEFAULT_TIMEOUT, probe
 from nnplug.cli.terminal import heading, table
-from nnplug.registry import Status
-from nnplug.report.backend import markdown, sections
+from nnplug.cli.values import POSITIVE
+from nnplug.registry import BackendStatus
+from nnplug.report.backend import TABLES, markdown, sections
+from nnplug.runtime import registry_of
 from nnplug.wording import printable
 from nnplug_spec import API_VERSION, Error
 
-_STYLES: dict[str, str] = {Status.READY: "green", Status.BROKEN: "red"}
+_STYLES: dict[str, str] = {BackendStatus.READY: "green", BackendStatus.BROKEN: "red"}
 
 
 @subcommand("backends")
@@ -32,7 +34,7 @@ _STYLES: dict[str, str] = {Status.READY: "green", Status.BROKEN: "red"}
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0.001, 86400),
+    type=POSITIVE,
     default=DEFAULT_TIMEOUT,
     metavar="SECONDS",
     help=f"How long a plugin may take to start. By default {DEFAULT_TIMEOUT:g}.",
@@ -50,12 +52,14 @@ def command(
     """
     if as_markdown and (backend_id is None or cli.json):
         raise click.UsageError("--markdown needs the ID of one backend, and no --json.")
-    registry = cli.runtime.registry
+    registry = registry_of(cli.runtime)
     entries = registry.entries
     if backend_id is not None:
         key = registry.entry(backend_id).id.lower()
         entries = [entry for entry in entries if entry.id.lower() == key]
     by_id = {registry.entry(id).id: values for id, values in options.items()}
+    if others := sorted(by_id.keys() - {entry.id for entry in entries}):
+        raise Error(f"only {backend_id} is tried here, so an option of {others[0]} has no effect.")
     with cli.terminal.progress("Trying the plugins"):
         reports = probe(entries, cli.plugin_folders, timeout, by_id)
     for report in reports:
@@ -66,8 +70,7 @@ def command(
         cli.print(heading(f"Backends, for API {API_VERSION.dotted}"))
         cli.print(status_table(reports))
         # The listing stays small. A backend's tables come when it is asked for.
-        keys = ("id", "api_version", "distribution", "status", "reason", "device", "description")
-        reports = [{key: report.get(key) for key in keys} for report in reports]
+        reports = [{key: report[key] for key in report if key not in TABLES} for report in reports]
     elif as_markdown:
         cli.terminal.stdout.write(_page(reports[0]))
     else:
@@ -85,7 +88,7 @@ def status_table(reports: Sequence[Mapping[str, Any]]) -> Table:
             _status(report),
             report["api_version"] or "?",
             printable(report["distribution"] or ""),
-            report["reason"] or report["device"] or report.get("description") or "",
+            report["reason"] or report["device"] or report["description"] or "",
         )
     return rows
 
@@ -95,7 +98,7 @@ def _status(report: Mapping[str, Any]) -> Text:
 
 
 def _describe(cli: Invocation, report: Mapping[str, Any]) -> None:
-    cli.print(heading(": ".join(filter(None, [report["id"], report.get("description")]))))
+    cli.print(heading(": ".join(filter(None, [report["id"], report["description"]]))))
     facts = table()
     facts.add_row("status", _status(report))
     keys = {"reason": "reason", "device": "device", "API": "api_version", "from": "distribution"}
@@ -103,7 +106,7 @@ def _describe(cli: Invocation, report: Mapping[str, Any]) -> None:
         if report[key]:
             facts.add_row(label, report[key])
     cli.print(facts)
-    for section in sections(report) if "support" in report else ():
+    for section in sections(report) if report["support"] is not None else ():
         rows = table(*section.headers)
         for row in section.rows:
             rows.add_row(*map(printable, row))
@@ -113,10 +116,10 @@ def _describe(cli: Invocation, report: Mapping[str, Any]) -> None:
 
 
 def _page(report: Mapping[str, Any]) -> str:
-    if "support" not in report:
+    if report["support"] is None:
         raise Error(f"{report['id']} is {report['status']}: {report['reason']}")
     origin = f"From {report['distribution']}, for nnplug's backend API {report['api_version']}."
-    description = report["description"].rstrip(".")
+    description = (report["description"] or "").rstrip(".")
     return markdown(
         report["id"], f"{description}. {origin}" if description else origin, sections(report)
     )

@@ -10,8 +10,9 @@ from nnplug.cli.loading import load_network
 from nnplug.cli.options import InputOptions, ModelOptions, input_options, model_options
 from nnplug.cli.terminal import heading, table
 from nnplug.coverage import Coverage, measure
-from nnplug.planning.plan import Plan
+from nnplug.plan import Plan
 from nnplug.readers import read_model
+from nnplug.runtime import registry_of
 from nnplug.wording import counted, printable
 from nnplug_spec import Error
 
@@ -41,7 +42,7 @@ def command(
     It plans with ID first, and runs nothing. With several models, a --shape or an --input goes to
     those that have an input of that name.
     """
-    registry = cli.runtime.registry
+    registry = registry_of(cli.runtime)
     entry = registry.entry(backend_id)
     own = next((o for id, o in options.options.items() if registry.entry(id) is entry), None)
     registry.backend(entry, own)  # Loading would only warn about an unavailable backend.

@@ -11,11 +11,13 @@ from rich.text import Text
 from nnplug import demo
 from nnplug.cli.backends import status_table
 from nnplug.cli.invocation import Invocation, subcommand
+from nnplug.cli.options import parse_backends
 from nnplug.cli.plan_view import PlanView
 from nnplug.cli.terminal import heading, table
 from nnplug.network import Network
-from nnplug.registry import Entry, Status
-from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE
+from nnplug.registry import BackendStatus, Entry
+from nnplug.report.backend import describe_entry
+from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE, registry_of
 from nnplug_spec import Array
 
 _TIMED_RUNS = 50
@@ -25,16 +27,26 @@ _ASCII_SHADES = " .+#@"
 
 
 @subcommand("demo")
-@click.option("--digit", type=click.IntRange(0, 9), default=3, help="Which sample to read.")
-@click.option("--backends", metavar="A,B", help="Split the model across these, best first.")
+@click.option(
+    "--digit", type=click.IntRange(0, 9), default=3, metavar="N", help="Which sample to read."
+)
+@click.option(
+    "--backends",
+    multiple=True,
+    metavar="A,B",
+    callback=parse_backends,
+    help="Split the model across these, best first.",
+)
 def command(cli: Invocation, digit: int, backends: str | None) -> None:
     """Read a handwritten digit with a small bundled model, split across backends. Offline."""
     runtime, image = cli.runtime, demo.sample(digit)
     inputs = {demo.INPUT: image[None, None]}
     (toy,) = runtime.register(demo.toy_backend())
-    named = [runtime.registry.entry(id.strip()) for id in (backends or "").split(",") if id.strip()]
-    reports = [_report(cli, entry, entry in named) for entry in runtime.registry.entries]
-    ready = [report["id"] for report in reports if report["status"] == Status.READY]
+    named = [
+        registry_of(runtime).entry(id.strip()) for id in (backends or "").split(",") if id.strip()
+    ]
+    reports = [_report(cli, entry, entry in named) for entry in registry_of(runtime).entries]
+    ready = [report["id"] for report in reports if report["status"] == BackendStatus.READY]
     cli.print(heading("Backends"))
     cli.print(status_table(reports))
 
@@ -80,18 +92,12 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
 
 def _report(cli: Invocation, entry: Entry, is_named: bool) -> dict[str, Any]:
     """Open the bundled backends. Another's plugin is not imported unless it is named."""
-    report: dict[str, Any] = {
-        "id": entry.id,
-        "api_version": entry.api_version and entry.api_version.dotted,
-        "distribution": entry.provider,
-        "status": "installed",
-        "reason": f"not loaded. Try it: nnplug demo --backends {entry.id}",
-        "device": None,
-    }
+    advice = f"not loaded. Try it: nnplug demo --backends {entry.id}"
+    report = describe_entry(entry) | {"status": "installed", "reason": advice}
     if is_named or entry.refusal or entry.source is None or entry.source.project == "nnplug":
-        found = cli.runtime.registry.status(entry)
+        found = registry_of(cli.runtime).status(entry)
         report |= {"status": found.status, "reason": found.reason, "device": found.device or None}
-        report["description"] = entry.declaration and entry.declaration.description
+        report["description"] = (entry.declaration and entry.declaration.description) or None
     return report
 
 

@@ -17,8 +17,10 @@ from nnplug.cli.options import (
 )
 from nnplug.cli.plan_view import PlanView
 from nnplug.cli.terminal import heading
+from nnplug.cli.values import OutputFile
 from nnplug.files import writing
 from nnplug.network import deciding_inputs
+from nnplug.plan import blueprint_of
 from nnplug.report import summary
 from nnplug.report.page import render_page
 from nnplug.wording import counted, printable
@@ -28,8 +30,8 @@ from nnplug.wording import counted, printable
 @model_argument
 @click.option(
     "--html",
-    metavar="F",
-    type=click.Path(path_type=Path, dir_okay=False, readable=False),
+    metavar="FILE",
+    type=OutputFile(".html", ".htm"),
     help="Also write the plan as one offline web page.",
 )
 @click.option("--slots", is_flag=True, help="List every tensor's slots and their factories.")
@@ -55,8 +57,9 @@ def command(
         with writing(html) as file:
             file.write(render_page(plan, model.name, assumptions).encode())
     if cli.json:
-        shares = [attrs.asdict(share) for share in summary.shares(plan)]
-        cli.emit({"model": model, "assumptions": assumptions, "backends": shares, **plan.to_dict()})
+        shares = [attrs.asdict(share) for share in summary.shares(blueprint_of(plan))]
+        about = {"model": model, "assumptions": assumptions, "backends": shares}
+        cli.emit({**about, **plan.to_dict(), "html": html})
     else:
         where = ", ".join(plan.backends) or "no backend"
         cli.print(

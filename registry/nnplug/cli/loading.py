@@ -11,7 +11,7 @@ from nnplug.cli.options import InputOptions, ModelOptions
 from nnplug.errors import ModelError
 from nnplug.feeds import Feed, gather_feeds
 from nnplug.network import Network, deciding_inputs, side_context
-from nnplug.planning.plan import Plan
+from nnplug.plan import Plan
 from nnplug_spec import Array, Error, LayerValidationError
 
 
@@ -66,6 +66,12 @@ def load_network(
         if bind:
             with side_context(network, arrays, profiled=False):
                 pass
+    used = {id.lower() for id in plan.backends}.union(
+        id.lower() for layer in plan.layers for id in layer.declined
+    )
+    for id in options.options:
+        if id.lower() not in used:
+            cli.warn(f"{id} is offered no layer, so its --option has no effect. See --backends.")
     for feed in feeds if report else ():
         cli.note(f'input "{feed.name}": {feed.story}')
         if feed.is_made_up and feed.name in deciding_inputs(network):

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import click
 
+from nnplug.cli.values import PATH
 from nnplug.feeds import Preparation
 from nnplug.limits import Limits
 from nnplug.network import Network
@@ -20,10 +21,7 @@ from nnplug_spec.errors import did_you_mean
 
 Function: TypeAlias = Callable[..., Any]
 
-_SWITCHES = {
-    field.name.removesuffix("_enabled").replace("_", "-"): field.name
-    for field in attrs.fields(Optimizations)
-}
+_SWITCHES = {field.name.replace("_", "-"): field.name for field in attrs.fields(Optimizations)}
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +58,13 @@ def _pairs(flag: click.Parameter, values: Iterable[str]) -> Iterator[tuple[str, 
         if not key:
             raise click.BadParameter(f'"{text}" is not of the form {flag.metavar}.')
         yield key, value
+
+
+def parse_backends(_: click.Context, __: click.Parameter, values: Iterable[str]) -> str | None:
+    """Join the uses of `--backends`. An unset shell variable must not pass for a choice."""
+    if any(not text.strip(", ") for text in values):
+        raise click.BadParameter("it names no backend. `nnplug backends` lists them.")
+    return ",".join(values) or None
 
 
 def _pins(_: click.Context, flag: click.Parameter, values: Iterable[str]) -> dict[str, str]:
@@ -99,8 +104,9 @@ def _limits(_: click.Context, flag: click.Parameter, values: Iterable[str]) -> L
             raise click.BadParameter(
                 f'there is no limit "{key}".{did_you_mean(key, known)} Limits: {", ".join(known)}.'
             )
-        if not (match := re.fullmatch(r"(\d+) ?(?:([KMGT])(?:iB)?)?", re.sub("[,_]", "", text))):
-            raise click.BadParameter(f'"{text}" is not a whole number, such as 5000 or 8G.')
+        plain = re.sub("[,_]", "", text.upper())
+        if not (match := re.fullmatch(r"(\d+) ?(?:([KMGT])(?:IB)?)?", plain)):
+            raise click.BadParameter(f'"{text}" is not a whole number, such as 5000, 8G or 8GiB.')
         limits[name] = int(match[1]) * 1024 ** " KMGT".index(match[2] or " ")
     return Limits(**limits)
 
@@ -118,11 +124,13 @@ def _numbers(_: click.Context, flag: click.Parameter, text: str | None) -> tuple
     if text is None:
         return None
     try:
-        numbers = tuple(map(float, text.split(",")))
+        numbers = tuple(map(float, text.strip("[]() ").split(",")))
     except ValueError:
         numbers = (math.nan,)
     if not all(map(math.isfinite, numbers)) or (flag.name == "range" and len(numbers) != 2):
         raise click.BadParameter(f'"{text}" is not of the form {flag.metavar}, in numbers.')
+    if flag.name == "range" and numbers[0] == numbers[1]:
+        raise click.BadParameter(f'"{text}" would give every element the same value.')
     if flag.name == "std" and 0 in numbers:
         raise click.BadParameter("values are divided by it, so it cannot be 0.")
     return numbers
@@ -131,9 +139,10 @@ def _numbers(_: click.Context, flag: click.Parameter, text: str | None) -> tuple
 _repeated = functools.partial(click.option, multiple=True)
 
 _MODEL_FLAGS = [
-    click.option(
+    _repeated(
         "--backends",
         metavar="A,B",
+        callback=parse_backends,
         help="Backends, best first. By default NNPLUG_BACKENDS, else OpenCL if it has a device.",
     ),
     _repeated(
@@ -188,12 +197,12 @@ _INPUT_FLAGS = [
     ),
     click.option(
         "--resize",
-        type=click.Choice(["stretch", "crop", "pad"]),
+        type=click.Choice(["stretch", "crop", "pad"], case_sensitive=False),
         help="How to fit an image or a sound of another size.",
     ),
     click.option(
         "--channels",
-        type=click.Choice(["rgb", "bgr", "gray", "mono"]),
+        type=click.Choice(["rgb", "bgr", "gray", "mono"], case_sensitive=False),
         help="The channels that the model takes.",
     ),
     click.option(
@@ -216,7 +225,7 @@ _INPUT_FLAGS = [
     click.option("--reshape", is_flag=True, help="Give an array the input's shape."),
 ]
 
-model_argument = click.argument("model", type=click.Path(path_type=Path, readable=False))
+model_argument = click.argument("model", type=PATH)
 """The model's path, as the argument `model`."""
 
 

@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nnplug.cli.terminal import Name, table
-from nnplug.planning.plan import Plan, PlannedLayer
+from nnplug.plan import Plan, blueprint_of
+from nnplug.planning.blueprint import PlannedLayer
 from nnplug.report import summary
 from nnplug.wording import counted, printable, shortened, size
 from nnplug_spec import EdgeStrategy
@@ -31,7 +32,8 @@ class PlanView:
     """
 
     def __init__(self, plan: Plan, *, wide: bool = False) -> None:
-        self._plan = plan
+        self._plan = blueprint_of(plan)
+        self._describe = plan.to_dict
         self._wide = wide
         self._colours = {id: _COLOURS[i % len(_COLOURS)] for i, id in enumerate(plan.backends)}
 
@@ -78,10 +80,10 @@ class PlanView:
         for share in shares:
             fraction = share.operations / total
             rows.add_row(
-                self._backend(share.backend),
+                self._backend(share.id),
                 *(f"{number:,}" for number in (share.layers, share.workloads, share.partitions)),
                 f"{fraction:.1%}",
-                Text("#" * round(fraction * _BAR_WIDTH), style=self._colours[share.backend]),
+                Text("#" * round(fraction * _BAR_WIDTH), style=self._colours[share.id]),
             )
         return rows
 
@@ -126,7 +128,7 @@ class PlanView:
     def slots(self) -> Table:
         """Every slot's factory."""
         rows = table("tensor", "backend", "factory", "size", "", numeric=("size",))
-        for slot in self._plan.to_dict()["slots"]:
+        for slot in self._describe()["slots"]:
             fallback, link = slot["fallback_factory"], slot["shares"]
             rows.add_row(
                 self._name(slot["tensor"]),

@@ -14,9 +14,15 @@ from typing import Any, NoReturn
 
 from nnplug.backends import PLUGIN_FAULTS, describe
 from nnplug.errors import BackendError
-from nnplug.registry import Entry, Status
-from nnplug.report.backend import Details, describe_declaration, describe_instance
-from nnplug.runtime import Options, Runtime
+from nnplug.registry import BackendStatus, Entry
+from nnplug.report.backend import (
+    TABLES,
+    Details,
+    describe_declaration,
+    describe_entry,
+    describe_instance,
+)
+from nnplug.runtime import Options, Runtime, registry_of
 from nnplug_spec import BackendUnavailableError, Error
 
 DEFAULT_TIMEOUT = 20.0
@@ -47,14 +53,7 @@ def probe(
 def _probe(
     entry: Entry, folders: Sequence[Path], timeout: float, options: Mapping[str, object]
 ) -> Details:
-    report: Details = {
-        "id": entry.id,
-        "api_version": entry.api_version and entry.api_version.dotted,
-        "distribution": entry.provider,
-        "status": None,
-        "reason": None,
-        "device": None,
-    }
+    report = describe_entry(entry) | dict.fromkeys(TABLES)
     if entry.refusal:
         return report | dict(zip(("status", "reason"), entry.refusal, strict=True))
     with tempfile.TemporaryDirectory(prefix="nnplug-") as folder:
@@ -73,8 +72,8 @@ def _probe(
     if "bad_option" in report:
         raise Error(report["bad_option"])
     if report["status"] is None:
-        stage = "being created" if "description" in report else "being imported"
-        report |= {"status": Status.BROKEN, "reason": f"it {ending} while {stage}."}
+        stage = "being imported" if report["support"] is None else "being created"
+        report |= {"status": BackendStatus.BROKEN, "reason": f"it {ending} while {stage}."}
     return report
 
 
@@ -103,19 +102,24 @@ def _answer(backend_id: str, folders: list[str], options: dict[str, str], answer
             file.write(json.dumps(findings, default=str) + "\n")
 
     runtime = Runtime(plugin_folders=folders)
-    entry = runtime.registry.entry(backend_id)
+    entry = registry_of(runtime).entry(backend_id)
     try:
-        tell(**describe_declaration(runtime.registry.declaration(entry)))
-        backend = runtime.registry.backend(entry, options)
-        tell(**describe_instance(backend), device=backend.device or None, status=Status.READY)
+        tell(**describe_declaration(registry_of(runtime).declaration(entry)))
+        backend = registry_of(runtime).backend(entry, options)
+        tell(
+            **describe_instance(backend), device=backend.device or None, status=BackendStatus.READY
+        )
         runtime.close()
     except BackendUnavailableError as error:
-        tell(status=Status.UNAVAILABLE, reason=str(error))
+        tell(status=BackendStatus.UNAVAILABLE, reason=str(error))
     except BackendError as error:
-        status, reason = entry.refusal or (Status.BROKEN, f"in {error.call}: {error.problem}")
+        status, reason = entry.refusal or (
+            BackendStatus.BROKEN,
+            f"in {error.call}: {error.problem}",
+        )
         tell(status=status, reason=reason, traceback="".join(traceback.format_exception(error)))
     except PLUGIN_FAULTS as error:
         if options and type(error) is Error:
             tell(bad_option=str(error))
-        tell(status=Status.BROKEN, reason=describe(error))
+        tell(status=BackendStatus.BROKEN, reason=describe(error))
     os._exit(0)  # A plugin's threads and exit handlers must not hold up the listing.

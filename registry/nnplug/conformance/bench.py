@@ -10,7 +10,7 @@ from nnplug.conformance.rig import Rig
 from nnplug.errors import BackendError
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations, Settings
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, reference_of, registry_of
 from nnplug_spec import Accepted, Array, Fusion, Maybe, Node, Supports, Tensor
 
 Expected = Mapping[Tensor, Expectation]
@@ -37,9 +37,9 @@ class Bench:
 
     def _open(self) -> None:
         self.runtime = self._open_runtime()
-        registry = self.runtime.registry
+        registry = registry_of(self.runtime)
         self.backend: Backend = registry.backend(registry.entry(self._id), self._options)
-        self.oracle = Oracle(self.runtime.reference(), self._float_tolerance)
+        self.oracle = Oracle(reference_of(self.runtime), self._float_tolerance)
 
     def reopen(self) -> None:
         """Close the runtime with whatever it holds, and start another."""

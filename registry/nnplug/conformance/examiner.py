@@ -20,7 +20,7 @@ from nnplug.conformance.layer_cases import LayerCases, weight
 from nnplug.conformance.network_cases import CLAUSES, NetworkCases, applies
 from nnplug.conformance.probes import NETWORK_PROBES
 from nnplug.errors import BackendError, PlanningError
-from nnplug.factory_registry import TensorHandleFactoryRegistry
+from nnplug.factory_registry import BackendFactories
 from nnplug.runtime import Runtime
 from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
 
@@ -107,7 +107,7 @@ class Examiner:
     def survey(self) -> Survey:
         """List the subjects, each after those that it depends on."""
         backend = self._bench.backend
-        registry = TensorHandleFactoryRegistry.of([backend])
+        registry = BackendFactories([backend])
         factories = dict.fromkeys([*backend.preferences, *(f.id for f in registry.factories)])
         factories.pop(HOST_FACTORY_ID)
         subjects = (
@@ -162,7 +162,7 @@ class Examiner:
         self._bench.runtime.close()
 
     def _factory_cases(self, factory_id: str, notes: list[str]) -> Iterator[Case]:
-        factory = TensorHandleFactoryRegistry.of([self._bench.backend]).get(factory_id)
+        factory = BackendFactories([self._bench.backend]).get(factory_id)
         probes = []
         if factory_id == LEGACY_FACTORY_ID:
             probes = [Probe.COPY, Probe.RELEASE]

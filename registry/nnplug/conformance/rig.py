@@ -13,7 +13,7 @@ from attrs import evolve, frozen
 from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, Kind, Probe
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_copyable
+from nnplug.factory_registry import BackendFactories, is_copyable
 from nnplug.planning.edges import Slot
 from nnplug.planning.memory import Arena, MemoryPlan
 from nnplug.planning.planner import make_plan
@@ -27,7 +27,7 @@ POISONS: Final = (0xFF, 0x5B, 0xA6)
 """What memory holds before a run, in turn. The first is NaN in every float type."""
 
 _APART: Final = Optimizations(
-    import_enabled=False, export_enabled=False, views=False, in_place=False, reuse=False
+    imports=False, exports=False, views=False, in_place=False, reuse=False
 )
 
 
@@ -46,7 +46,7 @@ class Rig(ExecutionContext):
         apart = evolve(_APART, fusion=settings.optimizations.fusion)
         plan, backends = make_plan(graph, evolve(settings, optimizations=apart))
         self.plan = plan
-        self._registry = TensorHandleFactoryRegistry.of(backends)
+        self._registry = BackendFactories(backends)
         self._given = {end.name: end.slot for end in plan.inputs if end.slot}
         self._frames: dict[Slot, _Frame] = {}
         self._spent: set[Slot] = set()
@@ -120,14 +120,14 @@ class Rig(ExecutionContext):
         return self._read(slot)
 
     def _read(self, slot: Slot) -> Array:
-        values = np.empty(self._table.handles[slot].shape, slot.tensor.dtype.numpy)
-        with self._table.guard(slot, "copy_out_to"):
-            self._table.read(slot, values)
+        values = np.empty(self.table.handles[slot].shape, slot.tensor.dtype.numpy)
+        with self.table.guard(slot, "copy_out_to"):
+            self.table.read(slot, values)
         return values
 
     def _write(self, slot: Slot, values: Array) -> None:
-        with self._table.guard(slot, "copy_in_from"):
-            self._table.write(slot, values.copy())
+        with self.table.guard(slot, "copy_in_from"):
+            self.table.write(slot, values.copy())
 
     def _ends(self) -> list[Slot]:
         return [end.slot for end in self.plan.inputs + self.plan.outputs if end.slot]

@@ -18,7 +18,7 @@ from nnplug.conformance.report import CheckReport, Failure, SubjectResult, descr
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.shrinking import shrink
 from nnplug.errors import BackendError
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import BackendUnavailableError, Error
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -181,7 +181,7 @@ class Session:
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
-            case, finding = shrink(case, finding, self.run, Oracle(runtime.reference()), budget)
+            case, finding = shrink(case, finding, self.run, Oracle(reference_of(runtime)), budget)
         target, path = self.target, None
         if self._folder is not None:
             path = Reproducer(

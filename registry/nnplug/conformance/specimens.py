@@ -10,7 +10,7 @@ import numpy as np
 from nnplug.backends import Backend, expect
 from nnplug.conformance.cases import CaseFailedError, InapplicableError, Kind
 from nnplug.execution.handles import aligned_array
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_copyable, is_import_only
+from nnplug.factory_registry import BackendFactories, is_copyable, is_import_only
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
     Array,
@@ -54,7 +54,7 @@ class Specimen:
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.cleanup = cleanup
-        registry = TensorHandleFactoryRegistry.of([backend], memory_managers=True)
+        registry = BackendFactories([backend], memory_managers=True)
         registry.acquire_memory()
         cleanup.callback(registry.release_memory)
         workloads = expect(backend.instance.create_workload_factory(registry), IWorkloadFactory)

@@ -11,7 +11,7 @@ import numpy as np
 from nnplug.backends import Backend, expect
 from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_import_only, is_reachable
+from nnplug.factory_registry import BackendFactories, is_import_only, is_reachable
 from nnplug_spec import (
     Array,
     FactoryId,
@@ -27,7 +27,7 @@ class Constants:
     """Puts each constant in a factory's memory once, and only if a workload asks for it."""
 
     def __init__(self, backends: Sequence[Backend]) -> None:
-        self._registry = TensorHandleFactoryRegistry.of(backends)
+        self._registry = BackendFactories(backends)
         self._handles: dict[tuple[Tensor, FactoryId], ITensorHandle] = {}
         self._cleanup = contextlib.ExitStack()
         self.lock = threading.RLock()

@@ -13,9 +13,9 @@ from nnplug.execution.buffers import Buffer, may_overlap, memory_of, on_host, st
 from nnplug.execution.constants import Constants
 from nnplug.execution.deferred import Port, Transfer
 from nnplug.execution.handles import HandleTable, release
-from nnplug.factory_registry import TensorHandleFactoryRegistry
+from nnplug.factory_registry import BackendFactories
+from nnplug.planning.blueprint import Blueprint
 from nnplug.planning.ends import End
-from nnplug.planning.plan import Plan
 from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug_spec import (
     Array,
@@ -44,7 +44,7 @@ class ExecutionContext:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Blueprint,
         backends: Sequence[Backend],
         constants: Constants,
         *,
@@ -149,7 +149,7 @@ class ExecutionContext:
     @within_memory("a run")
     def _bind(self, profiled: bool, progress: Callable[[int, int], None] | None) -> None:
         plan, cleanup = self.plan, self._cleanup
-        registry = TensorHandleFactoryRegistry.of(self._backends.values(), memory_managers=True)
+        registry = BackendFactories(self._backends.values(), memory_managers=True)
         registry.acquire_memory()
         cleanup.callback(registry.release_memory)
         for backend in self._backends.values():
@@ -162,7 +162,7 @@ class ExecutionContext:
             with backend.guard("create_profiling_context"):
                 if profiled and (profiler := backend.instance.create_profiling_context(factory)):
                     self.profilers[backend.id] = expect(profiler, IBackendProfilingContext)
-        self._table = HandleTable(plan, registry, self._factories, cleanup)
+        self.table = HandleTable(plan, registry, self._factories, cleanup)
         for done, step in enumerate(plan.steps, 1):
             if bound := self._bind_step(step):
                 self.steps.append(step)
@@ -185,7 +185,7 @@ class ExecutionContext:
         self._echoes = [(end.name, self._echo(end.tensor)) for end in plan.outputs if not end.slot]
 
     def _bind_step(self, step: Step) -> tuple[Call, Guard] | None:
-        table = self._table
+        table = self.table
         match step:
             case Execute(node, backend_id):
                 backend = self._backends[backend_id]
@@ -203,7 +203,7 @@ class ExecutionContext:
                 return lambda: table.handles[slot].unmap(), table.guard(slot, "unmap")
 
     def _workload(self, node: Node, backend: Backend) -> IWorkload:
-        handles = self._table.handles
+        handles = self.table.handles
         variable = [tensor for tensor in node.inputs + node.outputs if not tensor.is_constant]
         slots = {tensor: self.plan.slot(tensor, backend.id) for tensor in variable}
 
@@ -238,7 +238,7 @@ class ExecutionContext:
         return self._legacy_constants[tensor, backend]
 
     def _port(
-        self, end: End, direction: Literal["input", "output"], registry: TensorHandleFactoryRegistry
+        self, end: End, direction: Literal["input", "output"], registry: BackendFactories
     ) -> Port:
         assert end.slot is not None
         storage, routes = self.plan.storage, self.plan.routes
@@ -250,7 +250,7 @@ class ExecutionContext:
             obstacle = f"the workload of {fixed[0]} does not implement rebind"
         importers = [registry.resolve(factory_id) for factory_id in end.importers]
         rebinds = [] if obstacle else [self._rebinds[node] for node in users]
-        port = Port(end, direction, (end.slot, root), self._table, importers, rebinds, obstacle)
+        port = Port(end, direction, (end.slot, root), self.table, importers, rebinds, obstacle)
         self._cleanup.callback(port.close)
         return port
 

@@ -9,14 +9,14 @@ from attrs import define, field
 
 from nnplug.backends import Backend, Guard, expect
 from nnplug.factory_registry import (
-    TensorHandleFactoryRegistry,
+    BackendFactories,
     is_copyable,
     is_import_only,
     needs_mapping,
 )
+from nnplug.planning.blueprint import Blueprint
 from nnplug.planning.edges import Slot
 from nnplug.planning.memory import Arena
-from nnplug.planning.plan import Plan
 from nnplug.planning.storage import Alias, Import, SubTensor
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
@@ -108,8 +108,8 @@ class HandleTable:
 
     def __init__(
         self,
-        plan: Plan,
-        registry: TensorHandleFactoryRegistry,
+        plan: Blueprint,
+        registry: BackendFactories,
         workload_factories: Mapping[Backend, IWorkloadFactory],
         cleanup: contextlib.ExitStack,
     ) -> None:

@@ -8,7 +8,8 @@ from nnplug.backends import Backend
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext, Outputs
-from nnplug.planning.plan import Plan
+from nnplug.plan import Plan
+from nnplug.planning.blueprint import Blueprint
 from nnplug_spec import Error
 
 
@@ -21,12 +22,13 @@ class ContextPool:
 
     def __init__(
         self,
-        plan: Plan,
+        blueprint: Blueprint,
         backends: Sequence[Backend],
         limit: int,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self.plan = plan
+        self.blueprint = blueprint
+        self.plan = Plan(blueprint)
         self.backends = backends
         self.is_loaded = False
         self._limit = limit
@@ -86,7 +88,7 @@ class ContextPool:
         if context is None:
             with self._binding:
                 context = self._busy[ticket] = ExecutionContext(
-                    self.plan,
+                    self.blueprint,
                     self.backends,
                     self._constants,
                     profiled=profiled,

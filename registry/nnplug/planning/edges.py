@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from attrs import frozen
 
 from nnplug.errors import PlanningError
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_pooled, is_reachable
+from nnplug.factory_registry import BackendFactories, is_pooled, is_reachable
 from nnplug.planning.settings import Optimizations
 from nnplug_spec import (
     HOST_FACTORY_ID,
@@ -87,7 +87,7 @@ class Router:
         graph: Graph,
         backends: Mapping[Node, str],
         preferences: Mapping[str, Sequence[FactoryId]],
-        registry: TensorHandleFactoryRegistry,
+        registry: BackendFactories,
         optimizations: Optimizations,
     ) -> None:
         self._graph = graph
@@ -173,7 +173,7 @@ class Router:
         self, home: Slot, backend: str, nodes: list[Node]
     ) -> Iterator[tuple[FactoryId, MemorySource]]:
         exporter = self._registry.get(home.factory)
-        if exporter is None or not self._optimizations.import_enabled:
+        if exporter is None or not self._optimizations.imports:
             return
         producer = self._graph.producer(home.tensor)
         for memory in self._memories[backend]:
@@ -197,11 +197,11 @@ class Router:
         home, producer, graph = route.home, route.producer, self._graph
         consumers = graph.consumers(home.tensor)
         if producer is None:
-            may_import, at_end = self._optimizations.import_enabled, True
+            may_import, at_end = self._optimizations.imports, True
             reserved = False
             elsewhere = len(consumers) - len(route.users(home))
         else:
-            may_import, at_end = self._optimizations.export_enabled, graph.is_output(home.tensor)
+            may_import, at_end = self._optimizations.exports, graph.is_output(home.tensor)
             sources = filter(None, map(graph.producer, producer.inputs))
             ends_alone = at_end and all(self._backends[node] == home.backend for node in sources)
             reserved = not ends_alone and any(
@@ -233,7 +233,7 @@ class Router:
             if not any(self._serve(slot, memory, {backend: nodes}) for slot, memory in slots):
                 target = f"{nodes[0].name} ({names(self._memories[backend])})"
                 break
-        switch = "" if self._optimizations.import_enabled else ", with import enabled"
+        switch = "" if self._optimizations.imports else ", with import enabled"
         return (
             f'the edge for "{tensor.name}" from {source} to {target} is Undefined. It needs a '
             "factory that both sides list, or an export flag that the other side imports"

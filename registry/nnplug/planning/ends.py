@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from attrs import frozen
 
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_copyable, needs_mapping
+from nnplug.factory_registry import BackendFactories, is_copyable, needs_mapping
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.settings import Optimizations
@@ -34,7 +34,7 @@ class EndPlanner:
         placement: Placement,
         routes: Mapping[Tensor, Route],
         storage: Storage,
-        registry: TensorHandleFactoryRegistry,
+        registry: BackendFactories,
         optimizations: Optimizations,
     ) -> None:
         self._placement = placement
@@ -48,13 +48,13 @@ class EndPlanner:
         """Return the inputs and the outputs."""
         graph, switches = self._placement.graph, self._optimizations
         inputs = [
-            self._end(tensor.name, tensor, "" if switches.import_enabled else "import is disabled")
+            self._end(tensor.name, tensor, "" if switches.imports else "import is disabled")
             if tensor in self._routes
             else End(tensor.name, tensor, None, obstacle="no layer reads it")
             for tensor in graph.inputs
         ]
         outputs = [
-            self._end(name, tensor, "" if switches.export_enabled else "export is disabled")
+            self._end(name, tensor, "" if switches.exports else "export is disabled")
             if graph.producer(tensor)
             else End(name, tensor, None, obstacle="it is an input or a constant")
             for name, tensor in graph.outputs.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import frozen
 
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_pooled
+from nnplug.factory_registry import BackendFactories, is_pooled
 from nnplug.planning.edges import Slot
 from nnplug.planning.packing import LowestFit, NoReuse, extent, lower_bound, validate
 from nnplug.planning.storage import Storage
@@ -52,7 +52,7 @@ class MemoryPlan:
 def plan_memory(
     uses: Iterable[tuple[Slot, int]],
     storage: Storage,
-    registry: TensorHandleFactoryRegistry,
+    registry: BackendFactories,
     *,
     reuse: bool,
 ) -> MemoryPlan:
@@ -76,7 +76,7 @@ def _pack(
     factory_id: FactoryId,
     roots: Mapping[Slot, MemBlock],
     storage: Storage,
-    registry: TensorHandleFactoryRegistry,
+    registry: BackendFactories,
     reuse: bool,
 ) -> Arena:
     sharers = {slot.factory for root in roots for slot in storage.family(root)}

@@ -5,26 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 from nnplug.arithmetic import count_operations
 from nnplug.backends import Backend
-from nnplug.factory_registry import TensorHandleFactoryRegistry
+from nnplug.factory_registry import BackendFactories
+from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.edges import Route, Router, Slot
 from nnplug.planning.ends import End, EndPlanner
 from nnplug.planning.memory import plan_memory
 from nnplug.planning.placement import Placement, members, place
-from nnplug.planning.plan import Edge, Plan, PlannedLayer
 from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, schedule
 from nnplug.planning.settings import Settings
 from nnplug.planning.views import share_storage
 from nnplug_spec import Cast, DataType, EdgeStrategy, Graph, Node, Tensor, TensorInfo, Transpose
 
 
-def make_plan(graph: Graph, settings: Settings) -> tuple[Plan, list[Backend]]:
+def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend]]:
     """Return the plan for a graph, and the backends that it uses."""
     switches = settings.optimizations
     settings.limits.require("operations", sum(map(count_operations, graph.nodes)), "a run")
     placement = place(graph, settings)
     placed = placement.graph
     backends = list(dict.fromkeys(placement.backends[node] for node in placed.nodes))
-    registry = TensorHandleFactoryRegistry.of(backends)
+    registry = BackendFactories(backends)
     ids = {node: backend.id for node, backend in placement.backends.items()}
     router = Router(placed, ids, {b.id: b.preferences for b in backends}, registry, switches)
     routes = router.routes()
@@ -34,7 +34,7 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Plan, list[Backend]]:
     scratch = dict(_scratch(placement, views, router))
     uses = _uses(steps, inputs, outputs, routes, scratch)
     layers = tuple(_layers(placement, views, {node.name for node in graph.nodes}))
-    plan = Plan(
+    plan = Blueprint(
         graph=placed,
         layers=layers,
         edges=tuple(_edges(placed, layers, routes)),
@@ -92,9 +92,9 @@ def _layers(placement: Placement, views: Set[Node], own_names: Set[str]) -> Iter
         for node in members(whole):
             declined = placement.declined.get(node.name, {})
             yield PlannedLayer(
-                node,
-                backend,
-                {id: reason for id, reason in declined.items() if id != backend},
+                node=node,
+                backend=backend,
+                declined={id: reason for id, reason in declined.items() if id != backend},
                 runs_as=whole,
                 is_view=whole in views,
                 is_conversion=isinstance(node.layer, Transpose | Cast)

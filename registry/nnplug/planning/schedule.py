@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from nnplug.factory_registry import TensorHandleFactoryRegistry, needs_mapping
+from nnplug.factory_registry import BackendFactories, needs_mapping
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.storage import Import, Storage
@@ -62,7 +62,7 @@ def schedule(
     routes: Mapping[Tensor, Route],
     storage: Storage,
     views: Set[Node],
-    registry: TensorHandleFactoryRegistry,
+    registry: BackendFactories,
 ) -> tuple[Step, ...]:
     """Return the steps for a graph whose nodes are in running order."""
 

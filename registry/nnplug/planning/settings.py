@@ -16,9 +16,9 @@ class Optimizations:
     """Fold and drop layers before placing them."""
     fusion: bool = True
     """Match the backends' declared fusions."""
-    import_enabled: bool = True
+    imports: bool = True
     """Read the caller's inputs, and other backends' tensors, where they lie."""
-    export_enabled: bool = True
+    exports: bool = True
     """Write outputs straight into the buffers that the caller gets."""
     views: bool = True
     """Turn Splitter, Concat and Reshape into views."""

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Mapping
 
-from nnplug.factory_registry import TensorHandleFactoryRegistry, is_copyable
+from nnplug.factory_registry import BackendFactories, is_copyable
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.settings import Optimizations
@@ -28,7 +28,7 @@ from nnplug_spec.tensors import dense_strides
 def share_storage(
     placement: Placement,
     routes: Mapping[Tensor, Route],
-    registry: TensorHandleFactoryRegistry,
+    registry: BackendFactories,
     optimizations: Optimizations,
 ) -> tuple[Storage, frozenset[Node]]:
     """Return which slots share bytes, and the nodes that are left with nothing to do."""
@@ -45,7 +45,7 @@ class _Sharer:
         self,
         placement: Placement,
         routes: Mapping[Tensor, Route],
-        registry: TensorHandleFactoryRegistry,
+        registry: BackendFactories,
     ) -> None:
         self._placement = placement
         self._graph = placement.graph

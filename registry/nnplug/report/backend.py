@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import attrs
 
 from nnplug.backends import Backend
-from nnplug.factory_registry import TensorHandleFactoryRegistry
+from nnplug.factory_registry import BackendFactories
+from nnplug.registry import Entry
 from nnplug.wording import printable
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
@@ -21,6 +22,18 @@ from nnplug_spec import (
 
 Details: TypeAlias = dict[str, Any]
 
+TABLES = ("support", "fusions", "options", "factories", "capabilities")
+"""What only the plugin's own code can tell."""
+
+# A factory's attributes, with the words for those that are true.
+_ABILITIES = {
+    "supports_map_unmap": "map and unmap",
+    "supports_copy": "copy methods",
+    "coherent": "coherent",
+    "supports_sub_tensors": "sub-tensors",
+    "supports_in_place_computation": "in place",
+}
+
 
 @attrs.frozen
 class Section:
@@ -32,29 +45,37 @@ class Section:
     when_empty: str = "None."
 
 
+def describe_entry(entry: Entry) -> Details:
+    """What is known before any of the plugin's code runs, with None for the rest."""
+    return {
+        "id": entry.id,
+        "api_version": entry.api_version and entry.api_version.dotted,
+        "distribution": entry.provider,
+        **dict.fromkeys(["status", "reason", "device", "description"]),
+    }
+
+
 def describe_declaration(declaration: BackendDeclaration) -> Details:
     """All that can be said with no device."""
     factories = [getattr(factory, "id", factory) for factory in declaration.tensor_handle_factories]
     return {
-        "description": declaration.description,
+        "description": declaration.description or None,
         "support": [_rule(rule) for rule in declaration.layer_support.rules],
         "fusions": [_fusion(fusion) for fusion in declaration.fusions],
         "options": [attrs.asdict(option) for option in declaration.options],
-        "factories": [{"id": id, "abilities": []} for id in factories or [LEGACY_FACTORY_ID]],
+        "factories": [_factory(id, None) for id in factories or [LEGACY_FACTORY_ID]],
         "capabilities": attrs.asdict(declaration.capabilities),
     }
 
 
 def describe_instance(backend: Backend) -> Details:
     """The answers of an open backend, which may narrow its declaration to suit the device."""
-    registry = TensorHandleFactoryRegistry.of([backend])
-    factories = [
-        {"id": id, "abilities": _abilities(registry.get(id))} for id in backend.preferences
-    ]
+    registry = BackendFactories([backend])
+    factories = [_factory(id, registry.get(id)) for id in backend.preferences]
     return {
         "support": [_rule(rule) for rule in backend.rules],
         "fusions": [_fusion(fusion) for fusion in backend.fusions],
-        "factories": factories or [{"id": LEGACY_FACTORY_ID, "abilities": []}],
+        "factories": factories or [_factory(LEGACY_FACTORY_ID, None)],
         "capabilities": attrs.asdict(backend.capabilities),
     }
 
@@ -84,7 +105,7 @@ def sections(details: Mapping[str, Any]) -> list[Section]:
         Section(
             "Tensor handle factories, best first",
             ("id", "abilities"),
-            [(factory["id"], ", ".join(factory["abilities"])) for factory in details["factories"]],
+            [(factory["id"], _abilities(factory)) for factory in details["factories"]],
         ),
         Section(
             "Capabilities",
@@ -126,25 +147,30 @@ def _fusion(fusion: Fusion) -> Details:
     return {"name": fusion.name, "steps": steps}
 
 
-def _abilities(factory: ITensorHandleFactory | None) -> list[str]:
+def _factory(id: str, factory: ITensorHandleFactory | None) -> Details:
+    """Without an instance, as for Legacy handles or with no device, only the id is known."""
     if factory is None:
-        return ["another backend registers it"]
-    imports, exports = (
-        " and ".join(str(source.name) for source in flags)
-        for flags in (factory.import_flags, factory.export_flags)
-    )
-    abilities = {
-        "arena": factory.allocator is not None,
-        "map and unmap": factory.supports_map_unmap,
-        "copy methods": factory.supports_copy,
-        "coherent": factory.coherent,
-        "sub-tensors": factory.supports_sub_tensors,
-        "in place": factory.supports_in_place_computation,
-        f"imports {imports}": bool(imports),
-        f"exports {exports}": bool(exports),
-        f"{factory.alignment}-byte alignment": True,
+        unknown = ["has_allocator", *_ABILITIES, "import_flags", "export_flags", "alignment_bytes"]
+        return {"id": id, **dict.fromkeys(unknown)}
+    return {
+        "id": id,
+        "has_allocator": factory.allocator is not None,
+        **{name: bool(getattr(factory, name)) for name in _ABILITIES},
+        "import_flags": [source.name for source in factory.import_flags],
+        "export_flags": [source.name for source in factory.export_flags],
+        "alignment_bytes": factory.alignment,
     }
-    return [ability for ability, holds in abilities.items() if holds]
+
+
+def _abilities(factory: Details) -> str:
+    if factory["alignment_bytes"] is None:
+        return ""
+    abilities = ["arena"] * factory["has_allocator"]
+    abilities += [words for name, words in _ABILITIES.items() if factory[name]]
+    for verb in ("import", "export"):
+        if sources := factory[f"{verb}_flags"]:
+            abilities.append(f"{verb}s {' and '.join(sources)}")
+    return ", ".join([*abilities, f"{factory['alignment_bytes']}-byte alignment"])
 
 
 def _types(names: list[str]) -> str:

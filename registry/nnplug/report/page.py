@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from nnplug.planning.plan import Plan, PlannedLayer
+from nnplug.plan import Plan, blueprint_of
+from nnplug.planning.blueprint import Blueprint, PlannedLayer
 from nnplug.planning.schedule import Execute
 from nnplug.report import summary
 from nnplug.report.lanes import assign_lanes
@@ -34,7 +35,9 @@ def render_page(plan: Plan, title: str, assumptions: Sequence[str] = ()) -> str:
         resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")
     )
-    data = _visible({"title": title, "assumptions": list(assumptions), **page_data(plan)})
+    data = _visible(
+        {"title": title, "assumptions": list(assumptions), **page_data(blueprint_of(plan))}
+    )
     return string.Template(template).substitute(
         title=html.escape(printable(title)),
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
@@ -44,7 +47,7 @@ def render_page(plan: Plan, title: str, assumptions: Sequence[str] = ()) -> str:
     )
 
 
-def page_data(plan: Plan) -> dict[str, Any]:
+def page_data(plan: Blueprint) -> dict[str, Any]:
     """Return what the script draws. Rows refer to each other by position."""
     rows = _Rows(plan)
     return {
@@ -82,7 +85,7 @@ def page_data(plan: Plan) -> dict[str, Any]:
 class _Rows:
     """The layers in running order. An input, an output or a crossing stands next to its layer."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Blueprint) -> None:
         self.rows: list[Row] = []
         self.writers: dict[Tensor, int] = {}
         self._plan = plan

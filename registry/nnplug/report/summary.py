@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from attrs import frozen
 
 from nnplug.arithmetic import count_operations
-from nnplug.planning.plan import Plan, PlannedLayer
+from nnplug.planning.blueprint import Blueprint, PlannedLayer
 from nnplug_spec import LEGACY_FACTORY_ID, EdgeStrategy, Fused, Tensor
 
 
@@ -14,7 +14,7 @@ from nnplug_spec import LEGACY_FACTORY_ID, EdgeStrategy, Fused, Tensor
 class Share:
     """How much of a plan one backend has."""
 
-    backend: str
+    id: str
     layers: int
     operations: int
     """The arithmetic of its layers, as `nnplug coverage` counts it."""
@@ -41,7 +41,7 @@ class Crossing:
         return self.strategy is EdgeStrategy.COPY_TO_TARGET
 
 
-def shares(plan: Plan) -> list[Share]:
+def shares(plan: Blueprint) -> list[Share]:
     """Return each backend's share, in order of first use."""
     ids = [layer.backend for layer in plan.layers]
     layers = Counter(ids)
@@ -54,7 +54,7 @@ def shares(plan: Plan) -> list[Share]:
     return [Share(id, layers[id], operations[id], workloads[id], visits[id]) for id in layers]
 
 
-def crossings(plan: Plan) -> list[Crossing]:
+def crossings(plan: Blueprint) -> list[Crossing]:
     """Return the hand-overs between backends, in running order."""
     found: dict[tuple[Tensor, str], Crossing] = {}
     copied = set()
@@ -81,7 +81,7 @@ def crossings(plan: Plan) -> list[Crossing]:
     return list(found.values())
 
 
-def refusals(plan: Plan) -> Mapping[tuple[str, str], list[PlannedLayer]]:
+def refusals(plan: Blueprint) -> Mapping[tuple[str, str], list[PlannedLayer]]:
     """Group the declined layers by backend and reason."""
     groups: dict[tuple[str, str], list[PlannedLayer]] = {}
     for layer in plan.layers:
@@ -90,7 +90,7 @@ def refusals(plan: Plan) -> Mapping[tuple[str, str], list[PlannedLayer]]:
     return groups
 
 
-def factories(plan: Plan) -> Iterator[tuple[str, int]]:
+def factories(plan: Blueprint) -> Iterator[tuple[str, int]]:
     """Yield each factory that has slots, with their number."""
     slots = [slot for route in plan.routes.values() for slot in route.slots]
     yield from Counter(

@@ -76,7 +76,7 @@ def test_a_model_split_with_the_reference_shares_every_crossing_tensor_by_addres
     network = nnplug.load(model_path("vww_f32.tflite"), ["OpenCL"], pins=pins)
     with network, side_context(network, inputs, profiled=False) as (context, buffers):
         context.run(buffers, {})
-        plan, handles = network.plan, context._table.handles
+        plan, handles = context.plan, context.table.handles
         backend = {layer.name: layer.backend for layer in plan.layers}
         crossing = [
             e

@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import nnplug
+from nnplug.runtime import reference_of
 from nnplug_ref import backend, convolution
 from nnplug_spec import (
     API_VERSION,
@@ -53,7 +54,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture(scope="module")
 def run():
     """Run one layer. With `dynamic`, the first axis of its first input depends on data."""
-    reference = nnplug.Runtime().reference()
+    reference = reference_of(nnplug.Runtime())
 
     def run(layer, *arrays, dynamic=False):
         builder = GraphBuilder()
@@ -172,7 +173,7 @@ def test_adding_zeros_of_a_far_coarser_scale_changes_nothing(dtype, coarse):
     zeros = builder.constant(np.zeros_like(x), Quantization(coarse))
     total = builder.add(ElementwiseBinary(BinaryOperation.ADD), fine, zeros)
     (node,) = builder.build({"y": total}).nodes
-    np.testing.assert_array_equal(nnplug.Runtime().reference().run(node, [x, zeros.value])[0], x)
+    np.testing.assert_array_equal(reference_of(nnplug.Runtime()).run(node, [x, zeros.value])[0], x)
 
 
 LOWEST = -(2**31)

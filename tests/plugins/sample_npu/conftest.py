@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import nnplug
+from nnplug.runtime import registry_of
 
 
 @pytest.fixture
@@ -14,5 +15,5 @@ def project():
 def runtime(project, tmp_path):
     """Knows the sample from its folder, has imported it, and starts with an empty cache."""
     with nnplug.Runtime(plugin_folders=[project], cache_folder=tmp_path / "cache") as runtime:
-        runtime.registry.declaration(runtime.registry.entry("SampleNpu"))
+        registry_of(runtime).declaration(registry_of(runtime).entry("SampleNpu"))
         yield runtime

@@ -8,6 +8,7 @@ import nnplug_spec as spec
 from nnplug.blame import diff
 from nnplug.conformance import replay
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID
 from support.faulty.parts import declare
 from support.models import model_path
@@ -17,7 +18,7 @@ RNG = np.random.default_rng(0)
 
 def mimic(tamper=lambda node, y: y, *, compiles=False):
     """A backend that computes as the reference does, and then tampers with each result."""
-    reference = (runtime := nnplug.Runtime()).reference()
+    reference = reference_of(runtime := nnplug.Runtime())
 
     class Workload(spec.IWorkload):
         def __init__(self, info):

@@ -48,9 +48,7 @@ def test_limits_take_binary_suffixes_and_separators(parsed):
 
 def test_each_optimization_has_a_switch(parsed):
     options = parsed("--disable", "import,in-place", "--disable", "fusion")
-    assert options.optimizations == Optimizations(
-        import_enabled=False, in_place=False, fusion=False
-    )
+    assert options.optimizations == Optimizations(imports=False, in_place=False, fusion=False)
     assert not any(attrs.astuple(parsed("--disable", "all").optimizations))
 
 

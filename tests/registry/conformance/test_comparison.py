@@ -8,6 +8,7 @@ import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, Kind
 from nnplug.conformance.comparison import compare, compare_bias
 from nnplug.conformance.oracle import Oracle
+from nnplug.runtime import reference_of
 from nnplug_spec import DataType, Quantization
 
 X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
@@ -16,7 +17,7 @@ X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
 @pytest.fixture(scope="module")
 def oracle():
     with nnplug.Runtime() as runtime:
-        yield Oracle(runtime.reference())
+        yield Oracle(reference_of(runtime))
 
 
 def expectation(oracle, x, *layers):

@@ -12,6 +12,7 @@ import nnplug
 import nnplug_spec as spec
 from nnplug.conformance import check, replay
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID, devices, kernels, misbehaving
 from support.faulty.parts import declare
 
@@ -89,7 +90,7 @@ def test_the_edges_of_a_rule_are_reached():
         return reference(info.node, [x])
 
     with nnplug.Runtime() as runtime:
-        reference = runtime.reference().run
+        reference = reference_of(runtime).run
         (failure,) = check(ID, plugins=[backend], only="rule", effort="quick").failures
     assert "the edge was reached" in failure.message
 

@@ -99,7 +99,7 @@ def test_awkward_inputs_give_the_right_answer_and_say_why_they_were_copied(backe
         ([attrs.evolve(IMPORTING, alignment=128)], {}, "not aligned to the 128 bytes of m"),
         ([attrs.evolve(IMPORTING, padded_for=("ElementwiseUnary",))], {}, "needs padding"),
         ([Memory("m", imports=spec.MemorySource.DMA_BUF)], {}, "cannot import host memory"),
-        ([], {"optimizations": nnplug.Optimizations(import_enabled=False)}, "import is disabled"),
+        ([], {"optimizations": nnplug.Optimizations(imports=False)}, "import is disabled"),
         ([Memory("c"), IMPORTING], {"pairs": [("c", "m")]}, "None"),
         ([Memory("i", mappable=False, pooled=False, imports=MALLOC, alignment=128)], {}, "aligned"),
     ],
@@ -112,7 +112,7 @@ def test_the_caller_can_see_why_an_input_was_copied(memories, traits, reason):
 
 
 def test_import_and_export_switch_off_apart():
-    with load(optimizations=nnplug.Optimizations(export_enabled=False)) as network:
+    with load(optimizations=nnplug.Optimizations(exports=False)) as network:
         assert reasons(network.run({"x": X})) == {"x": None, "y": "export is disabled"}
 
 

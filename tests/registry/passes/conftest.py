@@ -5,6 +5,7 @@ import pytest
 
 import nnplug
 from nnplug.passes.simplify import simplify
+from nnplug.runtime import reference_of
 
 
 class Interpreter:
@@ -48,7 +49,7 @@ def _sample(info, rng):
 @pytest.fixture(scope="session")
 def reference():
     with nnplug.Runtime() as runtime:
-        yield Interpreter(runtime.reference())
+        yield Interpreter(reference_of(runtime))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.factory_registry import BackendFactories
 from nnplug.planning.edges import Router
 from support.armnn import armnn_cases
 from support.mocks import Factory, Memory
@@ -26,7 +27,7 @@ def renamed(id):
 
 
 def route(case):
-    registry = nnplug.TensorHandleFactoryRegistry()
+    registry = BackendFactories([])
     for id, factory in case["factories"].items():
         memory = Memory(
             id,
@@ -50,9 +51,7 @@ def route(case):
             tensors[name] = builder.add(spec.Softmax(), tensors[source[name]], name=name)
     graph = builder.build(outputs)
     backend = {layer["name"]: layer["backend"] for layer in case["layers"]}
-    switches = nnplug.Optimizations(
-        import_enabled=case["import_enabled"], export_enabled=case["export_enabled"]
-    )
+    switches = nnplug.Optimizations(imports=case["import_enabled"], exports=case["export_enabled"])
     backends = {node: backend[node.name] for node in graph.nodes}
     routes = Router(graph, backends, case["backend_preferences"], registry, switches).routes()
     strategies = [

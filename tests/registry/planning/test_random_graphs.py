@@ -133,7 +133,7 @@ def test_copies_are_fewest_and_results_right_whatever_the_factories(graph, data)
     }
     pins = {node.name: data.draw(st.sampled_from(IDS)) for node in graph.nodes}
     traits = st.fixed_dictionaries(dict.fromkeys(["strided", "late", "rebinds"], st.booleans()))
-    names = ["import_enabled", "export_enabled", "views", "in_place", "reuse"]
+    names = ["imports", "exports", "views", "in_place", "reuse"]
     mostly_on = st.sampled_from([True, True, False])
     switches = nnplug.Optimizations(
         simplify=False, **data.draw(st.fixed_dictionaries(dict.fromkeys(names, mostly_on)))
@@ -143,7 +143,7 @@ def test_copies_are_fewest_and_results_right_whatever_the_factories(graph, data)
         mock_backend(id, listed, live=live, pairs=paired(listed), **data.draw(traits))
         for id, listed in preferences.items()
     ]
-    best = optimum(graph, pins, preferences, switches.import_enabled)
+    best = optimum(graph, pins, preferences, switches.imports)
     with quick_runtime(*plugins) as runtime:
         try:
             network = runtime.load(graph, IDS, pins=pins, optimizations=switches)

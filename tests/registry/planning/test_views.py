@@ -6,6 +6,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.plan import blueprint_of
 from nnplug.planning.schedule import Execute
 from support.graphs import (
     ADD,
@@ -37,7 +38,9 @@ def views(graph, backend, **arguments):
     arguments.setdefault("optimizations", AS_WRITTEN)
     with nnplug.load(graph, [id], plugins=plugins, **arguments) as network:
         assert_computes(network, graph)
-        executed = {step.node.name for step in network.plan.steps if isinstance(step, Execute)}
+        executed = {
+            step.node.name for step in blueprint_of(network.plan).steps if isinstance(step, Execute)
+        }
         return {node.name for node in graph.nodes} - executed
 
 

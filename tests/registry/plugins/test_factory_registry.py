@@ -55,7 +55,7 @@ def test_a_preference_that_nobody_registers_is_an_error_unless_another_serves():
     with nnplug.load(
         chain(RELU), ["A"], plugins=[declare("A", "Other/Memory", Private)]
     ) as network:
-        assert network.plan.inputs[0].slot.factory == Private.id
+        assert network.plan.to_dict()["inputs"][0]["fallback_factory"] == Private.id
 
 
 def test_a_legacy_backends_workload_factory_makes_its_handles_within_its_memory_manager():

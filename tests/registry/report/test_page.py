@@ -1,6 +1,7 @@
 import pytest
 
 import nnplug
+from nnplug.plan import blueprint_of
 from nnplug.report import summary
 from nnplug.report.page import page_data, render_page
 from nnplug_spec import Activation, ElementwiseBinary, GraphBuilder
@@ -54,7 +55,7 @@ def show(tab, tmp_path):
 
 
 def test_a_tensor_crosses_once_however_many_layers_read_it(plan):
-    rows = [(row["kind"], row["sources"]) for row in page_data(plan)["rows"]]
+    rows = [(row["kind"], row["sources"]) for row in page_data(blueprint_of(plan))["rows"]]
     assert rows == [
         ("input", []),
         ("layer", [0]),
@@ -66,7 +67,9 @@ def test_a_tensor_crosses_once_however_many_layers_read_it(plan):
         ("output", [6]),
     ]
     copies = [
-        crossing.tensor.info.nbytes for crossing in summary.crossings(plan) if crossing.is_copy
+        crossing.tensor.info.nbytes
+        for crossing in summary.crossings(blueprint_of(plan))
+        if crossing.is_copy
     ]
     assert sum(copies) == plan.copied_bytes == 2048
 
@@ -82,7 +85,7 @@ def test_layers_are_coloured_by_backend_and_copies_show_their_bytes(show, plan):
 
 def test_a_click_shows_the_refusals_and_the_blocks_that_are_live(show, plan):
     page = show(plan)
-    blocks = sum(len(arena.blocks) for arena in plan.memory.arenas)
+    blocks = sum(len(arena["blocks"]) for arena in plan.to_dict()["memory"]["arenas"])
     assert len(page.texts(".arena rect")) == blocks
     page.click("#row-6")
     assert page.texts("#details .refusal") == ["Npu: no rule for Softmax"]
