@@ -10,13 +10,14 @@ from attrs import frozen
 
 from nnplug.arithmetic import count_operations
 from nnplug.backends import Backend
+from nnplug.documents import document
+from nnplug.network import Network, settings_of
 from nnplug.passes.layout import with_layout
 from nnplug.plan import Plan
 from nnplug.planning.blueprint import PlannedLayer
-from nnplug.runtime import Runtime, registry_of
 from nnplug_spec import Accepted, DataLayout, DataType, Error, ILayerSupport, Node, Supports
 
-__all__ = ["Coverage", "Gap", "ModelCoverage", "measure"]
+__all__ = ["CoverageReport", "Gap", "ModelCoverage", "measure"]
 
 _LIMITED_FIELDS = ("kernel", "stride", "dilation", "groups", "multiplier")
 """What hardware commonly limits. A suggested rule asks for only the values that the models use."""
@@ -24,14 +25,17 @@ _MOST_VALUES = 4
 _MOST_REASONS = 3
 
 
-@frozen
+@frozen(kw_only=True)
 class ModelCoverage:
     """The backend's part in one model. The host's own transposes and casts do not count."""
 
     name: str
+    """Its key in the mapping that `measure` was given."""
     layers: int
+    """How many it has, after simplification."""
     layers_taken: int
     operations: int
+    """Multiply-accumulates, or for other layers elements."""
     operations_taken: int
 
     @property
@@ -53,15 +57,16 @@ class Gap:
     rule: str | None
     """Python for a `Supports` that takes them. None where a rule is not what they lack."""
     reasons: tuple[str, ...]
-    """The commonest reasons why the backend did not get them."""
+    """The commonest reasons why the backend did not get them, for people."""
     layers: int
+    """How many there are, in all the models."""
     layer_share: float
     arithmetic_share: float
-    """What taking them would add to the `Coverage`'s share."""
+    """What taking them would add to the report's share."""
 
 
-@frozen
-class Coverage:
+@frozen(kw_only=True)
+class CoverageReport:
     """The result of `measure`. Shares are means over the models, so a large one cannot dominate."""
 
     backend: str
@@ -86,31 +91,44 @@ class Coverage:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `nnplug coverage --json` gives it."""
-        return {
-            "backend": self.backend,
+        return document(
+            self,
             **_shares(self),
-            "best_rule": self.best_rule,
-            "models": [attrs.asdict(model) | _shares(model) for model in self.models],
-            "gaps": [attrs.asdict(gap) for gap in self.gaps],
-        }
+            best_rule=self.best_rule,
+            models=[document(model, **_shares(model)) for model in self.models],
+            gaps=list(map(document, self.gaps)),
+        )
 
 
-def measure(
-    runtime: Runtime,
-    backend_id: str,
-    plans: Mapping[str, Plan],
-    options: Mapping[str, object] | None = None,
-) -> Coverage:
-    """Report on plans, by model name, that were made with this backend first and these options."""
-    if not plans:
-        raise Error("coverage needs at least one model.")
-    backend = registry_of(runtime).backend(registry_of(runtime).entry(backend_id), options)
+def measure(backend: str, networks: Mapping[str, Network]) -> CoverageReport:
+    """Report on what a backend takes of some networks. Nothing is run.
+
+    Args:
+        backend: Its id.
+        networks: By a name for the report. Load each with that backend first, and with `lazy` to
+            spare the compiling. Each is counted by its `plan`.
+    """
+    if not isinstance(networks, Mapping) or not networks:
+        raise Error("coverage needs at least one network, by name: {NAME: network}.")
+    return measure_plans(
+        {name: (_backend_of(net, backend, name), net.plan) for name, net in networks.items()}
+    )
+
+
+def measure_plans(plans: Mapping[str, tuple[Backend, Plan]]) -> CoverageReport:
+    """Report on plans by name, each with the backend as it was opened for that plan."""
     models = []
     missed: dict[tuple[bool, Hashable], list[tuple[PlannedLayer, ModelCoverage]]] = {}
-    for name, plan in plans.items():
+    for name, (backend, plan) in plans.items():
         layers = [layer for layer in plan.layers if not layer.is_conversion]
         taken = [layer for layer in layers if layer.backend == backend.id]
-        model = ModelCoverage(name, len(layers), len(taken), _total(layers), _total(taken))
+        model = ModelCoverage(
+            name=name,
+            layers=len(layers),
+            layers_taken=len(taken),
+            operations=_total(layers),
+            operations_taken=_total(taken),
+        )
         models.append(model)
         for layer in layers:
             if layer.backend != backend.id:
@@ -118,14 +136,21 @@ def measure(
                 missed.setdefault(key, []).append((layer, model))
     gaps = [_gap(backend.id, found, lacks, len(models)) for (lacks, _), found in missed.items()]
     gaps.sort(key=lambda gap: (-gap.arithmetic_share, -gap.layer_share))
-    return Coverage(backend.id, tuple(models), tuple(gaps))
+    return CoverageReport(backend=backend.id, models=tuple(models), gaps=tuple(gaps))
+
+
+def _backend_of(network: Network, backend_id: str, name: str) -> Backend:
+    for backend in settings_of(network).backends:
+        if backend.id.lower() == backend_id.lower():
+            return backend
+    raise Error(f'"{name}" was not loaded with {backend_id}, or {backend_id} is unavailable.')
 
 
 def _total(layers: Sequence[PlannedLayer]) -> int:
     return sum(count_operations(layer.node) for layer in layers)
 
 
-def _shares(report: Coverage | ModelCoverage) -> dict[str, float]:
+def _shares(report: CoverageReport | ModelCoverage) -> dict[str, float]:
     return {"layer_share": report.layer_share, "arithmetic_share": report.arithmetic_share}
 
 

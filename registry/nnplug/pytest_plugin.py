@@ -1,8 +1,8 @@
 """The conformance kit as pytest tests, one for each factory, rule, fusion and part of the contract.
 
     @pytest.mark.nnplug_check("AcmeNpu")
-    def test_conformance(conformance):
-        conformance()
+    def test_conformance(nnplug_check):
+        nnplug_check()
 
 pytest imports this module in every test run, so the kit is imported only for a marked test.
 """
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from nnplug.conformance import SubjectResult
     from nnplug.conformance.session import Session
 
-_MARKER = "nnplug_check"
+_NAME = "nnplug_check"
+"""Of the marker and of the fixture."""
+_USAGE = f'mark the test with @pytest.mark.{_NAME}("YourId"), and call the fixture {_NAME} in it'
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,17 +35,22 @@ def pytest_configure(config: pytest.Config) -> None:
     """Declare the marker."""
     config.addinivalue_line(
         "markers",
-        f"{_MARKER}(backend, **arguments): run the test once for each thing that the backend "
+        f"{_NAME}(backend, **arguments): run the test once for each thing that the backend "
         "declares; the arguments are those of nnplug.conformance.check",
     )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Ask a marked test's backend, in a child process, what there is to check."""
-    marker = metafunc.definition.get_closest_marker(_MARKER)
-    if marker is None or "conformance" not in metafunc.fixturenames:
+    marker = metafunc.definition.get_closest_marker(_NAME)
+    if marker is None:
         return
-    from nnplug.conformance.session import DEFAULT_FOLDER, Session
+    if _NAME not in metafunc.fixturenames:
+        if marker not in metafunc.definition.own_markers:
+            return  # A mark on a module or a class is for those of its tests that ask.
+        pytest.fail(f"{metafunc.definition.name} checks nothing: {_USAGE}", pytrace=False)
+    from nnplug.conformance.request import DEFAULT_FOLDER, Request
+    from nnplug.conformance.session import Session
     from nnplug_spec import BackendUnavailableError
 
     config = metafunc.config
@@ -51,7 +58,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for name in ("seed", "effort", "reproducers"):
         if (value := config.getoption(f"nnplug_{name}")) is not None:
             arguments[name] = value
-    session = Session(*marker.args, **arguments)
+    if len(marker.args) > 1:
+        pytest.fail(f"{_NAME} takes one backend's id, and then keywords", pytrace=False)
+    session = Session(Request(*marker.args, **arguments))
     config.add_cleanup(session.close)
     try:
         cases = [pytest.param((session, subject), id=subject) for subject in session.subjects]
@@ -59,20 +68,23 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         skip = pytest.mark.skip(reason=str(error))
         cases = [pytest.param(None, id="unavailable", marks=skip)]
     session.pause()  # Other tests may run first, and need the device.
-    metafunc.parametrize("conformance", cases, indirect=True)
+    metafunc.parametrize(_NAME, cases, indirect=True)
 
 
 @pytest.fixture
-def conformance(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]":
+def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]":
     """Call it to run one subject's cases. It fails the test, or skips it if there are none."""
     if not hasattr(request, "param"):
-        pytest.fail(f'mark the test with @pytest.mark.{_MARKER}("YourBackendId")', pytrace=False)
+        pytest.fail(_USAGE, pytrace=False)
+    from nnplug.conformance.report import describe_failure
+
     session: Session = request.param[0]
 
     def examine() -> "SubjectResult":
         result = session.examine(request.param[1])
-        if result.failures:
-            pytest.fail("\n\n".join(map(str, result.failures)), pytrace=False)
+        folders = session.request.plugin_folders
+        if failures := [describe_failure(failure, folders) for failure in result.failures]:
+            pytest.fail("\n\n".join(failures), pytrace=False)
         if not result.passed:
             pytest.skip("; ".join(result.unexercised) or "its layers have failed by themselves")
         return result

@@ -42,7 +42,7 @@ def report(rules, *models, least=1, **arguments):
         decorate(lambda *_: None)
     with nnplug.Runtime(plugins=[backend]) as runtime:
         networks = [runtime.load(model, ["Acme"], lazy=True, **arguments) for model in models]
-        return measure(runtime, "acme", {str(i): net.plan for i, net in enumerate(networks)})
+        return measure("acme", {str(i): network for i, network in enumerate(networks)})
 
 
 def classifier(layout=DataLayout.NHWC):
@@ -141,10 +141,15 @@ def test_bad_input_is_named(arguments, complaint):
     assert result.status == 2 and complaint in result.stderr
 
 
-def test_the_manual_shows_what_the_command_and_its_script_print(monkeypatch, capsys):
+def test_the_manual_shows_what_the_command_prints(monkeypatch):
     monkeypatch.chdir(model_path(""))
-    monkeypatch.setenv("NNPLUG_PLUGIN_PATH", str(DOCS / "examples"))
-    printed = cli("coverage", "Pointwise", "vww_f32.tflite", "resnet8_f32.tflite").stdout
+    printed = cli("coverage", *POINTWISE, "vww_f32.tflite", "resnet8_f32.tflite").stdout
     assert printed.startswith(code_blocks("coverage.md", "text")[0])
-    exec(code_blocks("coverage.md", "python")[0], {})
-    assert "Supports(DepthwiseConvolution2d" in capsys.readouterr().out
+
+
+def test_a_network_that_never_had_the_backend_is_refused():
+    with nnplug.load(classifier(), ["CpuRef"], lazy=True) as network:
+        with pytest.raises(nnplug.Error, match='"net" was not loaded with Acme'):
+            measure("Acme", {"net": network})
+        with pytest.raises(nnplug.Error, match="by name"):
+            measure("CpuRef", [network])

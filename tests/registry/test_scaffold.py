@@ -44,7 +44,7 @@ def test_a_project_takes_most_of_a_real_model_and_agrees_with_litert(project, mo
         network = runtime.load(data, [project.id])
         inputs = {spec.name: noise(1, *spec.shape[1:]) for spec in network.inputs}
         assert_agrees(network.run(inputs), LiteRt(data).run(inputs))
-        assert measure(runtime, project.id, {model: network.plan}).arithmetic_share > 0.8
+        assert measure(project.id, {model: network}).arithmetic_share > 0.8
 
 
 @pytest.mark.slow

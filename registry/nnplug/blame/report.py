@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element
-
-Verdict: TypeAlias = Literal["agrees", "drifts", "wrong", "not compared"]
+from nnplug.documents import document, tensor_document
+from nnplug_spec import Tensor
 
 
 @frozen(kw_only=True)
@@ -20,16 +20,22 @@ class Divergence:
     """Its name, as `explain` shows it and pins take it."""
     type: str
     origin: str
+    """The model's operator that it came from."""
     backend: str
     parameters: Mapping[str, Any]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    """Its descriptor's fields, with the members of enumerations by name."""
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
     within: tuple[str, ...]
     """The layers of the fusion or subgraph that it ran in. Empty if it ran by itself."""
     kind: str
+    """As in `nnplug.conformance.Failure`."""
     message: str
+    """What happened, for people."""
     worst: Element | None
+    """The element that is furthest outside its tolerance."""
     reproducer: Path | None = None
+    """Where the case was saved."""
 
 
 @frozen(kw_only=True)
@@ -37,23 +43,26 @@ class UnitResult:
     """One layer, fusion or subgraph that ran on a backend other than the reference."""
 
     layers: tuple[str, ...]
+    """Their names."""
     backend: str
-    verdict: Verdict
-    """A subgraph `drifts` if it is off by more than one layer may be, yet each layer is right."""
-    error: float
+    verdict: str
+    """`agrees`; `drifts`, for a subgraph that is off by more than one layer may be though each
+    layer is right; `wrong`; or `skipped`, where the reference lacks a layer."""
+    relative_error: float | None
     """The relative L2 error that it makes itself, on the same inputs as the reference."""
-    drift: float
+    relative_drift: float | None
     """The relative L2 error that has built up by here, against a run wholly on the reference."""
 
 
 @frozen(kw_only=True)
 class OutputDrift:
-    """How far one of the model's outputs ends up from the reference's."""
+    """How far one of the model's outputs ends up from a run wholly on the reference."""
 
     name: str
-    relative_error: float
-    largest_error: float
-    """In steps, if the output is quantized."""
+    relative_drift: float
+    """The relative L2 error."""
+    largest_drift: float
+    """That of the worst element. In steps, if the output is quantized."""
 
 
 @frozen(kw_only=True)
@@ -62,9 +71,28 @@ class DiffReport:
 
     first_divergence: Divergence | None
     units: tuple[UnitResult, ...]
+    """In running order. Empty if every layer ran on the reference."""
     outputs: tuple[OutputDrift, ...]
     notes: tuple[str, ...] = ()
+    """What to bear in mind about the verdict, for people."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `nnplug diff --json` gives it."""
-        return attrs.asdict(self)
+        return document(
+            self,
+            first_divergence=self.first_divergence and _document(self.first_divergence),
+            units=list(map(document, self.units)),
+            outputs=list(map(document, self.outputs)),
+        )
+
+
+def _document(found: Divergence) -> dict[str, Any]:
+    return document(
+        found,
+        parameters={
+            k: document(v) if attrs.has(type(v)) else v for k, v in found.parameters.items()
+        },
+        inputs=list(map(tensor_document, found.inputs)),
+        outputs=list(map(tensor_document, found.outputs)),
+        worst=found.worst and document(found.worst),
+    )

@@ -1,15 +1,14 @@
 """Running a model with every tensor kept, and holding each unit against the reference."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, SupportsIndex
 
 import numpy as np
 
-from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult, Verdict
+from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, witnessed
 from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe
@@ -20,13 +19,17 @@ from nnplug.conformance.report import parameters
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.rig import POISONS, Rig
 from nnplug.conformance.shrinking import shrink
+from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
-from nnplug.feeds import gather_feeds
+from nnplug.feeds.gathering import gather_feeds
+from nnplug.limits import Limits
 from nnplug.network import Network, settings_of, side_context
 from nnplug.planning.placement import members
+from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
 from nnplug.runtime import Runtime, reference_of
-from nnplug_spec import Accepted, Array, Graph, Tensor
+from nnplug_spec import Accepted, Array, Error, Graph, Tensor
+from nnplug_spec.tensors import as_shape
 
 _SHRINKING_BUDGET: Final = 40
 _SHORT_UNIT: Final = 4
@@ -39,33 +42,45 @@ def diff(
     backends: Iterable[str] | str | None = None,
     *,
     inputs: Mapping[str, Any] | None = None,
-    runtime: Runtime | None = None,
+    shapes: Mapping[str, Iterable[SupportsIndex]] | None = None,
+    pins: Mapping[str, str] | None = None,
+    strict: bool = False,
+    options: Mapping[str, Mapping[str, object]] | None = None,
+    signature: str | None = None,
+    optimizations: Optimizations | None = None,
+    limits: Limits | None = None,
+    plugins: Iterable[object] = (),
+    plugin_folders: Iterable[str | os.PathLike[str]] = (),
     float_tolerance: float | None = None,
     reproducers: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
-    **arguments: Any,
 ) -> DiffReport:
     """Find the first layer that departs from the reference when both get the same inputs.
 
-    It loads the model for itself, so a stateful one starts from its initial state, and no network
-    that the caller holds is touched.
+    It loads the model in a runtime of its own, in this process, so a stateful one starts from its
+    initial state. The arguments that are not listed here are those of `nnplug.load`.
 
     Args:
-        model: As for `Runtime.load`.
-        backends: As for `Runtime.load`.
-        inputs: By default, seeded random values.
-        runtime: One that knows the backends. By default, one with the installed plugins.
+        inputs: As for `Network.run`. By default, seeded random values.
         float_tolerance: The relative error allowed in float32, for a backend that computes in less.
         reproducers: A folder in which to save the layer, shrunk.
         progress: Called with the units compared and their total.
-        **arguments: Those of `Runtime.load`, such as `pins` and `options`.
     """
-    with contextlib.ExitStack() as stack:
-        runtime = runtime or stack.enter_context(Runtime())
-        network = stack.enter_context(runtime.load(model, backends, lazy=True, **arguments))
+    require_float_tolerance(float_tolerance)
+    arguments: dict[str, Any] = {
+        "shapes": shapes,
+        "strict": strict,
+        "options": options,
+        "signature": signature,
+        "optimizations": optimizations,
+        "limits": limits,
+        "lazy": True,
+    }
+    with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
+        network = runtime.load(model, backends, pins=pins, **arguments)
         if inputs is None:
-            feeds = gather_feeds(network.inputs, shapes=arguments.get("shapes") or {})
-            inputs = {feed.name: feed.array for feed in feeds}
+            known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
+            inputs = {feed.name: feed.array for feed in gather_feeds(network.inputs, shapes=known)}
         search = _Search(runtime, network, float_tolerance)
         search.observe(*_as_read(runtime, model, network, inputs, arguments))
         search.compare_units(progress)
@@ -82,9 +97,8 @@ def _as_read(
 ) -> tuple[Graph, dict[str, Array]]:
     """Return the graph before any backend has adapted it, and its inputs, the state included."""
     ids = [reference_of(runtime).backend.id, *network.plan_for(inputs).backends]
-    unpinned = {key: value for key, value in arguments.items() if key != "pins"}
     with (
-        runtime.load(model, ids, lazy=True, **unpinned) as plain,
+        runtime.load(model, ids, **arguments) as plain,
         side_context(plain, inputs, profiled=False) as (context, buffers),
     ):
         graph = context.plan.graph
@@ -140,7 +154,9 @@ class _Search:
             result = functools.partial(UnitResult, layers=names, backend=unit.backend.id)
             if not all(isinstance(reference.judge(node), Accepted) for node in unit.nodes):
                 self._pure |= {tensor: self._actual[tensor] for tensor in unit.outputs}
-                self._results.append(result(verdict="not compared", error=0.0, drift=0.0))
+                self._results.append(
+                    result(verdict="skipped", relative_error=None, relative_drift=None)
+                )
                 self._notes.append(f"{reference.id} lacks a layer among {', '.join(names)}.")
                 continue
             pure = self._oracle.values(unit.nodes, {t: self._pure[t] for t in unit.inputs})
@@ -149,7 +165,9 @@ class _Search:
                 alike = self._oracle.values(unit.nodes, {t: self._actual[t] for t in unit.inputs})
                 error, drift = (self._error(unit, values) for values in (alike, pure))
                 verdict = self._judge(unit, alike, error)
-                self._results.append(result(verdict=verdict, error=error, drift=drift))
+                self._results.append(
+                    result(verdict=verdict, relative_error=error, relative_drift=drift)
+                )
             if progress:
                 progress(done, len(self._units))
         if not self._results:
@@ -175,7 +193,7 @@ class _Search:
                 )
             largest = float(np.nan_to_num(gaps, posinf=np.inf).max(initial=0))
             error = relative_error(result, pure, info)
-            self._drifts.append(OutputDrift(name=name, relative_error=error, largest_error=largest))
+            self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
             allowed = self._oracle.relative.get(tensor.dtype, 0)
             is_changed |= relative_error(result, self._actual[tensor], info) > allowed
         if not self._faults and (is_changed or self._stray):
@@ -193,9 +211,9 @@ class _Search:
     def _error(self, unit: Unit, values: _Values) -> float:
         return max(relative_error(self._actual[t], values[t], t.info) for t in unit.outputs)
 
-    def _judge(self, unit: Unit, values: _Values, error: float) -> Verdict:
+    def _judge(self, unit: Unit, values: _Values, error: float) -> str:
         finding, probe = self._departure(unit, values), Probe.DENSE
-        verdict: Verdict = "agrees" if finding is None else "drifts"
+        verdict = "agrees" if finding is None else "drifts"
         if len(unit.nodes) > 1 and not any(node.is_dynamic for node in unit.nodes):
             allowed = min(self._oracle.relative.get(t.dtype, 0) for t in unit.outputs)
             # Integers that agree at the end of a long subgraph may only have saturated alike.
@@ -262,15 +280,18 @@ class _Search:
         path = None
         if folder is not None and not node.is_dynamic:
             saved = unit.up_to(node) if probe is Probe.PREFIXES else unit
-            path = self._save(saved, probe, finding, folder)
+            try:
+                path = self._save(saved, probe, finding, folder)
+            except Error as error:  # The verdict is worth more than the file.
+                self._notes.append(f"No reproducer was written: {error}")
         return Divergence(
             layer=node.name,
             type=node.type,
             origin=node.origin,
             backend=unit.backend.id,
             parameters=parameters(node.layer),
-            inputs=tuple(f"{'constant ' * t.is_constant}{t.info}" for t in node.inputs),
-            outputs=tuple(str(tensor.info) for tensor in node.outputs),
+            inputs=node.inputs,
+            outputs=node.outputs,
             within=tuple(inner.name for inner in unit.nodes) if len(unit.nodes) > 1 else (),
             kind=finding.kind.value,
             message=finding.message,

@@ -15,12 +15,14 @@ from nnplug.cli.options import (
     model_options,
 )
 from nnplug.cli.terminal import heading, table
+from nnplug.cli.values import OutputFile
 from nnplug.files import writing
-from nnplug.profiling import Profile, Timing, chrome_trace, profile, time_runs
+from nnplug.profiling import Profile, Timing, WorkloadTime, profile, time_runs
 from nnplug.wording import counted, printable, size
 
 _MOST_PROFILED_RUNS = 20
 _LONGEST_NAME = 48
+_MOST_TYPES = 4
 _TIMES = ("host ms", "device ms")
 
 
@@ -32,9 +34,8 @@ _TIMES = ("host ms", "device ms")
 @click.option(
     "--seconds",
     type=click.FloatRange(0),
-    default=1.0,
-    metavar="S",
-    help="Without --runs, go on for this long (1), and for at least 5 runs.",
+    metavar="SECONDS",
+    help="Instead of --runs, go on for this long (1), and for at least 5 runs.",
 )
 @click.option(
     "--warmup", type=click.IntRange(0), default=3, metavar="N", help="Untimed runs first (3)."
@@ -48,8 +49,8 @@ _TIMES = ("host ms", "device ms")
 )
 @click.option(
     "--trace",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="F",
+    type=OutputFile(".json"),
+    metavar="FILE",
     help="Write a Chrome trace, which Perfetto opens.",
 )
 def command(
@@ -58,15 +59,17 @@ def command(
     options: ModelOptions,
     inputs: InputOptions,
     runs: int | None,
-    seconds: float,
+    seconds: float | None,
     warmup: int,
     top: int,
     trace: Path | None,
 ) -> None:
     """Time whole runs of MODEL with profiling off, then each layer and copy with it on."""
+    if runs and seconds is not None:
+        raise click.UsageError("give --runs or --seconds, not both.", click.get_current_context())
     loaded = load_network(cli, model, options, inputs)
     timing = time_runs(loaded.network, loaded.inputs, runs=runs, seconds=seconds, warmup=warmup)
-    profiled_runs = min(len(timing.samples_ms), _MOST_PROFILED_RUNS)
+    profiled_runs = min(timing.runs, _MOST_PROFILED_RUNS)
     steps = profile(loaded.network, loaded.inputs, runs=profiled_runs)
 
     _show_timing(cli, model, timing)
@@ -75,14 +78,14 @@ def command(
     _show_copies(cli, steps, top)
     if trace:
         with writing(trace) as file:
-            file.write(json.dumps(chrome_trace(steps)).encode())
+            file.write(json.dumps(steps.to_trace()).encode())
         cli.note(f"wrote {trace}. Open it in Perfetto.")
-    cli.emit({"model": model, **timing.to_dict(), **steps.to_dict(), "trace": trace})
+    cli.emit({"model": model, **timing.to_dict(), "profile": steps.to_dict(), "trace": trace})
 
 
 def _show_timing(cli: Invocation, model: Path, timing: Timing) -> None:
     fastest, low, high, slowest = (_ms(timing.percentile_ms(p)) for p in (0, 10, 90, 100))
-    runs = counted(len(timing.samples_ms), "run")
+    runs = counted(timing.runs, "run")
     cli.print(heading(f"{printable(model.name)}: {_ms(timing.median_ms)} ms, the median of {runs}"))
     cli.print(f"  80% took {low} to {high} ms; fastest {fastest}, slowest {slowest}")
 
@@ -102,11 +105,11 @@ def _show_backends(cli: Invocation, steps: Profile) -> None:
 
 def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
     workloads = steps.workloads
-    shown = sorted(workloads, key=lambda step: -step.ms)[:top] if top else workloads
+    shown = sorted(workloads, key=_cost, reverse=True)[:top] if top else workloads
     rows = table("layer", "type", "backend", *_TIMES, numeric=_TIMES)
     for step in shown:
         times = _ms(step.host_ms), _ms(step.device_ms)
-        rows.add_row(_short(step.name), printable(step.detail), step.backend, *times)
+        rows.add_row(_short(step.layers[0]), printable(_what(step)), step.backend, *times)
     if shown:
         cli.print()
         cli.print(heading(_title("Workloads", len(shown), len(workloads))))
@@ -115,14 +118,24 @@ def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
 
 def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
     copies = steps.copies
-    shown = sorted(copies, key=lambda step: -step.ms)[:top] if top else copies
+    shown = sorted(copies, key=lambda step: -step.host_ms)[:top] if top else copies
     rows = table("tensor", "route", "size", "host ms", numeric=("size", "host ms"))
     for step in shown:
-        rows.add_row(_short(step.name), printable(step.detail), size(step.bytes), _ms(step.ms))
+        route = printable(f"{step.source_factory} -> {step.target_factory}")
+        rows.add_row(_short(step.tensor), route, size(step.bytes), _ms(step.host_ms))
     if shown:
         cli.print()
         cli.print(heading(_title("Copies", len(shown), len(copies))))
         cli.print(rows)
+
+
+def _cost(workload: WorkloadTime) -> float:
+    return workload.host_ms if workload.device_ms is None else workload.device_ms
+
+
+def _what(workload: WorkloadTime) -> str:
+    types = workload.types
+    return " + ".join(types) if len(types) <= _MOST_TYPES else counted(len(types), "layer")
 
 
 def _title(what: str, shown: int, total: int) -> str:

@@ -1,7 +1,5 @@
 """`nnplug check`: test a backend against what it declares."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,13 +8,11 @@ from rich.text import Text
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
 from nnplug.cli.options import parse_backend_options
 from nnplug.cli.terminal import heading
+from nnplug.cli.values import PATH, POSITIVE
 from nnplug.conformance import CheckReport, Failure, SubjectResult, check
-from nnplug.conformance.examiner import Effort
-from nnplug.conformance.session import DEFAULT_FOLDER, DEFAULT_TIMEOUT
-from nnplug.wording import counted
-from nnplug_spec import Error
-
-_POSITIVE = click.FloatRange(0, 1e6, min_open=True)
+from nnplug.conformance.report import details
+from nnplug.conformance.request import DEFAULT_FOLDER, DEFAULT_TIMEOUT, Effort
+from nnplug.wording import counted, printable
 
 backend_option = click.option(
     "--option",
@@ -28,20 +24,20 @@ backend_option = click.option(
 )
 timeout_option = click.option(
     "--timeout",
-    type=_POSITIVE,
+    type=POSITIVE,
     default=DEFAULT_TIMEOUT,
     metavar="SECONDS",
     help=f"When a load or a run counts as hung. By default after {DEFAULT_TIMEOUT:g} s.",
 )
 tolerance_option = click.option(
     "--float-tolerance",
-    type=_POSITIVE,
+    type=POSITIVE,
     metavar="X",
     help="The relative error allowed in float32, such as 4e-3 for TF32 or float16 arithmetic.",
 )
 reproducers_option = click.option(
     "--reproducers",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=PATH,
     default=DEFAULT_FOLDER,
     metavar="DIR",
     help=f"Where failing cases are saved. By default in {DEFAULT_FOLDER}.",
@@ -69,18 +65,15 @@ reproducers_option = click.option(
 @timeout_option
 @tolerance_option
 @reproducers_option
-def command(
-    cli: Invocation, backend: str, options: Mapping[str, Mapping[str, str]], **settings: Any
-) -> int | None:
+def command(cli: Invocation, backend: str, **settings: Any) -> int | None:
     """Test a backend against what it declares: its rules, fusions and factories, and the contract.
 
     Each failure is shrunk and saved, for `nnplug replay`.
     """
     report = check(
         backend,
-        options=options_for(backend, options),
         plugin_folders=cli.plugin_folders,
-        progress=lambda result, done, total: cli.print(_line(result)),
+        on_result=lambda result: cli.print(_line(result)),
         **settings,
     )
     for failure in report.failures:
@@ -96,23 +89,17 @@ def command(
     cli.print()
     cli.print(_verdict(report))
     cli.emit(report.to_dict())
-    return None if report.passed and not report.failed else NEGATIVE_VERDICT
-
-
-def options_for(backend: str, options: Mapping[str, Mapping[str, str]]) -> Mapping[str, str]:
-    """Return the backend's own options, and refuse another's."""
-    for backend_id in options:
-        if backend_id.lower() != backend.lower():
-            raise Error(f"only {backend} is run here, so an option of {backend_id} has no effect.")
-    return next(iter(options.values()), {})
+    return None if report.conforms else NEGATIVE_VERDICT
 
 
 def show_failure(cli: Invocation, failure: Failure) -> None:
     """Print a failure with all its details."""
     count = f" in {failure.count} cases" if failure.count > 1 else ""
-    cli.print(Text.assemble((failure.subject, "bold"), ": ", (failure.kind + count, "red")))
-    for line in failure.details():
-        cli.print(f"  {line}")
+    cli.print(
+        Text.assemble((printable(failure.subject), "bold"), ": ", (failure.kind + count, "red"))
+    )
+    for line in details(failure, cli.plugin_folders):
+        cli.print(printable(f"  {line}"))
 
 
 def _line(result: SubjectResult) -> Text:
@@ -120,13 +107,18 @@ def _line(result: SubjectResult) -> Text:
     if not result.passed and not result.failed:
         word, style = "skip", "yellow"
     count = f"{result.passed}/{result.passed + result.failed}"
-    return Text.assemble((f"{word:<4}", style), (f"{count:>8}  ", "dim"), result.subject)
+    about = "".join((result.description or "").partition("(")[1:])
+    return Text.assemble(
+        (f"{word:<4}", style),
+        (f"{count:>8}  ", "dim"),
+        result.subject,
+        (f" {about}".rstrip(), "dim"),
+    )
 
 
 def _verdict(report: CheckReport) -> Text:
-    skipped = sum(result.skipped for result in report.subjects)
     counts = f"{counted(report.passed, 'case')} passed, {report.failed} failed"
-    counts += f", {skipped} left until the failures are mended" if skipped else ""
+    counts += f", {report.skipped} left until the failures are mended" if report.skipped else ""
     verdict = ("does not conform", "bold red") if report.failed else ("conforms", "bold green")
     if not report.passed and not report.failed:
         verdict = ("was not tested", "bold yellow")

@@ -9,7 +9,8 @@ from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import load_network
 from nnplug.cli.options import InputOptions, ModelOptions, input_options, model_options
 from nnplug.cli.terminal import heading, table
-from nnplug.coverage import Coverage, measure
+from nnplug.cli.values import PATH
+from nnplug.coverage import CoverageReport, measure_plans
 from nnplug.plan import Plan
 from nnplug.readers import read_model
 from nnplug.runtime import registry_of
@@ -26,7 +27,7 @@ _MOST_GAPS = 10
     metavar="MODEL...",
     nargs=-1,
     required=True,
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
 )
 @model_options
 @input_options
@@ -45,10 +46,10 @@ def command(
     registry = registry_of(cli.runtime)
     entry = registry.entry(backend_id)
     own = next((o for id, o in options.options.items() if registry.entry(id) is entry), None)
-    registry.backend(entry, own)  # Loading would only warn about an unavailable backend.
+    backend = registry.backend(entry, own)  # Loading would only warn if it is unavailable.
     options = evolve(options, backends=f"{entry.id},{options.backends or ''}")
     plans = _plans(cli, list(dict.fromkeys(models)), options, inputs)
-    report = measure(cli.runtime, entry.id, plans, own)
+    report = measure_plans({name: (backend, plan) for name, plan in plans.items()})
     _show_models(cli, report)
     _show_gaps(cli, report)
     cli.emit(report.to_dict())
@@ -73,8 +74,7 @@ def _plans(
         for feed in loaded.feeds:
             if feed.shape_is_assumed:
                 cli.note(f'{model.name}: assumed {list(feed.array.shape)} for "{feed.name}".')
-        is_unique = [other.name for other in models].count(model.name) == 1
-        plans[model.name if is_unique else str(model)] = loaded.plan
+        plans[str(model)] = loaded.plan
         loaded.network.close()
     return plans
 
@@ -89,7 +89,7 @@ def _input_names(
     return {model: {spec.name for spec in content.inputs} for model, content in read}
 
 
-def _show_models(cli: Invocation, report: Coverage) -> None:
+def _show_models(cli: Invocation, report: CoverageReport) -> None:
     layers, arithmetic = _percent(report.layer_share), _percent(report.arithmetic_share)
     verdict = f"{report.backend} takes {layers} of the layers and {arithmetic} of the arithmetic"
     cli.print(heading(verdict + (", on average" if len(report.models) > 1 else "")))
@@ -106,7 +106,7 @@ def _show_models(cli: Invocation, report: Coverage) -> None:
     cli.print(rows)
 
 
-def _show_gaps(cli: Invocation, report: Coverage) -> None:
+def _show_gaps(cli: Invocation, report: CoverageReport) -> None:
     if not report.gaps:
         return
     cli.print()

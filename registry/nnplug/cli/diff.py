@@ -18,9 +18,10 @@ from nnplug.cli.options import (
     model_options,
 )
 from nnplug.cli.terminal import table
+from nnplug.conformance.report import describe_tensor, replay_command
 from nnplug.wording import counted, printable
 
-_STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "not compared": "dim"}
+_STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "skipped": "dim"}
 
 
 @subcommand("diff")
@@ -44,12 +45,12 @@ def command(
     Rounding that only builds up is reported as drift, and is no failure.
     """
     loaded = load_network(cli, model, options, inputs, bind=False)
-    loaded.network.close()
+    cli.runtime.close()  # A device may allow only one runtime at a time.
     with cli.terminal.progress("Comparing layers") as progress:
         report = diff(
             model,
             inputs=loaded.inputs,
-            runtime=cli.runtime,
+            plugin_folders=cli.plugin_folders,
             float_tolerance=float_tolerance,
             reproducers=reproducers,
             progress=progress,
@@ -59,14 +60,14 @@ def command(
         _show_units(cli, report)
     if report.first_divergence:
         _show_divergence(cli, report.first_divergence, report)
-    elif compared := [unit for unit in report.units if unit.verdict != "not compared"]:
+    elif compared := [unit for unit in report.units if unit.verdict != "skipped"]:
         count = counted(sum(len(unit.layers) for unit in compared), "layer")
         backends = ", ".join(dict.fromkeys(unit.backend for unit in compared))
         cli.print(Text.assemble(("No layer departs", "bold green"), f": {count} on {backends}."))
     _show_outputs(cli, report)
     for note in report.notes:
         cli.print(printable(note))
-    cli.emit(report.to_dict())
+    cli.emit({"model": model, **report.to_dict()})
     return NEGATIVE_VERDICT if report.first_divergence else None
 
 
@@ -77,7 +78,9 @@ def _show_units(cli: Invocation, report: DiffReport) -> None:
     for unit in report.units:
         more = f" and {len(unit.layers) - 1} more" if len(unit.layers) > 1 else ""
         verdict = Text(unit.verdict, _STYLES[unit.verdict])
-        errors = f"{unit.error:.1e}", f"{unit.drift:.1e}"
+        errors = (
+            "-" if n is None else f"{n:.1e}" for n in (unit.relative_error, unit.relative_drift)
+        )
         rows.add_row(printable(unit.layers[0]) + more, unit.backend, verdict, *errors)
     cli.print(rows)
     cli.print()
@@ -90,8 +93,8 @@ def _show_divergence(cli: Invocation, found: Divergence, report: DiffReport) -> 
     facts.add_row(found.kind, found.message)
     if found.parameters:
         facts.add_row("parameters", ", ".join(f"{k}={v}" for k, v in found.parameters.items()))
-    facts.add_row("inputs", "\n".join(found.inputs))
-    facts.add_row("outputs", "\n".join(found.outputs))
+    facts.add_row("inputs", "\n".join(map(describe_tensor, found.inputs)))
+    facts.add_row("outputs", "\n".join(map(describe_tensor, found.outputs)))
     if found.within:
         position = found.within.index(found.layer) + 1
         facts.add_row("within", f"layer {position} of {len(found.within)} that run as one")
@@ -99,17 +102,17 @@ def _show_divergence(cli: Invocation, found: Divergence, report: DiffReport) -> 
         facts.add_row("later", f"{later} more are wrong too (see --layers)")
     cli.print(facts)
     if found.reproducer:
-        cli.print(f"  nnplug replay {found.reproducer}")
+        cli.print(f"  {replay_command(found.reproducer, cli.plugin_folders)}")
 
 
 def _show_outputs(cli: Invocation, report: DiffReport) -> None:
-    if not any(output.largest_error for output in report.outputs):
+    if not any(output.largest_drift for output in report.outputs):
         cli.print("The outputs are the same as the reference's.")
         return
     cause = "" if report.first_divergence else ", by rounding that builds up and no wrong layer"
     cli.print(f"The outputs differ from the reference's{cause}:")
     rows = table("output", "relative L2", "largest", numeric=("relative L2", "largest"))
     for output in report.outputs:
-        errors = f"{output.relative_error:.1e}", f"{output.largest_error:.3g}"
+        errors = f"{output.relative_drift:.1e}", f"{output.largest_drift:.3g}"
         rows.add_row(printable(output.name), *errors)
     cli.print(rows)

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import attrs
 import click
 from rich.text import Text
 
-from nnplug.cli.check import backend_option, options_for, show_failure, timeout_option
+from nnplug.cli.check import backend_option, show_failure, timeout_option
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
+from nnplug.cli.values import PATH
 from nnplug.conformance import replay
 from nnplug.conformance.reproducer import Reproducer
 
 
 @subcommand("replay")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=PATH)
 @click.option("--backend", metavar="ID", help="Run it on another backend than the one that failed.")
 @backend_option
 @timeout_option
@@ -36,7 +36,7 @@ def command(
     failure = replay(
         file,
         backend=backend,
-        options=options_for(backend, options),
+        options=options,
         plugin_folders=cli.plugin_folders,
         timeout=timeout,
         in_process=in_process,
@@ -45,7 +45,7 @@ def command(
         show_failure(cli, failure)
     else:
         cli.print(Text.assemble(f"{backend} ", ("passes", "bold green"), " this case."))
-    failures = [attrs.asdict(failure)] if failure else []
+    failures = [failure.to_dict()] if failure else []
     counts = {"passed": 1 - len(failures), "failed": len(failures)}
     cli.emit({"backend": backend, **counts, "failures": failures})
     return NEGATIVE_VERDICT if failure else None

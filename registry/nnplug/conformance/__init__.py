@@ -1,7 +1,16 @@
 """The conformance kit: tests that are derived from what a backend declares."""
 
+from nnplug.conformance.cases import Element
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import ReproducerError
-from nnplug.conformance.session import check, replay
+from nnplug.conformance.verdicts import check, replay
 
-__all__ = ["CheckReport", "Failure", "ReproducerError", "SubjectResult", "check", "replay"]
+__all__ = [
+    "CheckReport",
+    "Element",
+    "Failure",
+    "ReproducerError",
+    "SubjectResult",
+    "check",
+    "replay",
+]

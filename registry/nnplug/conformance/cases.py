@@ -41,7 +41,7 @@ class Probe(enum.StrEnum):
 
 
 class Kind(enum.StrEnum):
-    """The ways in which a case fails."""
+    """The ways in which a case fails. Reports give these values, so none may ever change."""
 
     WRONG = "wrong"
     BIASED = "biased"
@@ -90,15 +90,17 @@ class Case:
         return [node for trial in self.trials for node in trial.nodes]
 
 
-@frozen
+@frozen(kw_only=True)
 class Element:
     """One element of an output. Quantized values are given as they are stored."""
 
     tensor: str
+    """The output's name."""
     index: tuple[int, ...]
     actual: float
     expected: float
     tolerance: float
+    """How far apart the two may be."""
 
 
 @frozen

@@ -3,6 +3,7 @@
 import enum
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,11 +45,11 @@ class Claims:
             found = (self._sample(layer) for layer in RECIPES if layer not in stated)
             self.sampled = [rule for rule in found if rule]
         self.rules: dict[str, Supports] = {}
+        """Users keep these names, so they follow from the order of declaration and no wording."""
+        counts: Counter[str] = Counter()
         for rule in (*backend.rules, *self.sampled):
-            name = str(rule)
-            while name in self.rules:
-                name += "'"
-            self.rules[name] = rule
+            counts[kind := rule.layer.__name__] += 1
+            self.rules[kind if counts[kind] == 1 else f"{kind} #{counts[kind]}"] = rule
 
     def name_for(self, node: Node) -> str | None:
         """The name of the rule that decides about a node: the first to accept it."""

@@ -35,7 +35,10 @@ def compare(
         return
     index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
     got, due = (x[index].item() for x in (actual, stored))
-    worst = Element(expected.tensor.name, index, got, due, float(expected.slack[index]))
+    slack = float(expected.slack[index])
+    worst = Element(
+        tensor=expected.tensor.name, index=index, actual=got, expected=due, tolerance=slack
+    )
     share = f"{int(wrong.sum())} of {wrong.size} elements"
     if poison is not None and (np.ascontiguousarray(actual[wrong]).view(np.uint8) == poison).all():
         message = f"{where} has {share} left unwritten{when}, such as {list(index)}"

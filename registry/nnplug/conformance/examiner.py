@@ -1,6 +1,5 @@
 """The part of a check that touches the backend. It lives in a child process."""
 
-import enum
 import functools
 import importlib.metadata
 import random
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Final
 
-from attrs import field, frozen
+from attrs import frozen
 
 from nnplug.backends import PLUGIN_FAULTS, describe
 from nnplug.conformance.bench import Bench
@@ -19,6 +18,7 @@ from nnplug.conformance.factories import probes_for, try_factory, untried
 from nnplug.conformance.layer_cases import LayerCases, weight
 from nnplug.conformance.network_cases import CLAUSES, NetworkCases, applies
 from nnplug.conformance.probes import NETWORK_PROBES
+from nnplug.conformance.request import Effort, Request
 from nnplug.errors import BackendError, PlanningError
 from nnplug.factory_registry import BackendFactories
 from nnplug.runtime import Runtime
@@ -32,37 +32,14 @@ _SURELY_FITS: Final = 128_000
 _LOADING_CALLS: Final = ("create_workload", "optimize_subgraph_view", "scratch_bytes")
 
 
-class Effort(enum.StrEnum):
-    """How many cases a check draws. Every level tries each type and each function."""
-
-    QUICK = "quick"
-    NORMAL = "normal"
-    THOROUGH = "thorough"
-
-    def scale(self, count: float) -> int:
-        """Return how many to draw at this level, where `count` is the normal number."""
-        return max(1, round(count * {"quick": 0.25, "normal": 1, "thorough": 6}[self.value]))
-
-
-@frozen(kw_only=True)
-class Target:
-    """Which backend to examine, and how to come by it."""
-
-    backend: str
-    options: Mapping[str, object] = field(factory=dict)
-    plugins: tuple[object, ...] = ()
-    plugin_folders: tuple[Path, ...] = ()
-    float_tolerance: float | None = None
-
-
 @frozen
 class Survey:
     """What there is to check. A subject is a factory, rule, fusion or part of the contract."""
 
     backend: str
-    provider: str | None
     device: str
-    subjects: tuple[str, ...]
+    subjects: Mapping[str, str | None]
+    """The description of each, by name."""
     is_reference: bool
 
 
@@ -87,17 +64,17 @@ class Examiner:
     """Opens the backend, derives its cases, and runs any case."""
 
     def __init__(
-        self, target: Target, cache_folder: Path, pulse: Callable[[], None] = lambda: None
+        self, request: Request, cache_folder: Path, pulse: Callable[[], None] = lambda: None
     ) -> None:
         def open_runtime() -> Runtime:
             return Runtime(
-                plugins=map(_imported, target.plugins),
-                plugin_folders=target.plugin_folders,
+                plugins=map(_imported, request.plugins),
+                plugin_folders=request.plugin_folders,
                 cache_folder=cache_folder,
             )
 
         self._bench = Bench(
-            open_runtime, target.backend, target.options, target.float_tolerance, pulse
+            open_runtime, request.backend, request.own_options, request.float_tolerance, pulse
         )
 
     @functools.cached_property
@@ -110,17 +87,13 @@ class Examiner:
         registry = BackendFactories([backend])
         factories = dict.fromkeys([*backend.preferences, *(f.id for f in registry.factories)])
         factories.pop(HOST_FACTORY_ID)
-        subjects = (
-            *(
-                f"factory {id}"
-                for id in (factories if backend.preferences else [LEGACY_FACTORY_ID])
-            ),
-            *(f"rule {name}" for name in self._claims.rules),
-            *dict.fromkeys(f"fusion {fusion.name}" for fusion in backend.fusions),
-            *(f"contract {clause}" for clause in CLAUSES if applies(clause, backend)),
-        )
+        ids = factories if backend.preferences else [LEGACY_FACTORY_ID]
+        subjects: dict[str, str | None] = dict.fromkeys(f"factory {id}" for id in ids)
+        subjects |= {f"rule {name}": str(rule) for name, rule in self._claims.rules.items()}
+        subjects |= dict.fromkeys(f"fusion {fusion.name}" for fusion in backend.fusions)
+        subjects |= dict.fromkeys(f"contract {name}" for name in CLAUSES if applies(name, backend))
         is_reference = backend is self._bench.oracle.reference.backend
-        return Survey(backend.id, backend.provider, backend.device, subjects, is_reference)
+        return Survey(backend.id, backend.device, subjects, is_reference)
 
     def suite(self, subject: str, seed: int, effort: Effort) -> Suite:
         """Derive one subject's cases. They depend on no other subject's."""

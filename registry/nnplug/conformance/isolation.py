@@ -22,7 +22,8 @@ from typing import IO, Any, Final, NoReturn
 
 from nnplug.backends import PLUGIN_FAULTS
 from nnplug.conformance.cases import CaseFailedError, Kind
-from nnplug.conformance.examiner import Examiner, Target
+from nnplug.conformance.examiner import Examiner
+from nnplug.conformance.request import Request
 from nnplug_spec import BackendUnavailableError, Error
 
 # The child must find the very packages that this process would.
@@ -38,9 +39,9 @@ _PULSE_SECONDS: Final = 0.05
 class Worker:
     """Calls an examiner's methods. After a crash or a hang, the next call starts a new child."""
 
-    def __init__(self, target: Target, timeout: float) -> None:
-        self._target = target
-        self._timeout = timeout
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._timeout = request.timeout
         # Compiled artefacts from before the plugin's last edit must not hide a fault.
         self._folder = tempfile.TemporaryDirectory(prefix="nnplug-check-")
         self._child: _Child | None = None
@@ -50,7 +51,7 @@ class Worker:
         patience = max(self._timeout, _PATIENCE)
         try:
             if self._child is None:
-                self._child = _Child(self._target, Path(self._folder.name))
+                self._child = _Child(self._request, Path(self._folder.name))
                 self._child.receive(patience)
             self._child.send((method, arguments))
             # Drawing cases is the kit's own work, and a short timeout is not meant for it.
@@ -81,21 +82,21 @@ class Worker:
 
 
 class _Child:
-    def __init__(self, target: Target, folder: Path) -> None:
+    def __init__(self, request: Request, folder: Path) -> None:
         self._log = folder / "output.txt"
         self._answers: queue.SimpleQueue[tuple[bool, Any] | None] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | _Fork
         with self._log.open("wb") as log:
-            if all(isinstance(plugin, str) for plugin in target.plugins):
+            if all(isinstance(plugin, str) for plugin in request.plugins):
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _CHILD, *sys.path],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
                 )
-                self.send((target, folder))
+                self.send((request, folder))
             else:
-                self._process = _Fork(target, folder, log)
+                self._process = _Fork(request, folder, log)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -174,23 +175,23 @@ class _Child:
 class _Fork:
     """A forked child, with as much of `Popen` as is needed."""
 
-    def __init__(self, target: Target, folder: Path, log: IO[bytes]) -> None:
+    def __init__(self, request: Request, folder: Path, log: IO[bytes]) -> None:
         if not hasattr(os, "fork"):
             raise Error('this system cannot fork. Give the plugin as text: "module:attribute".')
-        requests, answers = os.pipe(), os.pipe()
+        calls, answers = os.pipe(), os.pipe()
         self._status: int | None = None
         # The child must never collect this process's garbage: an engine's session, say, would wait
         # for ever for threads that a fork does not have.
         gc.freeze()
         self.pid = os.fork()
         if self.pid == 0:
-            os.close(requests[1])
+            os.close(calls[1])
             os.close(answers[0])
-            _serve_forked(target, folder, requests[0], answers[1], log.fileno())
+            _serve_forked(request, folder, calls[0], answers[1], log.fileno())
         gc.unfreeze()
-        os.close(requests[0])
+        os.close(calls[0])
         os.close(answers[1])
-        self.stdin, self.stdout = os.fdopen(requests[1], "wb"), os.fdopen(answers[0], "rb")
+        self.stdin, self.stdout = os.fdopen(calls[1], "wb"), os.fdopen(answers[0], "rb")
 
     def send_signal(self, number: int) -> None:
         if self._status is None:
@@ -213,13 +214,13 @@ def _starved_seconds(pid: int) -> float:
         return 0.0
 
 
-def _serve_forked(target: Target, folder: Path, requests: int, answers: int, log: int) -> NoReturn:
+def _serve_forked(request: Request, folder: Path, calls: int, answers: int, log: int) -> NoReturn:
     status = 1
     try:
         os.dup2(log, 1)
         os.dup2(log, 2)
         sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, closefd=False)
-        _serve(target, folder, os.fdopen(requests, "rb"), os.fdopen(answers, "wb"))
+        _serve(request, folder, os.fdopen(calls, "rb"), os.fdopen(answers, "wb"))
         status = 0
     finally:
         os._exit(status)  # The parent's exit handlers are not this process's to run.
@@ -227,15 +228,15 @@ def _serve_forked(target: Target, folder: Path, requests: int, answers: int, log
 
 def _main() -> None:
     """In a new interpreter: keep the pipes private, so that a plugin may print what it likes."""
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    target, folder = pickle.load(requests)
+    request, folder = pickle.load(calls)
     # The pipe stays open until the process ends, so that the parent sees a hang at exit.
-    _serve(target, folder, requests, os.fdopen(answers, "wb", closefd=False))
+    _serve(request, folder, calls, os.fdopen(answers, "wb", closefd=False))
 
 
-def _serve(target: Target, folder: Path, requests: IO[bytes], answers: IO[bytes]) -> None:
+def _serve(request: Request, folder: Path, calls: IO[bytes], answers: IO[bytes]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer.
     faulthandler.enable(2)
     if os.name == "posix":
@@ -250,7 +251,7 @@ def _serve(target: Target, folder: Path, requests: IO[bytes], answers: IO[bytes]
             _write(answers, _PULSE)
 
     try:
-        examiner = Examiner(target, folder / "cache", pulse)
+        examiner = Examiner(request, folder / "cache", pulse)
     except PLUGIN_FAULTS as error:
         _write(answers, (False, _sendable(error)))
         return
@@ -258,7 +259,7 @@ def _serve(target: Target, folder: Path, requests: IO[bytes], answers: IO[bytes]
     method = None
     while method != "close":
         try:
-            method, arguments = pickle.load(requests)
+            method, arguments = pickle.load(calls)
         except EOFError:
             return
         try:

@@ -1,16 +1,18 @@
 """What a check found, as data and in words."""
 
 import enum
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import attrs
 from attrs import frozen
 
-from nnplug.conformance.cases import Case, Element, Probe
+from nnplug.conformance.cases import Element, Probe
+from nnplug.documents import document
 from nnplug.wording import counted
-from nnplug_spec import Layer, Node
+from nnplug_spec import Layer, Node, Tensor
 
 _CIRCUMSTANCES = {
     Probe.OFFSET: "on tensors that start at an offset inside larger ones",
@@ -30,33 +32,30 @@ class Failure:
     """One way in which one subject fails, shown by the smallest case that was found."""
 
     subject: str
-    """Such as `rule Softmax(FLOAT32)`, `factory Acme/Sram`, `fusion conv` or `contract threads`."""
+    """As in `SubjectResult`."""
     kind: str
+    """Such as `wrong` or `crash`. The manual lists them, and later releases may add more."""
     message: str
+    """What happened, for people."""
     count: int = 1
     """How many of the subject's cases failed in this way."""
     probe: str | None = None
+    """How the case was run, such as `dense` or `threads`. None outside any case."""
     layers: tuple[str, ...] = ()
-    """The case's layers, with their parameters and tensors."""
+    """The case's layers with their parameters and tensors, for people."""
     rules: tuple[str, ...] = ()
-    """The rules that those layers fall under."""
+    """The rules that those layers fall under, for people."""
     worst: Element | None = None
+    """The element that is furthest outside its tolerance."""
     reproducer: Path | None = None
+    """Where the case was saved."""
 
-    def details(self) -> Iterator[str]:
-        """Yield the lines that explain it."""
-        yield from self.message.splitlines()
-        if self.probe in _CIRCUMSTANCES:
-            yield f"run {_CIRCUMSTANCES[Probe(self.probe)]}"
-        yield from self.layers[:_LAYERS_SHOWN]
-        if len(self.layers) > _LAYERS_SHOWN:
-            yield f"and {counted(len(self.layers) - _LAYERS_SHOWN, 'more layer')}"
-        yield from (f"under the {rule}" for rule in self.rules if rule != self.subject)
-        if self.reproducer:
-            yield f"nnplug replay {self.reproducer}"
+    def to_dict(self) -> dict[str, Any]:
+        """The failure as `nnplug check --json` and `nnplug replay --json` give it."""
+        return document(self, worst=self.worst and document(self.worst))
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.subject}: {self.kind}", *self.details()])
+        return describe_failure(self)
 
 
 @frozen(kw_only=True)
@@ -64,12 +63,16 @@ class SubjectResult:
     """The outcome for one factory, rule, fusion or part of the contract."""
 
     subject: str
+    """Such as `rule Softmax`, `rule Softmax #2`, `factory Acme/Sram` or `contract threads`."""
+    description: str | None = None
+    """What a rule states, for people."""
     passed: int = 0
+    """The number of cases that passed."""
     skipped: int = 0
-    """Cases left out because of a failure that they would only have repeated."""
+    """The number left out because of a failure that they would only have repeated."""
     failures: tuple[Failure, ...] = ()
     unexercised: tuple[str, ...] = ()
-    """What it claims that no case tried, and why."""
+    """What it claims that no case tried, and why, for people."""
 
     @property
     def failed(self) -> int:
@@ -79,14 +82,22 @@ class SubjectResult:
 
 @frozen(kw_only=True)
 class CheckReport:
-    """The outcome of a check."""
+    """The outcome of a check. `conforms` is the verdict."""
 
     backend: str
-    device: str
+    device: str | None
+    """The backend's `device_identity`, if it has one."""
     seed: int
     effort: str
+    float_tolerance: float | None
     subjects: tuple[SubjectResult, ...]
     notes: tuple[str, ...] = ()
+    """What to bear in mind about the verdict, for people."""
+
+    @property
+    def conforms(self) -> bool:
+        """Whether some cases ran, and none failed."""
+        return self.passed > 0 and not self.failures
 
     @property
     def passed(self) -> int:
@@ -99,46 +110,76 @@ class CheckReport:
         return sum(result.failed for result in self.subjects)
 
     @property
-    def failures(self) -> list[Failure]:
-        """Each way in which each subject fails. Empty if the backend conforms."""
-        return [failure for result in self.subjects for failure in result.failures]
+    def skipped(self) -> int:
+        """The number of cases left out until the failures are mended."""
+        return sum(result.skipped for result in self.subjects)
 
     @property
-    def unexercised(self) -> list[str]:
-        """The claims that no case tried."""
-        return [f"{r.subject}: {claim}" for r in self.subjects for claim in r.unexercised]
+    def failures(self) -> tuple[Failure, ...]:
+        """Each way in which each subject fails."""
+        return tuple(failure for result in self.subjects for failure in result.failures)
+
+    @property
+    def unexercised(self) -> tuple[str, ...]:
+        """The claims that no case tried, for people."""
+        return tuple(f"{r.subject}: {claim}" for r in self.subjects for claim in r.unexercised)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `nnplug check --json` gives it."""
-        return {
-            "backend": self.backend,
-            "device": self.device,
-            "seed": self.seed,
-            "effort": self.effort,
-            "passed": self.passed,
-            "failed": self.failed,
-            "skipped": sum(result.skipped for result in self.subjects),
-            "failures": [attrs.asdict(failure) for failure in self.failures],
-            "unexercised": self.unexercised,
-            "subjects": [
-                {"subject": r.subject, "passed": r.passed, "failed": r.failed, "skipped": r.skipped}
+        return document(
+            self,
+            conforms=self.conforms,
+            passed=self.passed,
+            failed=self.failed,
+            skipped=self.skipped,
+            failures=[failure.to_dict() for failure in self.failures],
+            unexercised=self.unexercised,
+            subjects=[
+                document(r, failed=r.failed, failures=[each.to_dict() for each in r.failures])
                 for r in self.subjects
             ],
-            "notes": list(self.notes),
-        }
+        )
+
+    def __bool__(self) -> bool:
+        """The same as `conforms`, or `assert check(...)` could never fail."""
+        return self.conforms
 
 
-def describe_layers(case: Case) -> tuple[str, ...]:
-    """One line for each of a case's layers."""
-    return tuple(map(describe_node, case.nodes))
+def describe_failure(failure: Failure, plugin_folders: Iterable[Path] = ()) -> str:
+    """Put a failure in words, under a line that names it."""
+    return "\n  ".join([f"{failure.subject}: {failure.kind}", *details(failure, plugin_folders)])
+
+
+def details(failure: Failure, plugin_folders: Iterable[Path]) -> Iterator[str]:
+    """Yield the lines that explain a failure."""
+    yield from failure.message.splitlines()
+    if failure.probe in _CIRCUMSTANCES:
+        yield f"run {_CIRCUMSTANCES[Probe(failure.probe)]}"
+    yield from failure.layers[:_LAYERS_SHOWN]
+    if len(failure.layers) > _LAYERS_SHOWN:
+        yield f"and {counted(len(failure.layers) - _LAYERS_SHOWN, 'more layer')}"
+    yield from (f"under the rule {rule}" for rule in failure.rules)
+    if failure.reproducer:
+        yield replay_command(failure.reproducer, plugin_folders)
+
+
+def replay_command(reproducer: Path, plugin_folders: Iterable[Path]) -> str:
+    """The command that replays a case, ready to paste into a shell."""
+    flags = [word for folder in plugin_folders for word in ("--plugin-folder", str(folder))]
+    return shlex.join(["nnplug", "replay", str(reproducer), *flags])
 
 
 def describe_node(node: Node) -> str:
     """Spell a layer with its parameters and its tensors."""
-    inputs = ", ".join(f"{'constant ' * t.is_constant}{t.info}" for t in node.inputs)
-    outputs = ", ".join(str(tensor.info) for tensor in node.outputs)
+    inputs = ", ".join(map(describe_tensor, node.inputs))
+    outputs = ", ".join(map(describe_tensor, node.outputs))
     fields = ", ".join(f"{name}={value}" for name, value in parameters(node.layer).items())
     return f"{node.name} = {type(node.layer).__name__}({fields}) of {inputs} -> {outputs}"
+
+
+def describe_tensor(tensor: Tensor) -> str:
+    """Spell a tensor's type and shape."""
+    return f"{'constant ' * tensor.is_constant}{tensor.info}"
 
 
 def parameters(layer: Layer) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """A failing case as a file: a zip of one JSON manifest and raw arrays. See `docs/checking.md`.
 
 Reading one runs nothing and imports nothing: names in it are looked up among the contract's own.
+Users keep these files, so every later release must read what this one writes. The format rests on
+the contract's frozen names alone: those of layers, of their fields, and of enumerations' members.
 """
 
 import enum
@@ -22,8 +24,8 @@ from attrs import field, frozen
 
 import nnplug_spec as spec
 from nnplug.conformance.cases import Case, Probe, Trial
+from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.files import writing
-from nnplug.limits import Limits
 from nnplug_spec import API_VERSION, Array, DataType, Error, Graph, Node, Tensor, TensorInfo
 
 FORMAT: Final = "nnplug-reproducer"
@@ -31,12 +33,17 @@ VERSION: Final = 1
 
 _MANIFEST: Final = "manifest.json"
 _MOST_MANIFEST_BYTES: Final = 64 << 20
+_MOST_ARRAY_BYTES: Final = 4 << 30
+"""Against a small file that unpacks to a huge one. Neither bound may ever be lowered."""
 _RECORDS: Final[Mapping[str, type]] = {
     kind.__name__: kind
     for kind in (*spec.LAYER_TYPES, spec.Quantization, spec.TensorInfo, spec.ViewsDescriptor)
 }
 _ENUMS: Final[Mapping[str, Any]] = {
-    name: kind for name, kind in vars(spec).items() if isinstance(kind, enum.EnumType)
+    each.type.__name__: each.type
+    for record in _RECORDS.values()
+    for each in attrs.fields(record)
+    if isinstance(each.type, enum.EnumType)
 }
 _DAMAGE: Final = (
     zipfile.BadZipFile,
@@ -48,12 +55,12 @@ _DAMAGE: Final = (
     RuntimeError,
     TypeError,
     ValueError,
-    spec.LayerValidationError,
+    Error,
 )
 
 
 class ReproducerError(Error):
-    """A reproducer is missing, damaged, or newer than this nnplug."""
+    """A reproducer is missing, damaged or newer than this nnplug, or cannot be written."""
 
 
 @frozen(kw_only=True)
@@ -86,12 +93,12 @@ class Reproducer:
             "message": self.message,
             **case,
         }
+        text = json.dumps(manifest, indent=1, allow_nan=False).encode()
+        if len(text) > _MOST_MANIFEST_BYTES:
+            raise _unsavable("so many layers")
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
-            for name, data in {
-                _MANIFEST: json.dumps(manifest, indent=1).encode(),
-                **arrays,
-            }.items():
+            for name, data in {_MANIFEST: text, **arrays}.items():
                 archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
         what = self.case.nodes[0].type if self.case.trials else self.case.probe.value
         stem = re.sub(r"[^\w-]", "_", f"{self.backend}-{what}", flags=re.ASCII)[:80]
@@ -99,7 +106,7 @@ class Reproducer:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise Error(
+            raise ReproducerError(
                 f"cannot make {folder}: {error.strerror}. Choose another folder."
             ) from error
         with writing(path) as file:
@@ -120,11 +127,11 @@ class Reproducer:
                     case.probe.is_for_factories == bool(case.nodes)
                 ):
                     raise ValueError(f"its contents do not suit the probe {case.probe}")
-                tolerance = manifest["float_tolerance"]
+                require_float_tolerance(manifest["float_tolerance"])
                 return cls(
                     backend=str(manifest["backend"]),
                     options=dict(manifest["options"]),
-                    float_tolerance=None if tolerance is None else float(tolerance),
+                    float_tolerance=manifest["float_tolerance"],
                     subject=str(manifest["subject"]),
                     message=str(manifest["message"]),
                     case=case,
@@ -134,7 +141,7 @@ class Reproducer:
         except OSError as error:
             raise ReproducerError(f"cannot read {path}: {error.strerror or error}.") from None
         except _DAMAGE as error:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise ReproducerError(
                 f"{path} is damaged, or is not a reproducer: {problem}. `nnplug check` and "
                 "`nnplug diff` write them."
@@ -147,11 +154,12 @@ def _read_manifest(archive: zipfile.ZipFile) -> Any:
     if archive.getinfo(_MANIFEST).file_size > _MOST_MANIFEST_BYTES:
         raise ValueError("its manifest is implausibly large")
     manifest = json.loads(archive.read(_MANIFEST))
-    if manifest["format"] != FORMAT or type(manifest["version"]) is not int:
+    version = manifest["version"]
+    if manifest["format"] != FORMAT or type(version) is not int or version < 1:
         raise ValueError("its manifest is of another format")
-    if manifest["version"] > VERSION:
+    if version > VERSION:
         raise ReproducerError(
-            f"it has format version {manifest['version']}, and this nnplug reads up to {VERSION}. "
+            f"it has format version {version}, and this nnplug reads up to {VERSION}. "
             "Upgrade nnplug."
         )
     return manifest
@@ -177,16 +185,16 @@ def _write_trial(trial: Trial, arrays: dict[str, bytes]) -> dict[str, Any]:
             for node in graph.nodes
         ],
         "inputs": [index[tensor] for tensor in graph.inputs],
-        "outputs": {name: index[tensor] for name, tensor in graph.outputs.items()},
+        "outputs": [{"name": name, "tensor": index[t]} for name, t in graph.outputs.items()],
         "runs": [[_encode(feed[t.name], arrays) for t in graph.inputs] for feed in trial.feeds],
     }
 
 
 def _read_trial(entry: Any, archive: zipfile.ZipFile) -> Trial:
-    tensors = [
-        Tensor(str(t["name"]), _decode(t["info"], archive), _decode(t["value"], archive))
-        for t in entry["tensors"]
-    ]
+    tensors = {
+        index: Tensor(str(t["name"]), _decode(t["info"], archive), _decode(t["value"], archive))
+        for index, t in enumerate(entry["tensors"])
+    }
     nodes = [
         Node(
             str(layer["name"]),
@@ -197,9 +205,9 @@ def _read_trial(entry: Any, archive: zipfile.ZipFile) -> Trial:
         for layer in entry["layers"]
     ]
     inputs = [tensors[i] for i in entry["inputs"]]
-    graph = Graph(nodes, inputs, {name: tensors[i] for name, i in entry["outputs"].items()})
-    for tensor in tensors:
-        Limits().require("tensor_bytes", tensor.info.nbytes, f'the tensor "{tensor.name}"')
+    graph = Graph(nodes, inputs, {str(o["name"]): tensors[o["tensor"]] for o in entry["outputs"]})
+    for tensor in tensors.values():
+        _require_bounded(tensor.info)
     feeds = []
     for run in entry["runs"]:
         feeds.append({t.name: _decode(x, archive) for t, x in zip(inputs, run, strict=True)})
@@ -213,19 +221,25 @@ def _read_trial(entry: Any, archive: zipfile.ZipFile) -> Trial:
 
 def _encode(value: Any, arrays: dict[str, bytes]) -> Any:
     """Spell a value in JSON. What JSON lacks becomes an object whose `is` says what it is."""
-    if isinstance(value, enum.Enum):
+    if type(value) in _ENUMS.values():
         return {"is": type(value).__name__, "member": value.name}
-    if attrs.has(type(value)):
+    if isinstance(value, TensorInfo) and value.nbytes > _MOST_ARRAY_BYTES:
+        raise _unsavable(f"a tensor of {value}")
+    if type(value) in _RECORDS.values():
         fields = attrs.asdict(value, recurse=False)
         return {"is": type(value).__name__, **{k: _encode(v, arrays) for k, v in fields.items()}}
     if isinstance(value, np.ndarray | bytes):
         array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
-        data = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}").tobytes()
+        try:
+            dtype = DataType.from_numpy(array.dtype)
+        except spec.LayerValidationError:
+            raise _unsavable(f"an array of {array.dtype}") from None
+        words = array.astype(dtype.numpy, copy=False).view(f"u{array.itemsize}")
+        data = words.astype(f"<u{array.itemsize}").tobytes()
         arrays[name := f"arrays/{_digest(data)[:24]}"] = data
         kind = "bytes" if isinstance(value, bytes) else "array"
-        dtype = DataType.from_numpy(array.dtype).name
-        return {"is": kind, "dtype": dtype, "shape": list(array.shape), "file": name}
-    if isinstance(value, Mapping):
+        return {"is": kind, "dtype": dtype.name, "shape": list(array.shape), "file": name}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"is": "mapping", "items": {k: _encode(v, arrays) for k, v in value.items()}}
     if isinstance(value, list | tuple):
         return [_encode(item, arrays) for item in value]
@@ -233,7 +247,14 @@ def _encode(value: Any, arrays: dict[str, bytes]) -> Any:
         return _encode(value.item(), arrays)
     if isinstance(value, float) and not math.isfinite(value):
         return {"is": "float", "value": str(value)}
-    return value
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise _unsavable(f"a value of the type {type(value).__name__}")
+
+
+def _unsavable(what: str) -> ReproducerError:
+    """What could not be read back is never written."""
+    return ReproducerError(f"the case cannot be saved: a reproducer cannot hold {what}.")
 
 
 def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
@@ -267,12 +288,17 @@ def _unknown(what: str) -> ReproducerError:
 
 def _read_array(entry: Any, archive: zipfile.ZipFile) -> Array:
     info = TensorInfo(entry["shape"], DataType[entry["dtype"]])
-    Limits().require("tensor_bytes", info.nbytes, "an array")
+    _require_bounded(info)
     if archive.getinfo(entry["file"]).file_size != info.nbytes:
         raise ValueError(f"{entry['file']} is not the size of {info}")
     width = info.dtype.numpy.itemsize
     words = np.frombuffer(archive.read(entry["file"]), f"<u{width}").astype(f"u{width}")
     return words.view(info.dtype.numpy).reshape(info.shape)
+
+
+def _require_bounded(info: TensorInfo) -> None:
+    if info.nbytes > _MOST_ARRAY_BYTES:
+        raise ValueError(f"a tensor of {info} is implausibly large")
 
 
 def _digest(data: bytes) -> str:

@@ -2,77 +2,36 @@
 
 import contextlib
 import functools
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Final, Self, TypeAlias
+from typing import Final, Self
 
 from attrs import evolve
 
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Kind, Probe
-from nnplug.conformance.examiner import Effort, Examiner, Skipped, Suite, Survey, Target
+from nnplug.conformance.examiner import Skipped, Suite, Survey
 from nnplug.conformance.isolation import Worker
 from nnplug.conformance.oracle import Oracle
-from nnplug.conformance.report import CheckReport, Failure, SubjectResult, describe_layers
+from nnplug.conformance.report import Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.conformance.request import Request
 from nnplug.conformance.shrinking import shrink
 from nnplug.errors import BackendError
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import BackendUnavailableError, Error
-
-StrPath: TypeAlias = str | os.PathLike[str]
-
-DEFAULT_TIMEOUT: Final = 20.0
-DEFAULT_FOLDER: Final = "nnplug-failures"
 
 _STARTING: Final = "contract starting up"
 _EXITING: Final = "contract closing the backend and exiting"
 _ENOUGH_FAILURES: Final = dict.fromkeys(Kind, 8) | {Kind.HANG: 1, Kind.CRASH: 2}
 _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
-_SELF_COMPARISON: Final = (
-    "{0} is the reference, so its results were compared with its own. That shows that it keeps the "
-    "contract (strides, in-place work, threads, guard bytes), and that its integer arithmetic is "
-    "unbiased against its float64. It cannot show that {0} computes a layer as it is defined."
-)
 
 
 class Session:
-    """Checks one backend, a subject at a time. `check` documents the arguments."""
+    """Checks one backend, a subject at a time."""
 
-    def __init__(
-        self,
-        backend: str,
-        *,
-        options: Mapping[str, object] | None = None,
-        plugins: Iterable[object] = (),
-        plugin_folders: Iterable[StrPath] = (),
-        only: Iterable[str] | str = (),
-        seed: int = 0,
-        effort: str = Effort.NORMAL,
-        timeout: float = DEFAULT_TIMEOUT,
-        float_tolerance: float | None = None,
-        reproducers: StrPath | None = None,
-    ) -> None:
-        if effort not in list(Effort):
-            raise Error(f'the effort is one of {", ".join(Effort)}, not "{effort}".')
-        if not timeout > 0 or not (float_tolerance is None or float_tolerance > 0):
-            raise Error("the timeout and the float tolerance must be positive.")
-        if isinstance(plugin_folders, str | os.PathLike):
-            plugin_folders = [plugin_folders]
-        self.target = Target(
-            backend=backend,
-            options=dict(options or {}),
-            plugins=(plugins,) if isinstance(plugins, str) else tuple(plugins),
-            plugin_folders=tuple(map(Path, plugin_folders)),
-            float_tolerance=float_tolerance,
-        )
-        self._words = [word.lower() for word in ([only] if isinstance(only, str) else only)]
-        self._seed = seed
-        self._effort = Effort(effort)
-        self._folder = None if reproducers is None else Path(reproducers)
-        self._worker = Worker(self.target, timeout)
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._worker = Worker(request)
         self._failed: set[str] = set()
         self._stillborn: Failure | None = None
 
@@ -83,39 +42,31 @@ class Session:
             survey: Survey = self._worker.call("survey")
         except BackendUnavailableError as error:
             raise BackendUnavailableError(
-                f"{self.target.backend} is unavailable: {error}"
+                f"{self.request.backend} is unavailable: {error}"
             ) from None
         except (CaseFailedError, BackendError) as error:
             self._stillborn = _failure_of(_STARTING, error)
-            return Survey(self.target.backend, None, "", (_STARTING,), False)
-        return evolve(survey, subjects=(*survey.subjects, _EXITING))
+            return Survey(self.request.backend, "", {_STARTING: None}, False)
+        return evolve(survey, subjects={**survey.subjects, _EXITING: None})
 
     @property
     def subjects(self) -> list[str]:
         """The subjects that were asked for, in order."""
-        survey, words = self.survey, self._words
+        survey, words = self.survey, self.request.only
         if not words or self._stillborn:
             return list(survey.subjects)
-        if chosen := [s for s in survey.subjects if any(word in s.lower() for word in words)]:
-            return chosen
-        raise Error(
-            f"nothing that {survey.backend} declares matches {' or '.join(words)}. Try a layer's "
-            "type, a factory's id, or one of: rule, factory, fusion, contract."
-        )
+        texts = {name: f"{name} {text or ''}".lower() for name, text in survey.subjects.items()}
+        for word in words:
+            if not word or not any(word.lower() in text for text in texts.values()):
+                raise Error(
+                    f'nothing that {survey.backend} declares matches "{word}". Try a layer\'s '
+                    "type, a factory's id, or one of: rule, factory, fusion, contract."
+                )
+        return [name for name, text in texts.items() if any(w.lower() in text for w in words)]
 
     def examine(self, subject: str) -> SubjectResult:
         """Run all of one subject's cases."""
-        if subject == _STARTING and self._stillborn:
-            return SubjectResult(subject=subject, failures=(self._stillborn,))
-        try:
-            if subject == _EXITING:
-                self._worker.call("survey")
-                self._worker.finish()
-                return SubjectResult(subject=subject, passed=1)
-            suite = self._worker.call("suite", subject, self._seed, self._effort)
-        except (CaseFailedError, BackendError) as error:
-            return SubjectResult(subject=subject, failures=(_failure_of(subject, error),))
-        return self._run_suite(subject, suite)
+        return evolve(self._examine(subject), description=self.survey.subjects[subject])
 
     def run(self, case: Case) -> Finding | Skipped | None:
         """Run one case. None means that it passed."""
@@ -138,6 +89,19 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _examine(self, subject: str) -> SubjectResult:
+        if subject == _STARTING and self._stillborn:
+            return SubjectResult(subject=subject, failures=(self._stillborn,))
+        try:
+            if subject == _EXITING:
+                self._worker.call("survey")
+                self._worker.finish()
+                return SubjectResult(subject=subject, passed=1)
+            suite = self._worker.call("suite", subject, self.request.seed, self.request.effort)
+        except (CaseFailedError, BackendError) as error:
+            return SubjectResult(subject=subject, failures=(_failure_of(subject, error),))
+        return self._run_suite(subject, suite)
 
     def _run_suite(self, subject: str, suite: Suite) -> SubjectResult:
         passed = skipped = 0
@@ -182,134 +146,37 @@ class Session:
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
             case, finding = shrink(case, finding, self.run, Oracle(reference_of(runtime)), budget)
-        target, path = self.target, None
-        if self._folder is not None:
-            path = Reproducer(
+        request, path = self.request, None
+        if request.reproducers is not None:
+            saved = Reproducer(
                 backend=self.survey.backend,
-                options=target.options,
-                float_tolerance=target.float_tolerance,
+                options=request.own_options,
+                float_tolerance=request.float_tolerance,
                 subject=subject,
                 message=finding.message,
                 case=case,
-            ).save(self._folder)
+            )
+            try:
+                path = saved.save(Path(request.reproducers))
+            except Error as error:  # The verdict is worth more than the file.
+                finding = evolve(finding, message=f"{finding.message}\nnot saved: {error}")
         rules: tuple[str, ...] = ()
         with contextlib.suppress(CaseFailedError):  # The case may have damaged the process.
-            rules = tuple(self._worker.call("rules_in", case))
+            names = self._worker.call("rules_in", case)
+            rules = tuple(self.survey.subjects[name] or name for name in names)
         return evolve(
-            _failure_in(subject, case, finding), count=len(failing), rules=rules, reproducer=path
+            failure_in(subject, case, finding), count=len(failing), rules=rules, reproducer=path
         )
 
 
-def check(
-    backend: str,
-    *,
-    options: Mapping[str, object] | None = None,
-    plugins: Iterable[object] = (),
-    plugin_folders: Iterable[StrPath] = (),
-    only: Iterable[str] | str = (),
-    seed: int = 0,
-    effort: str = Effort.NORMAL,
-    timeout: float = DEFAULT_TIMEOUT,
-    float_tolerance: float | None = None,
-    reproducers: StrPath | None = None,
-    fail_fast: bool = False,
-    progress: Callable[[SubjectResult, int, int], None] | None = None,
-) -> CheckReport:
-    """Test a backend against all that it declares, in a child process.
-
-    Args:
-        backend: Its id.
-        options: Values of its options.
-        plugins: Plugins that are not installed: objects, or import paths such as `"acme:backend"`.
-            Objects make the child a fork, so give a path if this process has opened a device.
-        plugin_folders: Project folders of plugins that are not installed.
-        only: Check only the subjects whose names hold one of these words, in any letter case.
-        seed: Chooses the cases.
-        effort: `quick`, `normal` or `thorough`.
-        timeout: The seconds after which one load or one run counts as hung.
-        float_tolerance: The relative error allowed in float32, for a backend that computes in less.
-        reproducers: A folder in which to save each failure.
-        fail_fast: Stop after the first subject that fails.
-        progress: Called with each subject's result, the subjects done, and their total.
-    """
-    session = Session(
-        backend,
-        options=options,
-        plugins=plugins,
-        plugin_folders=plugin_folders,
-        only=only,
-        seed=seed,
-        effort=effort,
-        timeout=timeout,
-        float_tolerance=float_tolerance,
-        reproducers=reproducers,
-    )
-    results = []
-    with session:
-        survey, subjects = session.survey, session.subjects
-        for subject in subjects:
-            results.append(session.examine(subject))
-            if progress:
-                progress(results[-1], len(results), len(subjects))
-            if fail_fast and results[-1].failures:
-                break
-    notes = [_SELF_COMPARISON.format(survey.backend)] if survey.is_reference else []
-    if float_tolerance is not None:
-        notes.append(f"float32 results were held to {float_tolerance:g}, not the usual tolerance.")
-    return CheckReport(
-        backend=survey.backend,
-        device=survey.device,
-        seed=seed,
-        effort=str(effort),
-        subjects=tuple(results),
-        notes=tuple(notes),
-    )
-
-
-def replay(
-    path: StrPath,
-    *,
-    backend: str | None = None,
-    options: Mapping[str, object] | None = None,
-    plugins: Iterable[object] = (),
-    plugin_folders: Iterable[StrPath] = (),
-    timeout: float = DEFAULT_TIMEOUT,
-    in_process: bool = False,
-) -> Failure | None:
-    """Run a reproducer again, in a child process. Return how it fails, or None if it passes.
-
-    `backend` runs it on another than the one that failed. `options` override the saved ones.
-    `in_process` runs it here, where a debugger can follow. The rest is as for `check`.
-    """
-    saved = Reproducer.load(path)
-    backend = backend or saved.backend
-    inherited = saved.options if backend.lower() == saved.backend.lower() else {}
-    session = Session(
-        backend,
-        options={**inherited, **(options or {})},
-        plugins=plugins,
-        plugin_folders=plugin_folders,
-        timeout=timeout,
-        float_tolerance=saved.float_tolerance,
-    )
-    with session, contextlib.ExitStack() as stack:
-        run = session.run
-        if in_process:
-            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            run = stack.enter_context(contextlib.closing(Examiner(session.target, cache))).run
-        outcome = run(saved.case)
-    if isinstance(outcome, Skipped):
-        raise Error(f"{path} cannot be replayed on {backend}: {outcome.reason}.")
-    return None if outcome is None else _failure_in(saved.subject, saved.case, outcome)
-
-
-def _failure_in(subject: str, case: Case, finding: Finding) -> Failure:
+def failure_in(subject: str, case: Case, finding: Finding) -> Failure:
+    """Describe what a case found."""
     return Failure(
         subject=subject,
         kind=finding.kind.value,
         message=finding.message,
         probe=case.probe.value,
-        layers=describe_layers(case),
+        layers=tuple(map(describe_node, case.nodes)),
         worst=finding.worst,
     )
 

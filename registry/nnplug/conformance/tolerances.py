@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
-from nnplug_spec import Array, BinaryOperation, DataType, Layer, Node, Tensor, UnaryOperation
+from nnplug_spec import Array, BinaryOperation, DataType, Error, Layer, Node, Tensor, UnaryOperation
 
 RELATIVE: Final[Mapping[DataType, float]] = {
     DataType.FLOAT64: 1e-11,
@@ -45,6 +45,12 @@ _INPUT_SHARE: Final = 1 / 16
 """The part of the tolerance, some ten roundings, that a layer may magnify by its conditioning."""
 _CELL_ERROR: Final = 2.0**-6
 """What one step of error in an LSTM's 8-bit hidden state can do to its cell state."""
+
+
+def require_float_tolerance(value: float | None) -> None:
+    """Refuse a tolerance that no result could meet, or that any would."""
+    if value is not None and not 0 < value < 1:
+        raise Error(f"the float tolerance is a relative error between 0 and 1, not {value}.")
 
 
 def operation_of(layer: Layer) -> object:

@@ -1,12 +1,13 @@
 """The respects in which layers differ that may send a kernel down another path."""
 
 import enum
+import itertools
 from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from nnplug_spec import Node, Tensor
+from nnplug_spec import Node, Shape, Tensor
 
 
 def traits(node: Node) -> set[object]:
@@ -50,10 +51,16 @@ def _of_input(node: Node, position: int, tensor: Tensor) -> Iterator[object]:
     if position == 0:
         yield "input", _length(info.shape[-1]) if info.rank else None
     if node.layer.elementwise:
-        yield position, "broadcast", info.shape != node.output.shape, info.size == 1
+        yield position, "broadcast", _spread(info.shape, node.output.shape)
     if (code := info.quantization) and position == 1:
         yield "per channel", code.per_channel
         yield "zero points", any(code.zero_points)
+
+
+def _spread(shape: Shape, whole: Shape) -> tuple[bool, ...]:
+    """Which of the last runs of axes are broadcast: none, all, a row's, a column's, and so on."""
+    pairs = itertools.zip_longest(shape[::-1], whole[::-1], fillvalue=1)
+    return tuple(key for key, _ in itertools.groupby(n == 1 for n, m in pairs if m != 1))[:3]
 
 
 def _length(length: int) -> str:

@@ -9,17 +9,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attrs import evolve
-
 from nnplug.backends import Guard
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
 from nnplug.network import Network, side_context
-from nnplug.planning.placement import members
-from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
-from nnplug.profiling.results import Profile, Run, Sample, StepKind, StepTime
-from nnplug.wording import counted
-from nnplug_spec import Error, PreCompiled
+from nnplug.planning.schedule import Execute, Step, Wait
+from nnplug.profiling.results import Profile, summarize
+from nnplug.profiling.samples import Run, Sample, TimedStep
+from nnplug_spec import Error
 
 Counters = dict[str, dict[str, float]]
 
@@ -33,7 +30,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
         recorder = _Recorder(context)
         timed = tuple(recorder.run(buffers) for _ in range(runs))
         steps = zip(context.steps, recorder.samples, strict=True)
-        return Profile(tuple(evolve(_describe(s), samples=tuple(t)) for s, t in steps), timed)
+        return summarize([TimedStep(step, tuple(samples)) for step, samples in steps], timed)
 
 
 class _Stopwatch:
@@ -89,7 +86,9 @@ class _Recorder:
             return None
         with Guard(step.backend, None, "device_seconds", step.node):
             seconds = context.profilers[step.backend].device_seconds(context.workloads[step.node])
-            return None if seconds is None else 1e3 * _finite(seconds)
+            if seconds is not None and _finite(seconds) < 0:
+                raise Error(f"it gave {seconds}, a negative time")
+            return None if seconds is None else 1e3 * float(seconds)
 
     def _counters(self) -> Counters:
         counters = {}
@@ -103,32 +102,3 @@ def _finite(number: float) -> float:
     if not math.isfinite(number):
         raise Error(f"it gave {number}, not a finite number")
     return float(number)
-
-
-def _describe(step: Step) -> StepTime:
-    match step:
-        case Execute(node, backend):
-            layers = list(members(node))
-            is_compiled = isinstance(node.layer, PreCompiled)
-            return StepTime(
-                kind=StepKind.EXECUTE,
-                name=layers[0].name,
-                backend=backend,
-                detail=f"{counted(len(layers), 'layer')}, compiled"
-                if is_compiled
-                else " + ".join(layer.type for layer in layers),
-                layers=tuple(layer.name for layer in layers),
-            )
-        case Copy(source, target):
-            return StepTime(
-                kind=StepKind.COPY,
-                name=source.tensor.name,
-                backend=target.backend,
-                detail=f"{source.factory} -> {target.factory}",
-                bytes=source.tensor.info.nbytes,
-            )
-        case Wait(backend):
-            return StepTime(kind=StepKind.WAIT, name=backend, backend=backend)
-        case Map(slot) | Unmap(slot):
-            kind = StepKind.MAP if isinstance(step, Map) else StepKind.UNMAP
-            return StepTime(kind=kind, name=slot.tensor.name, backend=slot.backend)

@@ -1,65 +1,43 @@
-"""What profiled runs measured. Times are in milliseconds."""
+"""What profiled runs measured. Each time is a median over the runs, in milliseconds."""
 
-import enum
+import json
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
-from attrs import frozen
+from attrs import field, frozen
 
-
-class StepKind(enum.StrEnum):
-    """What a step of a run does."""
-
-    EXECUTE = "execute"
-    COPY = "copy"
-    WAIT = "wait"
-    MAP = "map"
-    UNMAP = "unmap"
-
-
-@frozen
-class Sample:
-    """One step in one run. `start_ms` counts from the start of the first run."""
-
-    start_ms: float
-    host_ms: float
-    device_ms: float | None = None
+from nnplug.documents import document
+from nnplug.planning.placement import members
+from nnplug.planning.schedule import Copy, Execute, Wait
+from nnplug.profiling.samples import Run, TimedStep
+from nnplug.profiling.trace import chrome_trace
 
 
 @frozen(kw_only=True)
-class StepTime:
-    """One step of the plan, with a sample from each run."""
+class WorkloadTime:
+    """One layer, fusion or compiled subgraph."""
 
-    kind: StepKind
-    name: str
-    """The first layer of a workload, the tensor of a copy or a map, or the backend of a wait."""
+    layers: tuple[str, ...]
+    """The names of the layers that it runs."""
+    types: tuple[str, ...]
+    """The type of each."""
     backend: str
-    """For a copy, the backend that receives it."""
-    detail: str = ""
-    """A workload's layer types, or the factories that a copy goes between."""
-    layers: tuple[str, ...] = ()
-    """The model's layers that a workload runs: several, if it is fused or compiled."""
-    bytes: int = 0
-    """What a copy moves."""
-    samples: tuple[Sample, ...] = ()
+    host_ms: float
+    """The time inside `execute`, and in waiting for it if the backend reports no device time."""
+    device_ms: float | None
+    """The device's own time, if the backend says."""
 
-    @property
-    def host_ms(self) -> float:
-        """The median time that the host spent in the step."""
-        return statistics.median(sample.host_ms for sample in self.samples)
 
-    @property
-    def device_ms(self) -> float | None:
-        """The median time that the device spent on it, if the backend says."""
-        known = [sample.device_ms for sample in self.samples if sample.device_ms is not None]
-        return statistics.median(known) if known else None
+@frozen(kw_only=True)
+class CopyTime:
+    """One copy of a tensor between backends."""
 
-    @property
-    def ms(self) -> float:
-        """The device's time where it is known, and else the host's."""
-        return self.host_ms if self.device_ms is None else self.device_ms
+    tensor: str
+    source_factory: str
+    target_factory: str
+    bytes: int
+    host_ms: float
 
 
 @frozen(kw_only=True)
@@ -68,84 +46,98 @@ class BackendTime:
 
     id: str
     layers: int
+    """How many its workloads run."""
     host_ms: float
-    """The host's time in the backend's workloads, and in waiting for them."""
+    """The host's time in the backend's workloads, in waiting for them, and in mapping."""
     device_ms: float | None
     counters: Mapping[str, float]
     """How much each of the backend's counters grows in a run, on average."""
 
 
-@frozen
-class Run:
-    """One profiled run, and how much each backend's counters grew in it."""
-
-    start_ms: float
-    ms: float
-    counters: Mapping[str, Mapping[str, float]]
-
-
-@frozen
+@frozen(kw_only=True)
 class Profile:
-    """The plan's steps in order, and the runs in which they were timed."""
+    """Where the time of a run goes. `profile` makes one."""
 
-    steps: tuple[StepTime, ...]
-    runs: tuple[Run, ...]
-
-    @property
-    def median_ms(self) -> float:
-        """The typical run with profiling on. Quote `time_runs` instead: it has no overhead."""
-        return statistics.median(run.ms for run in self.runs)
-
-    @property
-    def workloads(self) -> list[StepTime]:
-        """The steps that run layers."""
-        return [step for step in self.steps if step.kind is StepKind.EXECUTE]
-
-    @property
-    def copies(self) -> list[StepTime]:
-        """The steps that copy a tensor between backends."""
-        return [step for step in self.steps if step.kind is StepKind.COPY]
-
-    @property
-    def backends(self) -> list[BackendTime]:
-        """Each backend's totals, in order of first use."""
-        by_backend: dict[str, list[StepTime]] = {}
-        for step in self.steps:
-            if step.kind is not StepKind.COPY:
-                by_backend.setdefault(step.backend, []).append(step)
-        return [self._totals(backend_id, steps) for backend_id, steps in by_backend.items()]
+    runs: int
+    """How many were profiled."""
+    median_ms: float
+    """The typical run with profiling on. Quote `time_runs` instead: it has no overhead."""
+    backends: tuple[BackendTime, ...]
+    """In order of first use."""
+    workloads: tuple[WorkloadTime, ...]
+    """In running order."""
+    copies: tuple[CopyTime, ...]
+    """In running order."""
+    _trace: str = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures as `nnplug bench --json` gives them."""
+        """The figures as `nnplug bench --json` gives them under `profile`."""
         return {
-            "profiled_runs": len(self.runs),
-            "profiled_median_ms": self.median_ms,
-            "backends": [attrs.asdict(backend) for backend in self.backends],
-            "layers": [
-                {
-                    "name": step.name,
-                    "type": step.detail,
-                    "backend": step.backend,
-                    "includes": list(step.layers),
-                    "host_ms": step.host_ms,
-                    "device_ms": step.device_ms,
-                }
-                for step in self.workloads
-            ],
-            "copies": [
-                {"tensor": s.name, "route": s.detail, "bytes": s.bytes, "host_ms": s.host_ms}
-                for s in self.copies
-            ],
+            "runs": self.runs,
+            "median_ms": self.median_ms,
+            "backends": list(map(document, self.backends)),
+            "workloads": list(map(document, self.workloads)),
+            "copies": list(map(document, self.copies)),
         }
 
-    def _totals(self, backend_id: str, steps: Sequence[StepTime]) -> BackendTime:
-        on_device = [step.device_ms for step in steps if step.device_ms is not None]
-        growths = [run.counters.get(backend_id, {}) for run in self.runs]
-        names = dict.fromkeys(name for growth in growths for name in growth)
-        return BackendTime(
-            id=backend_id,
-            layers=sum(len(step.layers) for step in steps),
-            host_ms=sum(step.host_ms for step in steps),
-            device_ms=sum(on_device) if on_device else None,
-            counters={name: statistics.fmean(g.get(name, 0) for g in growths) for name in names},
-        )
+    def to_trace(self) -> dict[str, Any]:
+        """Every run as a JSON document in the Trace Event format, which Perfetto opens."""
+        return dict(json.loads(self._trace))
+
+
+def summarize(steps: Sequence[TimedStep], runs: Sequence[Run]) -> Profile:
+    """Turn samples into medians. The result holds no part of the plan."""
+    workloads, copies = [], []
+    host_ms: dict[str, float] = {}
+    for timed in steps:
+        if isinstance(step := timed.step, Copy):
+            copies.append(_copy(step, timed))
+            continue
+        backend = step.backend if isinstance(step, Execute | Wait) else step.slot.backend
+        host_ms[backend] = host_ms.get(backend, 0) + timed.host_ms
+        if isinstance(step, Execute):
+            workloads.append(_workload(step, timed))
+    return Profile(
+        runs=len(runs),
+        median_ms=statistics.median(run.ms for run in runs),
+        backends=tuple(_backend(id, ms, workloads, runs) for id, ms in host_ms.items()),
+        workloads=tuple(workloads),
+        copies=tuple(copies),
+        trace=json.dumps(chrome_trace(steps, runs)),
+    )
+
+
+def _workload(step: Execute, timed: TimedStep) -> WorkloadTime:
+    return WorkloadTime(
+        layers=tuple(layer.name for layer in members(step.node)),
+        types=tuple(layer.type for layer in members(step.node)),
+        backend=step.backend,
+        host_ms=timed.host_ms,
+        device_ms=timed.device_ms,
+    )
+
+
+def _copy(step: Copy, timed: TimedStep) -> CopyTime:
+    return CopyTime(
+        tensor=step.source.tensor.name,
+        source_factory=step.source.factory,
+        target_factory=step.target.factory,
+        bytes=step.source.tensor.info.nbytes,
+        host_ms=timed.host_ms,
+    )
+
+
+def _backend(
+    id: str, host_ms: float, workloads: Sequence[WorkloadTime], runs: Sequence[Run]
+) -> BackendTime:
+    own = [workload for workload in workloads if workload.backend == id]
+    on_device = [workload.device_ms for workload in own if workload.device_ms is not None]
+    growths = [run.counters.get(id, {}) for run in runs]
+    names = dict.fromkeys(name for growth in growths for name in growth)
+    return BackendTime(
+        id=id,
+        layers=sum(len(workload.layers) for workload in own),
+        host_ms=host_ms,
+        device_ms=sum(on_device) if on_device else None,
+        counters={name: statistics.fmean(g.get(name, 0) for g in growths) for name in names},
+    )

@@ -14,11 +14,17 @@ from nnplug_spec import Error
 _FEWEST_RUNS = 5
 
 
-@frozen
+@frozen(kw_only=True)
 class Timing:
-    """The duration of each timed run, in milliseconds."""
+    """How long whole runs took. `time_runs` makes one."""
 
     samples_ms: tuple[float, ...]
+    """Each timed run, in order."""
+
+    @property
+    def runs(self) -> int:
+        """How many were timed."""
+        return len(self.samples_ms)
 
     @property
     def median_ms(self) -> float:
@@ -27,13 +33,15 @@ class Timing:
 
     def percentile_ms(self, percent: float) -> float:
         """The time that this share of the runs stayed within. 0 is the fastest, 100 the slowest."""
+        if not 0 <= percent <= 100:
+            raise Error(f"a percentile is from 0 to 100, not {percent}.")
         return float(np.percentile(self.samples_ms, percent))
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as `nnplug bench --json` gives them."""
         percents = {"median_ms": 50, "min_ms": 0, "p10_ms": 10, "p90_ms": 90, "max_ms": 100}
         figures = {name: self.percentile_ms(percent) for name, percent in percents.items()}
-        return figures | {"runs": len(self.samples_ms)}
+        return figures | {"runs": self.runs}
 
 
 def time_runs(
@@ -41,7 +49,7 @@ def time_runs(
     inputs: Mapping[str, Any],
     *,
     runs: int | None = None,
-    seconds: float = 1.0,
+    seconds: float | None = None,
     warmup: int = 3,
 ) -> Timing:
     """Time runs from the caller's inputs to finished outputs. The model's state does not advance.
@@ -49,10 +57,13 @@ def time_runs(
     Args:
         network: What to run.
         inputs: As for `Network.run`.
-        runs: How many runs to time. By default, as many as fill `seconds`, and at least 5.
-        seconds: How long to go on for, if `runs` is not given.
+        runs: How many runs to time.
+        seconds: Instead, how long to go on for, and for at least 5 runs. By default 1.
         warmup: How many untimed runs come first.
     """
+    if runs is not None and seconds is not None:
+        raise Error("give runs or seconds, not both.")
+    seconds = 1.0 if seconds is None else seconds
     if (runs is not None and runs < 1) or warmup < 0 or not 0 <= seconds < math.inf:
         raise Error("runs must be at least 1, and seconds and warmup finite and at least 0.")
     samples: list[float] = []
@@ -66,4 +77,4 @@ def time_runs(
             context.run(buffers, {})
             end = time.perf_counter()
             samples.append(1e3 * (end - start))
-    return Timing(tuple(samples))
+    return Timing(samples_ms=tuple(samples))

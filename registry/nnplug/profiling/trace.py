@@ -1,9 +1,11 @@
 """A profile in Chrome's trace event format, which Perfetto opens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nnplug.profiling.results import Profile, StepKind, StepTime
+from nnplug.planning.placement import members
+from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
+from nnplug.profiling.samples import Run, TimedStep
 
 Event = dict[str, Any]
 
@@ -11,44 +13,47 @@ _PROCESS = 1
 _HOST_TRACK = 1
 
 
-def chrome_trace(profile: Profile) -> dict[str, Any]:
+def chrome_trace(steps: Sequence[TimedStep], runs: Sequence[Run]) -> dict[str, Any]:
     """Return a JSON document with a track for the host, each timed device and each counter."""
     events = [
         {"ph": "M", "pid": _PROCESS, "name": "process_name", "args": {"name": "nnplug"}},
-        *_host_track(profile),
-        *_counter_tracks(profile),
+        *_host_track(steps, runs),
+        *_counter_tracks(runs),
     ]
-    devices = [backend.id for backend in profile.backends if backend.device_ms is not None]
-    for track, backend_id in enumerate(devices, _HOST_TRACK + 1):
-        events += _device_track(profile, backend_id, track)
+    devices: dict[str, list[TimedStep]] = {}
+    for timed in steps:
+        if isinstance(timed.step, Execute) and timed.device_ms is not None:
+            devices.setdefault(timed.step.backend, []).append(timed)
+    for track, (backend_id, workloads) in enumerate(devices.items(), _HOST_TRACK + 1):
+        events += _device_track(workloads, backend_id, track)
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _host_track(profile: Profile) -> Iterator[Event]:
+def _host_track(steps: Sequence[TimedStep], runs: Sequence[Run]) -> Iterator[Event]:
     yield _track_name(_HOST_TRACK, "host")
-    for index, run in enumerate(profile.runs):
+    labels = [_label(timed.step) for timed in steps]
+    for index, run in enumerate(runs):
         yield _slice(_HOST_TRACK, run.start_ms, run.ms) | {"name": f"run {index + 1}", "cat": "run"}
-        for step in profile.steps:
-            sample = step.samples[index]
-            yield _slice(_HOST_TRACK, sample.start_ms, sample.host_ms) | _label(step)
+        for timed, label in zip(steps, labels, strict=True):
+            sample = timed.samples[index]
+            yield _slice(_HOST_TRACK, sample.start_ms, sample.host_ms) | label
 
 
-def _device_track(profile: Profile, backend_id: str, track: int) -> Iterator[Event]:
+def _device_track(steps: Sequence[TimedStep], backend_id: str, track: int) -> Iterator[Event]:
     """Backends report durations only, so each starts once it is queued and the device is free."""
     yield _track_name(track, f"{backend_id} device (starts are estimated)")
-    steps = [step for step in profile.workloads if step.backend == backend_id]
+    labels = [_label(timed.step) for timed in steps]
     free_at = 0.0
-    for index in range(len(profile.runs)):
-        for step in steps:
-            sample = step.samples[index]
+    for run in zip(*(timed.samples for timed in steps), strict=True):
+        for sample, label in zip(run, labels, strict=True):
             if sample.device_ms is not None:
                 start = max(sample.start_ms, free_at)
                 free_at = start + sample.device_ms
-                yield _slice(track, start, sample.device_ms) | _label(step)
+                yield _slice(track, start, sample.device_ms) | label
 
 
-def _counter_tracks(profile: Profile) -> Iterator[Event]:
-    for run in profile.runs:
+def _counter_tracks(runs: Sequence[Run]) -> Iterator[Event]:
+    for run in runs:
         for backend_id, counters in run.counters.items():
             for name, growth in counters.items():
                 yield {
@@ -74,10 +79,20 @@ def _nanoseconds(ms: float) -> int:
     return round(1e6 * ms)
 
 
-def _label(step: StepTime) -> Event:
-    facts = {"backend": step.backend, "what": step.detail, "bytes": step.bytes}
-    return {
-        "name": step.name if step.kind is StepKind.EXECUTE else f"{step.kind} {step.name}",
-        "cat": step.kind.value,
-        "args": {key: value for key, value in facts.items() if value},
-    }
+def _label(step: Step) -> Event:
+    facts: dict[str, object]
+    match step:
+        case Execute(node, backend):
+            layers = list(members(node))
+            facts = {"backend": backend, "types": " + ".join(layer.type for layer in layers)}
+            return {"name": layers[0].name, "cat": "execute", "args": facts}
+        case Copy(source, target):
+            verb, name = "copy", source.tensor.name
+            facts = {"from": source.factory, "to": target.factory}
+            facts["bytes"] = source.tensor.info.nbytes
+        case Wait(backend):
+            verb, name, facts = "wait", backend, {"backend": backend}
+        case Map(slot) | Unmap(slot):
+            verb = "map" if isinstance(step, Map) else "unmap"
+            name, facts = slot.tensor.name, {"backend": slot.backend}
+    return {"name": f"{verb} {name}", "cat": verb, "args": facts}

@@ -14,7 +14,7 @@ def test_model_gives_litert_s_answer_with_most_of_its_arithmetic_on_the_npu(runt
         ((scores,), (expected,)) = network.run(inputs).values(), oracle(model).run(inputs).values()
         assert scores.argmax() == expected.argmax()
     assert set(network.plan.backends) == {"SampleNpu", "CpuRef"}
-    assert measure(runtime, "SampleNpu", {model: network.plan}).arithmetic_share > 0.8
+    assert measure("SampleNpu", {model: network}).arithmetic_share > 0.8
 
 
 @pytest.mark.parametrize("model", ["person_detect_int8", "resnet8_int8", "mobilenet_v2_int8"])

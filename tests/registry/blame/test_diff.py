@@ -1,5 +1,7 @@
 """`diff` names the layer that is wrong, and no other."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -58,8 +60,7 @@ def mimic(tamper=lambda node, y: y, *, compiles=False):
 
 
 def diff_on(plugin, model, **arguments):
-    with nnplug.Runtime(plugins=[plugin]) as runtime:
-        return diff(model, [ID], runtime=runtime, **arguments)
+    return diff(model, [ID], plugins=[plugin], **arguments)
 
 
 def layer_of(model, kind, index):
@@ -102,7 +103,11 @@ def test_a_fault_in_one_layer_of_mobilenet_is_named_and_saved(tmp_path):
 def test_rounding_that_builds_up_through_mobilenet_is_drift_and_names_no_layer():
     report = diff_on(mimic(noisy), model_path("mobilenet_v2_int8.tflite"))
     assert report.first_divergence is None
-    assert max(u.drift for u in report.units) > 2 * max(u.error for u in report.units) > 0
+    assert (
+        max(u.relative_drift for u in report.units)
+        > 2 * max(u.relative_error for u in report.units)
+        > 0
+    )
 
 
 @pytest.mark.slow
@@ -147,7 +152,7 @@ def test_a_wrong_layer_is_found_though_the_subgraph_saturates_to_the_right_answe
     as_written = nnplug.Optimizations(simplify=False)
     plugin = mimic(shifted("step1", 5), compiles=True)
     report = diff_on(plugin, builder.build({"y": tensor}), optimizations=as_written)
-    assert (report.first_divergence.layer, report.outputs[0].largest_error) == ("step1", 0)
+    assert (report.first_divergence.layer, report.outputs[0].largest_drift) == ("step1", 0)
 
 
 def chain(*layers):
@@ -185,18 +190,33 @@ def test_a_fault_in_a_fusion_a_rewrite_or_shared_memory_is_named(flaw, layers, c
     assert diff_on(sound, chain(*layers), **arguments).first_divergence is None
 
 
-def test_a_network_of_the_same_runtime_keeps_its_state():
-    model = model_path("mnist_lstm_f32.tflite")
-    with nnplug.Runtime(plugins=[mimic()]) as runtime:
-        watched, control = (runtime.load(model, [ID]) for _ in range(2))
-        inputs = {s.name: RNG.random(s.static_shape, np.float32) / 9 for s in watched.inputs}
-        first = watched.run(inputs), control.run(inputs)
-        report = diff(model, [ID], inputs=inputs, runtime=runtime)
-        second = watched.run(inputs), control.run(inputs)
-    (name,) = first[0]
-    assert report.units and report.outputs[0].largest_error == 0
-    assert np.array_equal(second[0][name], second[1][name])
-    assert not np.array_equal(first[0][name], second[0][name])
+def test_a_model_with_state_is_compared_from_its_initial_state():
+    report = diff_on(mimic(), model_path("mnist_lstm_f32.tflite"))
+    assert report.units and report.outputs[0].largest_drift == 0
+
+
+def test_the_report_is_strict_json_though_it_holds_nan_a_path_and_infinity(tmp_path):
+    clip = spec.Activation(spec.ActivationFunction.CLIP, 0.5, np.inf)
+    report = diff_on(mimic(lambda node, y: y * np.nan), chain(clip), reproducers=tmp_path)
+    document = report.to_dict()
+    assert json.loads(json.dumps(document, allow_nan=False)) == document
+    found = document["first_divergence"]
+    assert found["parameters"] == {"function": "CLIP", "alpha": 0.5, "beta": None}
+    assert found["inputs"] == [
+        {"name": "x", "shape": [3, 7], "dtype": "float32", "quantization": None}
+    ]
+    assert found["worst"]["actual"] is None
+
+
+def test_a_folder_that_cannot_be_written_costs_the_file_and_not_the_verdict():
+    report = diff_on(mimic(lambda node, y: y + 1), chain(CLIP), reproducers=f"{__file__}/x")
+    assert report.first_divergence.reproducer is None and "cannot make" in report.notes[0]
+
+
+@pytest.mark.parametrize("tolerance", [np.nan, np.inf, 0, 1])
+def test_a_tolerance_that_would_decide_the_verdict_by_itself_is_refused(tolerance):
+    with pytest.raises(nnplug.Error, match="between 0 and 1"):
+        diff(chain(CLIP), ["CpuRef"], float_tolerance=tolerance)
 
 
 def test_with_every_layer_on_the_reference_it_says_that_nothing_was_compared():

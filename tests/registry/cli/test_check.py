@@ -1,5 +1,7 @@
 """`nnplug check`, `replay` and `diff`, as a backend's author uses them."""
 
+import shlex
+
 import pytest
 
 from support.cli import nnplug, onnx_file, plugin_project, refusal
@@ -26,9 +28,17 @@ def test_a_failure_is_saved_and_replays_until_it_is_mended(project):
         6,
     )
     again = nnplug("replay", failure["reproducer"], "--plugin-folder", project)
-    assert again.status == 1 and "rule Activation(FLOAT32; function RELU): wrong" in again.stdout
+    assert again.status == 1 and "rule Activation: wrong" in again.stdout
     edit(project, "x.clip(0, 6)", "x.clip(0)")
     assert nnplug("replay", failure["reproducer"], "--plugin-folder", project).status == 0
+
+
+def test_the_command_that_is_printed_replays_as_it_stands(project):
+    edit(project, "x.clip(0)", "x.clip(0, 6)")
+    flags = ["--plugin-folder", project, "--reproducers", "my failures", "--effort", "quick"]
+    lines = nnplug("check", "Acme", "-k", "activation", *flags).stdout.splitlines()
+    (command,) = (line for line in lines if "nnplug replay" in line)
+    assert nnplug(*shlex.split(command)[1:]).status == 1
 
 
 def test_a_sound_backend_conforms_and_leaves_no_files(project, tmp_path):
@@ -59,6 +69,9 @@ def test_diff_names_the_layer_and_exits_with_1(project, tmp_path):
     [
         (["check", "CpuRaf"], 'Did you mean "CpuRef"?'),
         (["check", "CpuRef", "-k", "frobnicate"], "nothing that CpuRef declares matches"),
+        (["check", "CpuRef", "-k", "Pad", "-k", "Sofmax"], 'matches "Sofmax"'),
+        (["check", "CpuRef", "--float-tolerance", "4"], "between 0 and 1"),
+        (["bench", "m.onnx", "--runs", "3", "--seconds", "2"], "not both"),
         (["check", "CpuRef", "--option", "CpuRef.speed=9"], 'no option "speed"'),
         (["check", "CpuRef", "--option", "OpenCL.tf32=1"], "has no effect"),
         (["replay", "missing.zip"], "No such file"),

@@ -1,26 +1,27 @@
 """The reproducer format, which users keep for good."""
 
 import json
-import random
 import zipfile
 
+import attrs
 import numpy as np
 import pytest
 
-import nnplug
-from nnplug.conformance import ReproducerError, replay
-from nnplug.conformance.bench import Bench
-from nnplug.conformance.cases import Case, Probe
-from nnplug.conformance.dice import Dice
-from nnplug.conformance.drafting import Draft
-from nnplug.conformance.report import parameters
+import nnplug_spec as spec
+from nnplug.conformance import ReproducerError, check, replay
+from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.reproducer import Reproducer
-from nnplug_spec import LAYER_TYPES, DataType, Supports
-from support.faulty import FAULTS
+from support.faulty import FAULTS, ID
+from support.reproducers import every_layer, stand_in
 
-FLOATS = {"is": "TensorInfo", "shape": [2], "dtype": {"is": "DataType", "member": "FLOAT32"}}
+FLOATS = {
+    "is": "TensorInfo",
+    "shape": [2],
+    "dtype": {"is": "DataType", "member": "FLOAT32"},
+    "quantization": None,
+}
 
-# Written by hand from the manual. It must load for as long as there is an nnplug.
+# Written from the manual, not by the writer. It must load for as long as there is an nnplug.
 VERSION_1 = {
     "format": "nnplug-reproducer",
     "version": 1,
@@ -45,7 +46,7 @@ VERSION_1 = {
                 }
             ],
             "inputs": [0],
-            "outputs": {"y": 1},
+            "outputs": [{"name": "y", "tensor": 1}],
             "runs": [[{"is": "array", "dtype": "FLOAT32", "shape": [2], "file": "arrays/x"}]],
         }
     ],
@@ -72,6 +73,9 @@ def test_a_file_of_version_1_replays(tmp_path):
         ('"beta"', '"gamma"', "a later nnplug wrote it"),
         ('"dense"', '"sideways"', "a later nnplug wrote it"),
         ('"Softmax", "axis"', '"os.system", "axis"', "does not have"),
+        ('"version": 1', '"version": 0', "another format"),
+        ('"float_tolerance": null', '"float_tolerance": NaN', "between 0 and 1"),
+        ('"tensor": 1', '"tensor": -1', "damaged"),
         ("nnplug-reproducer", "something-else", "another format"),
         ('"shape": [2], "file"', '"shape": [3], "file"', "is not the size of"),
         ('"shape": [2], "file"', '"shape": [1, 2], "file"', "damaged"),
@@ -101,25 +105,74 @@ def test_no_damage_to_the_bytes_gives_another_error_or_another_case(tmp_path):
             assert loaded.case.trials[0].feeds[0]["x"].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("dtype", [DataType.BFLOAT16, DataType.QASYMM_S8])
-def test_every_layer_survives_the_round_trip(tmp_path, dtype):
-    with nnplug.Runtime() as runtime:
-        bench, rng, saved = Bench(lambda: runtime, "CpuRef", {}), random.Random(0), 0
-        for layer in LAYER_TYPES:
-            draft = Draft(bench, rng)
-            if not (node := draft.add(Dice(Supports(layer, dtypes=dtype), rng), lambda _: None)):
-                continue
-            case = Case(Probe.DENSE, (draft.finish(),))
-            path = Reproducer(backend="X", subject="s", message="m", case=case).save(tmp_path)
-            (trial,) = Reproducer.load(path).case.trials
-            (copy,) = trial.graph.nodes
-            assert (type(copy.layer), parameters(copy.layer)) == (layer, parameters(node.layer))
-            for old, new in zip(
-                node.inputs + node.outputs, copy.inputs + copy.outputs, strict=True
-            ):
-                assert (old.name, old.info) == (new.name, new.info)
-                assert np.array_equal(old.value, new.value)
-            for before, after in zip(case.trials[0].feeds, trial.feeds, strict=True):
-                assert all(before[name].tobytes() == after[name].tobytes() for name in before)
-            saved += 1
-    assert saved >= len(LAYER_TYPES) - 2  # No type suits them all.
+def test_a_field_that_a_layer_gains_takes_its_default_and_a_new_key_is_passed_over(tmp_path):
+    older = Reproducer.load(written(tmp_path, ', "beta": 2.0', ""))
+    assert older.case.nodes[0].layer == spec.Softmax(axis=0, beta=1)
+    newer = Reproducer.load(written(tmp_path, '"probe"', '"remark": "later", "probe"'))
+    assert newer.case.nodes[0].layer.beta == 2
+
+
+def test_the_writer_spells_version_1_as_the_manual_does(tmp_path):
+    with zipfile.ZipFile(Reproducer.load(written(tmp_path)).save(tmp_path)) as archive:
+        (array,) = set(archive.namelist()) - {"manifest.json"}
+        manifest = json.loads(archive.read("manifest.json").decode().replace(array, "arrays/x"))
+    assert manifest == VERSION_1 | {"api_version": spec.API_VERSION.dotted}
+
+
+def test_the_stored_names_of_probes_are_all_still_known():
+    networks = "dense offset strided in-place caller-buffers threads networks lifetime prefixes"
+    assert not any(Probe(name).is_for_factories for name in networks.split())
+    factories = "copy map arena import export sub-tensors release"
+    assert all(Probe(name).is_for_factories for name in factories.split())
+
+
+def contents(value):
+    """Anything in a case, as data that compares by value and keeps its order."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.name, value.shape, value.astype(value.dtype.name).tobytes()
+    if attrs.has(type(value)):
+        return type(value), contents(attrs.asdict(value, recurse=False))
+    if isinstance(value, dict):
+        return [(key, contents(item)) for key, item in value.items()]
+    return list(map(contents, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+def saved(case, folder):
+    return Reproducer(backend="X", subject="s", message="m", case=case).save(folder)
+
+
+def test_every_layer_and_type_survives_the_round_trip(tmp_path):
+    case = every_layer()
+    assert {type(node.layer) for node in case.nodes} == set(spec.LAYER_TYPES)
+    assert {t.dtype for node in case.nodes for t in node.inputs} == set(spec.DataType)
+    assert contents(Reproducer.load(saved(case, tmp_path)).case) == contents(case)
+
+
+def test_the_order_of_outputs_survives_a_tool_that_sorts_the_keys(tmp_path):
+    builder = spec.GraphBuilder()
+    x = builder.input("x", [2])
+    graph = builder.build({name: builder.add(spec.Softmax(), x) for name in "za"})
+    path = saved(Case(Probe.DENSE, (Trial(graph, ({"x": np.ones(2, "f")},)),)), tmp_path)
+    with zipfile.ZipFile(path) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    files["manifest.json"] = json.dumps(json.loads(files["manifest.json"]), sort_keys=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    assert list(Reproducer.load(path).case.trials[0].graph.outputs) == ["z", "a"]
+
+
+@pytest.mark.parametrize("value", [object(), np.array(["text"]), {1: 2}, Probe, spec.Accepted()])
+def test_what_could_not_be_read_back_is_not_written(tmp_path, value):
+    with pytest.raises(ReproducerError, match="cannot hold"):
+        saved(Case(Probe.DENSE, (stand_in({"odd": value}),)), tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_fusion_is_stored_as_its_layers_and_is_fused_again_by_the_replay(tmp_path):
+    fault = FAULTS["fused_clip_taken_for_relu"]
+    arguments = {"only": "fusion", "effort": "quick", "reproducers": tmp_path}
+    path = check(ID, plugins=[fault.plugin], **arguments).failures[0].reproducer
+    assert [n.type for n in Reproducer.load(path).case.nodes] == ["FullyConnected", "Activation"]
+    assert replay(path, plugins=[fault.plugin], in_process=True).kind == "wrong"
+    assert replay(path, plugins=[fault.make(None)], in_process=True) is None

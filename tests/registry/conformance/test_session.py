@@ -1,6 +1,7 @@
 """How a check goes on after a failure, what it reports, and what it leaves behind."""
 
 import gc
+import json
 import os
 import textwrap
 import threading
@@ -11,10 +12,18 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.conformance import check, replay
+from nnplug.conformance.examiner import Examiner
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.conformance.request import Effort, Request
+from nnplug.conformance.session import Session
 from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID, devices, kernels, misbehaving
 from support.faulty.parts import declare
+
+
+class Idle(spec.IBackendInternal):
+    def create_workload_factory(self, registry):
+        raise NotImplementedError
 
 
 def with_a_sound_rule_after(flaw):
@@ -43,7 +52,7 @@ def test_a_crash_or_a_hang_fails_its_rule_and_the_check_goes_on(flaw, words):
 def test_chains_are_not_blamed_for_a_layer_that_is_wrong_alone():
     plugin = with_a_sound_rule_after("result_kept_from_the_first_run")
     report = check(ID, plugins=[plugin], effort="quick")
-    assert {f.subject for f in report.failures} == {"rule Activation(FLOAT32; function LEAKY_RELU)"}
+    assert {f.subject for f in report.failures} == {"rule Activation"}
     assert any(result.skipped for result in report.subjects if "chains" in result.subject)
 
 
@@ -59,6 +68,73 @@ def test_a_failure_is_shrunk_to_what_it_needs_and_replays_until_it_is_mended(tmp
     assert node.output.info.size <= 4
     assert replay(failure.reproducer, plugins=[plugin]).worst == failure.worst
     assert replay(failure.reproducer, plugins=[kernels.convolution(None)], in_process=True) is None
+
+
+def test_a_report_is_strict_json_and_is_false_unless_the_backend_conforms(tmp_path):
+    backend = spec.ArrayBackend(ID)
+    backend.implements(spec.Reshape)(lambda layer, x: x.reshape(layer.shape))
+    backend.implements(spec.Softmax)(lambda layer, x: x * np.nan)
+    report = check(ID, plugins=[backend], only="rule", effort="quick", reproducers=tmp_path)
+    assert report.passed and not report.conforms and not report
+    document = report.to_dict()
+    assert json.loads(json.dumps(document, allow_nan=False)) == document
+
+
+def test_subjects_have_the_names_that_users_keep_in_their_scripts():
+    rules = [spec.Supports(spec.Softmax, axis=-1), spec.Supports(spec.Pad)] * 2
+    plugin = declare(
+        layer_support=rules,
+        fusions=[spec.Fusion("twice", *rules[:2])],
+        capabilities=spec.BackendCapabilities(dynamic_shapes=True),
+        create=Idle,
+    )
+    with Session(Request(ID, plugins=[plugin])) as session:
+        assert session.subjects == [
+            f"factory {spec.LEGACY_FACTORY_ID}",
+            "rule Softmax",
+            "rule Pad",
+            "rule Softmax #2",
+            "rule Pad #2",
+            "fusion twice",
+            "contract chains",
+            "contract branches",
+            "contract an output that is also an intermediate",
+            "contract shared constants",
+            "contract the order of inputs and outputs",
+            "contract many layers",
+            "contract tensors to and from another backend",
+            "contract two networks at once",
+            "contract threads",
+            "contract dynamic shapes",
+            "contract long life and teardown",
+            "contract closing the backend and exiting",
+        ]
+
+
+def test_the_forms_of_a_long_fusion_are_sampled_and_not_enumerated():
+    step = spec.Supports(spec.Activation, function=spec.ActivationFunction.RELU)
+    fusion = spec.Fusion("long", step, *[spec.Maybe(step)] * 40)
+    plugin = declare(layer_support=[step], fusions=[fusion], create=Idle)
+    examiner = Examiner(Request(ID, plugins=[plugin]), None)
+    lengths = [len(case.nodes) for case, _ in examiner.suite("fusion long", 0, Effort.QUICK).cases]
+    examiner.close()
+    assert lengths[0] == 41 and min(lengths) < 5 and len(lengths) < 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"options": {"speed": 9}}, "options go by backend"),
+        ({"options": {"Other": {"speed": 9}}}, "has no effect"),
+        ({"effort": "much"}, "the effort is one of"),
+        ({"timeout": np.inf}, "positive number of seconds"),
+        ({"float_tolerance": np.inf}, "between 0 and 1"),
+        ({"seed": "1"}, "whole number"),
+    ],
+)
+def test_a_bad_argument_is_refused(arguments, words):
+    with pytest.raises(nnplug.Error, match=words):
+        check(ID, **arguments)
 
 
 def test_a_seed_always_gives_the_same_cases_and_another_gives_others():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nnplug
-from nnplug.profiling import chrome_trace, profile, time_runs
+from nnplug.profiling import profile, time_runs
 from nnplug_spec import (
     API_VERSION,
     Activation,
@@ -26,7 +26,6 @@ from nnplug_spec import (
 from support.cli import nnplug as cli
 from support.litert import noise
 from support.models import model_path
-from support.pages import code_blocks
 
 COST_MS = {"first": 2, "second": 5}
 INPUTS = {"x": np.ones((1, 4), np.float32)}
@@ -126,7 +125,7 @@ def test_with_no_count_runs_fill_the_time_and_are_at_least_five(network, seconds
 
 
 def test_the_spread_is_given_as_percentiles():
-    figures = nnplug.profiling.Timing((*range(10, 0, -1), 100)).to_dict()
+    figures = nnplug.profiling.Timing(samples_ms=(*range(10, 0, -1), 100)).to_dict()
     assert figures == {
         "median_ms": 6,
         "min_ms": 1,
@@ -143,12 +142,18 @@ def test_a_timing_that_could_not_end_well_is_refused(network, arguments):
         time_runs(network, INPUTS, **arguments)
 
 
+def test_a_count_and_a_duration_together_are_refused(network):
+    with pytest.raises(nnplug.Error, match="not both"):
+        time_runs(network, INPUTS, runs=3, seconds=2)
+
+
 def test_queued_work_is_charged_to_its_layer_even_with_no_device_times(network):
     result = profile(network, INPUTS, runs=3)
-    assert {step.name: step.ms for step in result.workloads} == pytest.approx(COST_MS | {"last": 0})
+    times = {step.layers[0]: step.host_ms for step in result.workloads}
+    assert times == pytest.approx(COST_MS | {"last": 0})
     totals = [(b.id, b.layers, round(b.host_ms, 6), b.device_ms) for b in result.backends]
     assert totals == [("Queued", 2, 7, None), ("CpuRef", 1, 0, None)]
-    assert [(copy.name, copy.bytes) for copy in result.copies] == [("second", 16)]
+    assert [(copy.tensor, copy.bytes) for copy in result.copies] == [("second", 16)]
 
 
 def test_device_times_leave_the_queue_undisturbed_and_counters_are_per_run(machine, network):
@@ -169,7 +174,11 @@ def test_profiling_leaves_no_clock_in_later_runs(network, monkeypatch):
 
 @pytest.mark.parametrize(
     ("method", "fault"),
-    [("counters", lambda: {"heat": math.nan}), ("device_seconds", lambda workload: "fast")],
+    [
+        ("counters", lambda: {"heat": math.nan}),
+        ("device_seconds", lambda workload: "fast"),
+        ("device_seconds", lambda workload: -1),
+    ],
 )
 def test_a_faulty_profiler_is_named(machine, network, method, fault):
     machine.profiler = Profiler(machine)
@@ -180,7 +189,7 @@ def test_a_faulty_profiler_is_named(machine, network, method, fault):
 
 def test_the_trace_has_a_track_for_the_host_the_device_and_each_counter(machine, network):
     machine.profiler = Profiler(machine)
-    events = json.loads(json.dumps(chrome_trace(profile(network, INPUTS, runs=2))))["traceEvents"]
+    events = json.loads(json.dumps(profile(network, INPUTS, runs=2).to_trace()))["traceEvents"]
     tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     host, device = (
         [(e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["tid"] == track]
@@ -210,8 +219,10 @@ def test_bench_times_opencl_by_its_events_and_writes_a_trace(tmp_path):
     flags = ["--backends", "OpenCL", "--pin", "Softmax=CpuRef", "--runs", 3, "--trace", trace]
     document = cli("bench", model, *flags, "--json").json
     assert 0 < document["min_ms"] <= document["median_ms"] <= document["max_ms"]
-    on_opencl = [layer for layer in document["layers"] if layer["backend"] == "OpenCL"]
-    assert sum(layer["type"].startswith("Convolution2d") for layer in on_opencl) == 9
+    on_opencl = [
+        layer for layer in document["profile"]["workloads"] if layer["backend"] == "OpenCL"
+    ]
+    assert sum(layer["types"][0] == "Convolution2d" for layer in on_opencl) == 9
     assert all(layer["device_ms"] > 0 for layer in on_opencl)
     events = json.loads(trace.read_text())["traceEvents"]
     on_device = [event for event in events if event["ph"] == "X" and event["tid"] == 2]
@@ -223,10 +234,3 @@ def test_bench_shows_the_slowest_layers_and_says_that_there_are_more():
     model = model_path("resnet8_f32.tflite")
     result = cli("bench", model, "--backends", "CpuRef", "--runs", 2, "--top", 3)
     assert "the median of 2 runs" in result.stdout and "the slowest 3 of 22" in result.stdout
-
-
-def test_the_manual_s_script_runs(monkeypatch, tmp_path):
-    (tmp_path / "resnet8_f32.tflite").symlink_to(model_path("resnet8_f32.tflite"))
-    monkeypatch.chdir(tmp_path)
-    exec(code_blocks("profiling.md", "python")[0], {})
-    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -1,0 +1,42 @@
+"""Values as `--json` and `to_dict` spell them."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from nnplug_spec import DYNAMIC, Tensor
+
+
+def plain(value: Any) -> Any:
+    """Return the value in JSON's own types. JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def document(record: attrs.AttrsInstance, **more: object) -> dict[str, Any]:
+    """Return a record's fields in JSON's own types. `more` adds to them, or replaces some."""
+    return dict(plain(attrs.asdict(record, recurse=False) | more))
+
+
+def tensor_document(tensor: Tensor) -> dict[str, Any]:
+    """Describe a tensor, without its value."""
+    code = tensor.info.quantization
+    return {
+        "name": tensor.name,
+        "shape": [None if length == DYNAMIC else length for length in tensor.shape],
+        "dtype": tensor.dtype.numpy.name,
+        "quantization": code and document(code),
+    }
