@@ -1,8 +1,9 @@
 """Bounds on what a model may ask for, so that a damaged or hostile file fails quickly."""
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from nnplug.errors import ModelError
+from nnplug_spec import Error
 
 _GIB = 1 << 30
 
@@ -27,6 +28,11 @@ class Limits:
     """The layers translated for one plan, counting folded ones and each turn of a loop."""
     nesting: int = 32
     """How deep functions, branches and loops may nest."""
+
+    def __attrs_post_init__(self) -> None:
+        for name, bound in asdict(self).items():
+            if not (isinstance(bound, int | float) and bound >= 0):
+                raise Error(f"the limit {name} must be a number, 0 or more, not {bound!r}.")
 
     def require(self, limit: str, amount: int, what: str) -> None:
         """Raise if `what` needs more than the field called `limit` allows."""

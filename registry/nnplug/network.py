@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -59,10 +59,10 @@ class Network:
             outputs: Buffers of those same kinds, to write some outputs into.
         """
         buffers, pool = self._as_expected(inputs), self._plans.latest
-        if buffers is None or pool is None or not pool.is_loaded or not self._plans.is_fixed:
+        if buffers is None or pool is None or not self._plans.is_fixed:
             buffers = gather_inputs(self.inputs, inputs)
             pool = self._pool_for(buffers)
-        given = self._gather_outputs(outputs, pool.plan) if outputs else {}
+        given = self._gather_outputs(outputs, pool.plan) if outputs is not None else {}
         while True:
             try:
                 if not self._states:
@@ -76,7 +76,7 @@ class Network:
 
     @property
     def plan(self) -> Plan:
-        """The plan last used, or else the one for the shapes known at load."""
+        """The plan of the last run, or else the one for the shapes known at load."""
         return (self._plans.latest or self._first_pool(bind=False)).plan
 
     def plan_for(self, inputs: Mapping[str, Any]) -> Plan:
@@ -91,9 +91,7 @@ class Network:
         specs = {spec.name: spec for spec in self.outputs + self.inputs}
         require_known(list(specs.values()), {name: buffer}, "input or output")
         imported = ImportedBuffer(memory_of(as_buffer(buffer, specs[name], "buffer")))
-        pool = self._plans.latest
-        if pool is None or not pool.is_loaded:
-            pool = self._first_pool(bind=True)
+        pool = self._plans.latest or self._first_pool(bind=True)
         ends = pool.blueprint.inputs + pool.blueprint.outputs
         end = next(end for end in ends if end.name == name)
         _require_shape("buffer for", name, imported, end.tensor.shape)
@@ -105,6 +103,7 @@ class Network:
 
     def backend(self, id: str) -> IBackendInternal:
         """Return one of the backends that this network was loaded with, to reach its device."""
+        self._plans.require_open()
         backends = {backend.id.lower(): backend for backend in self._plans.settings.backends}
         if id.lower() not in backends:
             names = ", ".join(backend.id for backend in backends.values())
@@ -126,6 +125,9 @@ class Network:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a network holds devices and cannot be pickled. Send a nnplug.PortableNetwork.")
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -163,6 +165,8 @@ class Network:
             raise InputError(f"there is no plan yet: {error}. Run the network first.") from None
 
     def _gather_outputs(self, outputs: Mapping[str, Any], plan: Plan) -> dict[str, Buffer]:
+        if not isinstance(outputs, Mapping):
+            raise InputError('outputs takes buffers by name: run(inputs, {"OUTPUT": array}).')
         require_known(self.outputs, outputs, "output")
         buffers = {}
         for spec in (spec for spec in self.outputs if spec.name in outputs):

@@ -51,6 +51,7 @@ class PlanCache:
         self._loaded: list[Backend] = []
         self._closed = False
         self.latest: ContextPool | None = None
+        """The pool last bound or run. It may have been closed since."""
 
     def pool(
         self, shapes: Sequence[Shape], value_of: Callable[[str], Array] | None, *, bind: bool
@@ -66,6 +67,8 @@ class PlanCache:
                 pool = self._find_or_add(shapes, value_of)
                 if bind and not pool.is_loaded:
                     self._load(pool)
+        if bind:
+            self.latest = pool
         return pool
 
     @property
@@ -73,11 +76,16 @@ class PlanCache:
         """Whether `latest` serves every input of the right shape, and no other plan can come."""
         return self._model is None
 
+    def require_open(self) -> None:
+        """Raise if the network is closed."""
+        if self._closed:
+            raise Error("the network is closed. Load the model again.")
+
     def close(self) -> None:
         """Release every plan, between the backends' two unload calls."""
         with self._building, contextlib.ExitStack() as stack:
             with self._lock:
-                self._closed, self.latest = True, None
+                self._closed, self.latest, self._model = True, None, None
             for backend in self._told:
                 stack.callback(self._tell, backend, "after_unload_network")
             for pool in self._pools.values():
@@ -96,13 +104,11 @@ class PlanCache:
     def _find(self, shapes: Sequence[Shape], values: Mapping[str, Array]) -> ContextPool | None:
         key = _key(shapes, values)
         with self._lock:
-            if self._closed:
-                raise Error("the network is closed. Load the model again.")
+            self.require_open()
             if key not in self._pools:
                 return None
             self._pools.move_to_end(key)
-            self.latest = self._pools[key]
-            return self.latest
+            return self._pools[key]
 
     def _find_or_add(
         self, shapes: Sequence[Shape], value_of: Callable[[str], Array] | None

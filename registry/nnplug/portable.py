@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nnplug.arguments import require_load_arguments
 from nnplug.errors import ModelError
 from nnplug.execution.context import Outputs
 from nnplug.network import Network, has_state
-from nnplug.runtime import load, require_load_arguments
+from nnplug.runtime import load
 
 # A scheduler unpickles a task's arguments afresh as it pleases, so what has been loaded must be
 # remembered by the process. This is nnplug's only state outside a runtime.
@@ -27,6 +28,8 @@ class PortableNetwork:
     few such networks. A model's variables would be lost and split between processes, so a model
     that has any is refused. An ONNX model with external data needs `shared_path=True`, which
     sends its path instead of its bytes.
+
+    Its pickle is for the journey, between processes with the same nnplug, and not for storing.
     """
 
     def __init__(

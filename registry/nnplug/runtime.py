@@ -6,10 +6,18 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self, SupportsIndex, TypedDict, Unpack
+from typing import Self, SupportsIndex, Unpack
 
 from attrs import evolve
 
+from nnplug.arguments import (
+    LoadArguments,
+    Options,
+    backend_ids,
+    require_kind,
+    require_load_arguments,
+    require_names,
+)
 from nnplug.backends import Backend
 from nnplug.discovery import discover, with_plugin_path
 from nnplug.errors import PlanningError
@@ -23,37 +31,11 @@ from nnplug.registry import BackendInfo, BackendRegistry, Entry, parse_options
 from nnplug.services.cache import CompileCache
 from nnplug.specialize import known_shapes
 from nnplug_spec import BackendUnavailableError, Error
-from nnplug_spec.errors import did_you_mean
 
 DEFAULT_BACKEND = "OpenCL"
 DEFAULT_REFERENCE = "CpuRef"
 
-Options = Mapping[str, Mapping[str, object]]
 Folders = Iterable[str | os.PathLike[str]]
-
-
-class LoadArguments(TypedDict, total=False):
-    """The keywords of `Runtime.load`, for the functions that pass them on."""
-
-    shapes: Mapping[str, Iterable[SupportsIndex]] | None
-    pins: Mapping[str, str] | None
-    strict: bool
-    options: Options | None
-    signature: str | None
-    optimizations: Optimizations | None
-    limits: Limits | None
-    lazy: bool
-    max_plans: int
-    max_contexts: int | None
-    progress: Callable[[int, int], None] | None
-
-
-def require_load_arguments(arguments: Mapping[str, object]) -> None:
-    """Raise for a keyword that `load` does not take."""
-    known = [*LoadArguments.__annotations__, "plugins", "plugin_folders"]
-    for name in arguments:
-        if name not in known:
-            raise TypeError(f'load takes no argument "{name}".{did_you_mean(name, known)}')
 
 
 class BackendUnavailableWarning(UserWarning):
@@ -88,7 +70,7 @@ class Runtime:
         self._reference_id = reference
         self._plans: weakref.WeakSet[PlanCache] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, _close, self._plans, self._registry)
-        for plugin in plugins:
+        for plugin in plugins if isinstance(plugins, Iterable) else [plugins]:
             self.register(plugin)
 
     def register(self, plugin: object, id: str | None = None) -> list[str]:
@@ -142,9 +124,14 @@ class Runtime:
         self._require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
             raise Error("max_plans and max_contexts must be at least 1.")
+        require_names("shapes", shapes, '{"INPUT": (1, 3, 224, 224)}')
+        require_names("pins", pins, '{"LAYER_OR_TYPE": "ID"}', str)
+        require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
+        require_kind("optimizations", optimizations, Optimizations)
+        require_kind("limits", limits, Limits)
         chosen = self._by_entry(options or {})
         reference = Reference(self._backend(self._reference_id, chosen))
-        settings = self._settings(backends, pins or {}, strict, chosen, reference)
+        settings = self._settings(backend_ids(backends), pins or {}, strict, chosen, reference)
         settings = evolve(
             settings, optimizations=optimizations or Optimizations(), limits=limits or Limits()
         )
@@ -180,11 +167,6 @@ class Runtime:
             raise Error("the runtime is closed.")
 
     def _by_entry(self, options: Options) -> dict[Entry, Mapping[str, object]]:
-        for backend_id, values in options.items():
-            if not isinstance(values, Mapping):
-                raise Error(
-                    f'options go by backend: {{"ID": {{"KEY": VALUE}}}}, not "{backend_id}".'
-                )
         chosen = {
             self._registry.entry(backend_id): values for backend_id, values in options.items()
         }
@@ -203,16 +185,12 @@ class Runtime:
 
     def _settings(
         self,
-        backends: Iterable[str] | str | None,
+        backends: list[str] | None,
         pins: Mapping[str, str],
         strict: bool,
         options: Mapping[Entry, Mapping[str, object]],
         reference: Reference,
     ) -> Settings:
-        if backends is None:
-            backends = os.environ.get("NNPLUG_BACKENDS", "").strip() or None
-        if isinstance(backends, str):
-            backends = [name.strip() for name in backends.split(",") if name.strip()]
         preferred, unavailable = [], {}
         for backend_id in [DEFAULT_BACKEND] if backends is None else backends:
             try:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, final
 
 from attrs import field, frozen
 
+from nnplug_spec.errors import DeclarationError
 from nnplug_spec.factories import FactoryId, ITensorHandleFactoryRegistry
 from nnplug_spec.graph import Node
 from nnplug_spec.memory import IMemoryManager
@@ -24,10 +25,17 @@ class BackendCapabilities:
     """Facts about a backend that placement heeds."""
 
     dynamic_shapes: bool = False
-    """It takes empty tensors, and `DynamicTensorHandle`s whose shapes depend on data."""
+    """It takes `DynamicTensorHandle`s, whose shapes depend on data.
+
+    Those may turn out empty, so only such a backend is offered any tensor with no elements.
+    """
 
     min_partition_layers: int = 1
     """The smallest partition that is worth its transfers. Smaller ones go to the next backend."""
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(least := self.min_partition_layers, int) or least < 1:
+            raise DeclarationError(f"min_partition_layers must be 1 or more, not {least!r}.")
 
 
 @frozen(kw_only=True)

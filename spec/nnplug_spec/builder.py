@@ -74,6 +74,8 @@ class GraphBuilder:
         quantizations: Sequence[Quantization | None] = (),
     ) -> tuple[Tensor, ...]:
         """Add a layer and return all its outputs."""
+        if not isinstance(layer, Layer):
+            raise LayerValidationError(f"add takes a layer, such as Softmax(), not {layer!r}")
         name = self._unique(name or type(layer).__name__)
         tensors = [x if isinstance(x, Tensor) else self.constant(x) for x in inputs]
         if tensors:
@@ -97,6 +99,8 @@ class GraphBuilder:
 
     def build(self, outputs: Mapping[str, Tensor]) -> Graph:
         """Return the graph that gives these named outputs."""
+        if not isinstance(outputs, Mapping):
+            raise LayerValidationError('outputs go in a dict by name: build({"y": tensor})')
         return Graph(self._nodes, self._inputs, dict(outputs))
 
     def _unique(self, name: str) -> str:

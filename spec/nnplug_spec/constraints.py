@@ -3,10 +3,13 @@
 import abc
 import enum
 from collections.abc import Set
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from attrs import frozen
+
+from nnplug_spec.errors import DeclarationError
 
 
 def show(value: object) -> str:
@@ -53,6 +56,10 @@ class Between(Constraint):
 
     low: float
     high: float
+
+    def __attrs_post_init__(self) -> None:
+        if not (isinstance(self.low, Real) and isinstance(self.high, Real)):
+            raise DeclarationError(f"Between takes numbers, not {self.low!r} and {self.high!r}.")
 
     def allows(self, value: object) -> bool:
         if isinstance(value, tuple):

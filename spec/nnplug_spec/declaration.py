@@ -1,6 +1,7 @@
 """What a plugin says about a backend before the backend exists."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,14 +17,23 @@ from nnplug_spec.version import BackendVersion
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
+_WORD_RULE = 'Start with a letter, and go on with letters, digits, "_" and "-".'
+
+
+def _is_word(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z][\w-]*", text, re.ASCII) is not None
+
+
+def _as_list(name: str, value: object) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise DeclarationError(f"{name} takes a list, not {value!r}.")
+    return tuple(value)
+
 
 def validate_backend_id(backend_id: object) -> None:
     """Raise unless the id can be typed in `--backends A,B` and `--option ID.KEY=VALUE`."""
-    if not isinstance(backend_id, str) or not re.fullmatch(r"[A-Za-z][\w-]*", backend_id, re.ASCII):
-        raise DeclarationError(
-            f"{backend_id!r} is not a backend id. Start with a letter, and go on with letters, "
-            'digits, "_" and "-".'
-        )
+    if not isinstance(backend_id, str) or not _is_word(backend_id):
+        raise DeclarationError(f"{backend_id!r} is not a backend id. {_WORD_RULE}")
     if backend_id.lower() == "unknown":
         raise DeclarationError(f'the backend id "{backend_id}" is reserved. Choose another.')
 
@@ -36,6 +46,19 @@ class Option:
     default: bool | int | float | str
     help: str
     choices: Sequence[Any] = field(default=(), kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _is_word(self.name):
+            raise DeclarationError(f"{self.name!r} is not an option's name. {_WORD_RULE}")
+        if type(self.default) not in (bool, int, float, str):
+            raise DeclarationError(
+                f"the default of the option {self.name} must be a bool, int, float or str, "
+                f"not {self.default!r}."
+            )
+        choices = _as_list(f"choices, of the option {self.name},", self.choices)
+        object.__setattr__(self, "choices", choices)
+        if choices and self.default not in choices:
+            raise DeclarationError(f"the default of the option {self.name} is not a choice.")
 
     def parse(self, value: object) -> Any:
         """Convert a user's value, which may be text, and check it."""
@@ -84,10 +107,7 @@ class BackendDeclaration:
     def __attrs_post_init__(self) -> None:
         validate_backend_id(self.id)
         for name in ("tensor_handle_factories", "fusions", "options"):
-            value = getattr(self, name)
-            if isinstance(value, str) or not isinstance(value, Iterable):
-                raise DeclarationError(f"{name} takes a list, not {value!r}.")
-            object.__setattr__(self, name, tuple(value))
+            object.__setattr__(self, name, _as_list(name, getattr(self, name)))
         typed: list[tuple[str, Sequence[object], type]] = [
             ("api_version", [self.api_version], BackendVersion),
             ("capabilities", [self.capabilities], BackendCapabilities),
@@ -98,6 +118,10 @@ class BackendDeclaration:
             for value in values:
                 if not isinstance(value, kind):
                     raise DeclarationError(f"{name} holds {value!r}, not a {kind.__name__}.")
+        for name, named in (("fusions", self.fusions), ("options", self.options)):
+            for twice, count in Counter(item.name for item in named).items():
+                if count > 1:
+                    raise DeclarationError(f'{name} holds {count} that are called "{twice}".')
         if not callable(self.create):
             raise DeclarationError("create must be the backend's class, not an instance of it.")
         for factory in self.tensor_handle_factories:

@@ -106,6 +106,8 @@ class Fusion:
     steps: tuple[Supports | Maybe, ...]
 
     def __init__(self, name: str, *steps: Supports | Maybe) -> None:
+        if not isinstance(name, str):
+            raise DeclarationError('a fusion\'s name comes first: Fusion("name", rule, rule).')
         rules = [step.rule if isinstance(step, Maybe) else step for step in steps]
         if len(rules) < 2 or not all(isinstance(rule, Supports) for rule in rules):
             raise DeclarationError(f'the fusion "{name}" needs two or more Supports rules.')

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug_spec.constraints import Between, Constraint, OneOf, as_constraint, show
 from nnplug_spec.errors import DeclarationError, did_you_mean
@@ -34,7 +34,7 @@ class Accepted:
 class Declined:
     """A backend's no."""
 
-    reason: str
+    reason: str = field(converter=str)
 
 
 class ILayerSupport(abc.ABC):
@@ -206,7 +206,7 @@ class Supports(ILayerSupport):
                 yield f'constrains "{name}" {problem}'
 
 
-_KEYWORDS = [field.name for field in attrs.fields(Supports) + attrs.fields(Accepted)]
+_KEYWORDS = [*attrs.fields_dict(Supports), *attrs.fields_dict(Accepted)]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ import nnplug
 import nnplug.discovery
 import nnplug.runtime
 import nnplug_spec as spec
+from nnplug.readers.model import GraphModel, TensorSpec
 from support.mocks import compute
 
 RELU = spec.Activation(spec.ActivationFunction.RELU)
@@ -108,3 +109,14 @@ def graphs(draw, max_layers=12):
             tensors.append(builder.add(RELU if kind == "relu" else NEG, x, name=name))
     outputs = [tensors[-1], *draw(st.lists(st.sampled_from(tensors), max_size=3))]
     return builder.build({f"y{i}": tensor for i, tensor in enumerate(outputs)})
+
+
+class AnyBatch(GraphModel):
+    """A model that negates a batch of any size."""
+
+    def __init__(self):
+        super().__init__(chain(NEG))
+        self.inputs = (TensorSpec("x", ("batch", 8), spec.DataType.FLOAT32),)
+
+    def translate(self, builder, inputs):
+        return {"y": builder.add(NEG, inputs["x"])}

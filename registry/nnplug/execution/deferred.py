@@ -139,32 +139,50 @@ class Port:
                 return "it is not dense"
             memory = memory.reshape(self._root.tensor.info.shape)
 
-        key = weakref.ref(buffer) if isinstance(buffer, ImportedBuffer) else None
-        if key is not None and key in self._kept:
-            tree = self._kept[key]
-            tree.unmap()
-        elif key is None:
-            if source not in self._passing:
-                self._passing[source] = self._new_tree(factory)
-            tree = self._passing[source]
-            if refusal := _attach(tree, memory, source, factory):
-                return refusal
-            stale |= self._rebinds
+        if isinstance(buffer, ImportedBuffer):
+            tree = self._kept_tree(buffer, memory, source, factory)
         else:
-            # Buffers that the caller has dropped go as new ones come.
-            dead = [k for k, kept in self._kept.items() if k() is None and kept is not self._tree]
-            _release([self._kept.pop(k) for k in dead])
-            tree = self._kept[key] = self._new_tree(factory)
-            if refusal := _attach(tree, memory, source, factory):
-                _release([self._kept.pop(key)])
-                return refusal
+            tree = self._passing_tree(memory, source, factory)
+            if isinstance(tree, Tree):
+                stale |= self._rebinds
+        if isinstance(tree, str):
+            return tree
         if tree is not self._tree:
             self._switch(tree, stale)
-            self._stays = key is not None and is_host
+            self._stays = is_host and isinstance(buffer, ImportedBuffer)
             self._mapped_root = [self._root] if is_host and needs_mapping(factory) else []
         if is_host and not is_copyable(factory):
             self._table.lent[self._root] = memory
         return ""
+
+    def _passing_tree(
+        self, memory: Any, source: MemorySource, factory: ITensorHandleFactory
+    ) -> Tree | str:
+        """Return the handles for a buffer that is here for one run, or why there are none."""
+        if source not in self._passing:
+            self._passing[source] = self._new_tree(factory)
+        tree = self._passing[source]
+        return _attach(tree, memory, source, factory) or tree
+
+    def _kept_tree(
+        self,
+        buffer: ImportedBuffer,
+        memory: Any,
+        source: MemorySource,
+        factory: ITensorHandleFactory,
+    ) -> Tree | str:
+        """Return the handles that a pre-imported buffer keeps, or why there are none."""
+        key = weakref.ref(buffer)
+        if key in self._kept:
+            self._kept[key].unmap()
+            return self._kept[key]
+        # Buffers that the caller has dropped go as new ones come.
+        dead = [k for k, kept in self._kept.items() if k() is None and kept is not self._tree]
+        _release([self._kept.pop(k) for k in dead])
+        tree = self._kept[key] = self._new_tree(factory)
+        if refusal := _attach(tree, memory, source, factory):
+            _release([self._kept.pop(key)])
+        return refusal or tree
 
     def _new_tree(self, factory: ITensorHandleFactory) -> Tree:
         root = self._table.create(self._root, factory, managed=False)

@@ -1,10 +1,13 @@
 """What all layers have in common, and the checks that their definitions share."""
 
 import abc
+import enum
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from attrs import evolve, frozen
+import numpy as np
+from attrs import evolve, fields, frozen
 
 from nnplug_spec.errors import LayerValidationError
 from nnplug_spec.tensors import DYNAMIC, Shape, TensorInfo
@@ -34,6 +37,17 @@ class Layer(abc.ABC):
     requantizes: ClassVar[bool] = True
     """Whether an output's quantization may differ from the one that `infer` gives."""
 
+    def __attrs_post_init__(self) -> None:
+        for name, kind in _typed_fields(type(self)):
+            value = getattr(self, name)
+            if kind is int and isinstance(value, np.integer):
+                object.__setattr__(self, name, int(value))
+            elif not isinstance(value, kind):
+                wanted = "a whole number" if kind is int else f"a member of {kind.__name__}"
+                raise LayerValidationError(
+                    f"{type(self).__name__}.{name} takes {wanted}, not {value!r}"
+                )
+
     @abc.abstractmethod
     def infer(self, *inputs: Any) -> Infos:
         """Validate the inputs' `TensorInfo`s and return the outputs'."""
@@ -47,6 +61,13 @@ class Layer(abc.ABC):
         if axes := getattr(self, "axes", ()):
             changes["axes"] = sorted(axis + rank if -rank <= axis < 0 else axis for axis in axes)
         return evolve(self, **changes) if changes else self
+
+
+@functools.cache
+def _typed_fields(layer: type[Layer]) -> list[tuple[str, type]]:
+    """The fields in which a value of another type would go unnoticed until a backend met it."""
+    kinds = [(field.name, field.type) for field in fields(layer)]
+    return [(name, kind) for name, kind in kinds if kind is int or isinstance(kind, enum.EnumType)]
 
 
 def require(condition: object, problem: str) -> None:

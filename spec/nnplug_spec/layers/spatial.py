@@ -62,6 +62,7 @@ class WindowLayer(SpatialLayer):
     padding: tuple[Pair, Pair] = field(default=((0, 0), (0, 0)), converter=_as_padding)
 
     def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         for name in ("kernel", "stride", "dilation"):
             require(min(getattr(self, name)) >= 1, f"{name} must be at least 1")
         require(min(map(min, self.padding)) >= 0, "padding cannot be negative")

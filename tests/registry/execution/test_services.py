@@ -17,8 +17,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.readers.model import GraphModel, TensorSpec
-from support.graphs import ADD, NEG, RELU, chain, random_inputs
+from support.graphs import ADD, NEG, RELU, AnyBatch, chain, random_inputs
 from support.mocks import Memory, mock_backend
 
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
@@ -41,15 +40,6 @@ PLACEMENTS = {
 
 def assert_right(results, x):
     np.testing.assert_allclose(results["y"], x - x @ WEIGHTS.T, atol=1e-5)
-
-
-class AnyBatch(GraphModel):
-    def __init__(self):
-        super().__init__(chain(NEG))
-        self.inputs = (TensorSpec("x", ("batch", 8), spec.DataType.FLOAT32),)
-
-    def translate(self, builder, inputs):
-        return {"y": builder.add(NEG, inputs["x"])}
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

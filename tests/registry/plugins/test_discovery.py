@@ -8,7 +8,8 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.runtime import LoadArguments, registry_of
+from nnplug.arguments import LoadArguments
+from nnplug.runtime import registry_of
 from support.armnn import armnn_cases
 from support.graphs import RELU, chain, placement
 from support.mocks import mock_backend

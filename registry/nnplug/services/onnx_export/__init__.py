@@ -2,8 +2,6 @@
 
 from nnplug_spec import IOnnxExporter, SubgraphView
 
-__all__ = ["OnnxExporter"]
-
 
 class OnnxExporter(IOnnxExporter):
     """Writes opset 21, with the inputs `input_0`, ... and the outputs `output_0`, ....

@@ -1,0 +1,69 @@
+"""The arguments of `load`, and the slips that callers make in them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import SupportsIndex, TypeAlias, TypedDict
+
+from nnplug.limits import Limits
+from nnplug.planning.settings import Optimizations
+from nnplug_spec import Error
+from nnplug_spec.errors import did_you_mean
+
+Options: TypeAlias = Mapping[str, Mapping[str, object]]
+
+
+class LoadArguments(TypedDict, total=False):
+    """The keywords of `Runtime.load`, for the functions that pass them on."""
+
+    shapes: Mapping[str, Iterable[SupportsIndex]] | None
+    pins: Mapping[str, str] | None
+    strict: bool
+    options: Options | None
+    signature: str | None
+    optimizations: Optimizations | None
+    limits: Limits | None
+    lazy: bool
+    max_plans: int
+    max_contexts: int | None
+    progress: Callable[[int, int], None] | None
+
+
+def require_load_arguments(arguments: Mapping[str, object]) -> None:
+    """Raise for a keyword that `load` does not take."""
+    known = [*LoadArguments.__annotations__, "plugins", "plugin_folders"]
+    for name in arguments:
+        if name not in known:
+            raise TypeError(f'load takes no argument "{name}".{did_you_mean(name, known)}')
+
+
+def require_kind(name: str, value: object, kind: type) -> None:
+    """Raise unless an argument is None or of this class."""
+    if value is not None and not isinstance(value, kind):
+        raise Error(f"{name} must be of the class {kind.__name__}, not {value!r:.60}.")
+
+
+def require_names(name: str, value: object, form: str, values: type = object) -> None:
+    """Raise unless an argument is None, or maps text to instances of `values`."""
+    if value is not None and not (
+        isinstance(value, Mapping)
+        and all(isinstance(key, str) and isinstance(held, values) for key, held in value.items())
+    ):
+        raise Error(f"{name} takes the form {form}, not {value!r:.60}.")
+
+
+def backend_ids(backends: Iterable[str] | str | None) -> list[str] | None:
+    """Return the ids that the caller or `NNPLUG_BACKENDS` names, or None if neither does."""
+    if backends is None:
+        backends = os.environ.get("NNPLUG_BACKENDS", "").strip() or None
+    if backends is None:
+        return None
+    if isinstance(backends, str):
+        return [name.strip() for name in backends.split(",") if name.strip()]
+    ids = list(backends) if isinstance(backends, Iterable) else [backends]
+    for backend_id in ids:
+        if not isinstance(backend_id, str):
+            raise Error(
+                f"backends takes ids, not {backend_id!r:.60}. Give a backend that is not "
+                "installed in plugins=[...], and name it by its id."
+            )
+    return ids
