@@ -11,7 +11,8 @@ from typing import Any
 
 from nnplug.api.snapshot import Snapshot
 
-_Definition = ast.FunctionDef | ast.AnnAssign
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Definition = _Function | ast.AnnAssign
 
 _WRAPPERS = ("ClassVar", "Final")
 _WIDER = {
@@ -40,11 +41,14 @@ class Annotations:
     def of_function(self, function: Any) -> dict[str, str]:
         """The types of a function's parameters, and under "return" that of its result."""
         node = self._definitions.get((function.__module__, function.__qualname__))
-        if not isinstance(node, ast.FunctionDef):
+        if not isinstance(node, _Function):
             return {}
         written = {a.arg: a.annotation for a in ast.walk(node.args) if isinstance(a, ast.arg)}
         written["return"] = node.returns
-        return {name: self._spell(each, function.__module__) for name, each in written.items()}
+        types = {name: self._spell(each, function.__module__) for name, each in written.items()}
+        if isinstance(node, ast.AsyncFunctionDef):
+            types["return"] = f"Awaitable[{types['return']}]"
+        return types
 
     def of_attribute(self, owner: type, name: str) -> str | None:
         """The type of a class's attribute, from the nearest class that annotates it."""
@@ -94,7 +98,11 @@ class Annotations:
             match node:
                 case ast.ClassDef():
                     self._index(module, f"{prefix}{node.name}.", node.body)
-                case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
+                case (
+                    ast.FunctionDef(name=name)
+                    | ast.AsyncFunctionDef(name=name)
+                    | ast.AnnAssign(target=ast.Name(id=name))
+                ):
                     self._definitions.setdefault((module, prefix + name), node)
             match node:
                 case (

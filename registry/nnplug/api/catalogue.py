@@ -27,6 +27,7 @@ class Catalogue:
 
     def __init__(self, snapshots: Iterable[Snapshot] = ()) -> None:
         self._snapshots = {snapshot.version: snapshot for snapshot in snapshots}
+        self._given: dict[BackendVersion, Snapshot] = {}
         self._derived: dict[BackendVersion, Snapshot] = {}
 
     @classmethod
@@ -48,6 +49,10 @@ class Catalogue:
         if version := as_version(text):
             return version
         snapshot = self.resolve(text)
+        if self._given.setdefault(snapshot.version, snapshot) != snapshot:
+            raise Error(
+                f"{text} and another file both hold API {snapshot.version.dotted}. Give one."
+            )
         self._snapshots[snapshot.version] = snapshot
         self._derived.clear()
         return snapshot.version

@@ -14,6 +14,8 @@ from nnplug.api.snapshot import Kind, Parameter, Passing, Role, Snapshot, Symbol
 from nnplug_spec import BackendVersion
 
 _READ_ALIKE = (Kind.PROPERTY, Kind.ATTRIBUTE, Kind.FIELD)
+# Without them objects are distinct, true, and need no call of their base's constructor.
+_NOT_NEUTRAL = ("__eq__", "__bool__", "__len__", "__init__")
 
 
 class Bump(enum.IntEnum):
@@ -92,6 +94,8 @@ class _Comparison:
             yield self._change("removed", f"the {noun} is gone", Bump.MAJOR, Bump.MAJOR)
         elif old is None and new.required and new.overridable:
             yield self._change("required-added", f"a new required {noun}", Bump.MAJOR, Bump.MINOR)
+        elif old is None and (clash := self._clash(new)):
+            yield Change(self._path, "clash-added", clash, Bump.MAJOR, Bump.MINOR)
         elif old is None:
             optional = "optional " * new.overridable
             yield self._change("added", f"a new {optional}{noun}", Bump.MINOR, Bump.MINOR)
@@ -115,6 +119,19 @@ class _Comparison:
             Bump.NONE if self._symbol.kind is Kind.HOOK else caller,
         )
 
+    def _clash(self, new: Symbol) -> str | None:
+        """Say how a new member gets in the way of a subclass that was written without it."""
+        owner, _, name = self._path.rpartition(".")
+        if not self._old.is_open(owner):
+            return None
+        if name == "__init__":
+            return "a constructor, where any arguments were taken"
+        if new.kind is Kind.PROPERTY:
+            return "a new property, which a plugin may assign to: make it a method"
+        if new.kind is Kind.ATTRIBUTE and new.value is None:
+            return "the constructor sets a name that a plugin may use: set it on the class"
+        return None
+
     def _is_used_alike(self, old: Symbol, new: Symbol) -> bool:
         """A value reads the same however it is stored, unless plugins set it or rules name it."""
         is_only_read = not old.overridable and (self._role, old.kind) != (Role.LAYER, Kind.FIELD)
@@ -129,6 +146,10 @@ class _Comparison:
             yield self._change("made-required", "it lost its default", Bump.MAJOR, Bump.NONE)
         elif old.overridable and old.required and not new.required:
             yield self._change("made-optional", "it gained a default", Bump.MINOR, Bump.NONE)
+        if old.writable and not new.writable:
+            yield self._change("made-read-only", "it cannot be assigned to", Bump.MAJOR, Bump.MAJOR)
+        elif new.writable and not old.writable:
+            yield self._change("made-writable", "it can be assigned to", Bump.MINOR, Bump.MINOR)
         if new.deprecated and not old.deprecated:
             yield self._change("deprecated", f"use {new.deprecated.use}", Bump.MINOR, Bump.MINOR)
         elif old.deprecated and not new.deprecated:
@@ -146,8 +167,7 @@ class _Comparison:
             for name in set(before) - set(after):
                 yield self._change(f"{noun}-removed", f"it lost {name}", Bump.MAJOR, Bump.MAJOR)
             for name in set(after) - set(before):
-                # Objects that were distinct keys of a dictionary would become one.
-                bump = _breaks(name == "__eq__")
+                bump = _breaks(name in _NOT_NEUTRAL)
                 yield self._change(f"{noun}-added", f"it gained {name}", bump, bump)
 
     def _content(self, old: Symbol, new: Symbol) -> Iterator[Change]:
@@ -163,6 +183,8 @@ class _Comparison:
 
     def _relation(self, old: str, new: str) -> tuple[bool, bool]:
         """Whether the new type takes in all of the old, and whether the old does all of the new."""
+        if old.startswith("Awaitable[") != new.startswith("Awaitable["):
+            return False, False  # Even where it was `Any`, nobody awaits it.
         return is_within(old, new, self._new), is_within(new, old, self._new)
 
     def _parameters(

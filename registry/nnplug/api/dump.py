@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 from attrs import evolve
 
 import nnplug_spec
@@ -17,7 +18,7 @@ from nnplug.api.catalogue import Catalogue
 from nnplug.api.signatures import PASSING
 from nnplug.api.snapshot import HOOK_PREFIX, Kind, Parameter, Role, Snapshot, Symbol
 from nnplug_spec import API_VERSION, LAYER_TYPES, Error, hooks
-from nnplug_spec.deprecation import DEPRECATIONS
+from nnplug_spec.deprecation import DEPRECATIONS, defined_in
 
 # Who makes and who implements a class cannot be read from its definition.
 _MADE_BY_HOST = {
@@ -29,7 +30,24 @@ _MADE_BY_HOST = {
 }
 _CONSTRUCTED_BY_HOST = {"IBackendInternal", "ITensorHandleFactory"}
 _GROWING_CONSTANTS = {"API_VERSION", "LAYER_TYPES"}
-_PROTOCOLS = ("call", "contains", "enter", "eq", "getitem", "hash", "iter", "len", "lt")
+# Listed, since the other special methods that a class has depend on Python's and attrs' releases.
+_PROTOCOLS = (
+    *("add", "and", "array", "bool", "call", "contains", "enter", "eq", "exit", "float", "getattr"),
+    *(
+        "getitem",
+        "hash",
+        "index",
+        "init",
+        "int",
+        "iter",
+        "len",
+        "lt",
+        "mul",
+        "next",
+        "or",
+        "setitem",
+    ),
+)
 
 
 def dump(catalogue: Catalogue | None = None) -> Snapshot:
@@ -37,6 +55,8 @@ def dump(catalogue: Catalogue | None = None) -> Snapshot:
     symbols = dict(_Reader().symbols())
     if unknown := sorted(DEPRECATIONS.keys() - symbols.keys()):
         raise Error(f"{unknown[0]} is marked as deprecated, but is not in the contract.")
+    if early := sorted(path for path, mark in DEPRECATIONS.items() if mark.since > API_VERSION):
+        raise Error(f"{early[0]} is marked as deprecated since a version later than API_VERSION.")
     earlier = (catalogue or Catalogue.shipped()).before(API_VERSION)
     before = earlier.symbols if earlier else {}
     dated = {}
@@ -65,6 +85,8 @@ def spell(value: Any) -> str:
         return f"{kind.__name__}.{value.name}"
     if value is None or kind in (bool, int, float, str, bytes):
         return repr(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return spell(value.tolist())
     if isinstance(value, type) or inspect.isroutine(value):
         return str(value.__name__)
     if isinstance(value, tuple):
@@ -93,6 +115,15 @@ def default_of(field: Any) -> str | None:
 
 def _is_ours(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == nnplug_spec.__name__
+
+
+def _is_frozen(cls: type) -> bool:
+    return inspect.getattr_static(cls, "__setattr__") is vars(_Frozen)["__setattr__"]
+
+
+@attrs.frozen
+class _Frozen:
+    """attrs gives every frozen class the same `__setattr__`."""
 
 
 def _role(cls: type) -> Role:
@@ -144,6 +175,8 @@ class _Reader:
         protocols = []
         for name in () if issubclass(cls, enum.Enum) else (f"__{p}__" for p in _PROTOCOLS):
             owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+            if name == "__init__" and _role(cls) is not Role.INTERFACE:
+                continue  # It matters only whether a subclass has a constructor to call.
             if owner and vars(owner)[name] and (_is_ours(owner) or name == "__hash__"):
                 protocols.append(name)
         return Symbol(
@@ -153,6 +186,8 @@ class _Reader:
     def _members(self, cls: type) -> dict[str, Symbol]:
         role = _role(cls)
         members: dict[str, Symbol] = {}
+        # An implementer must supply these, however private their names.
+        abstract = getattr(cls, "__abstractmethods__", ()) if role is Role.INTERFACE else ()
         for base in filter(_is_ours, reversed(cls.__mro__)):
             for name in inspect.get_annotations(base):
                 written = self._annotations.of_attribute(cls, name)
@@ -160,19 +195,25 @@ class _Reader:
             for name, written in self._annotations.set_by_constructor(base):
                 if name not in members or members[name].required:
                     members[name] = Symbol(Kind.ATTRIBUTE, type=written)
-            for name, value in vars(base).items():
-                if not name.startswith("_") and not inspect.ismemberdescriptor(value):
+            for name, value in defined_in(base).items():
+                is_listed = name in abstract or not name.startswith("_")
+                if is_listed and not inspect.ismemberdescriptor(value):
                     members[name] = self._member(cls, name, value)
         for field in attrs.fields(cls) if attrs.has(cls) else ():
             written = self._annotations.of_attribute(cls, field.name)
             members[field.name] = Symbol(Kind.FIELD, type=written)
         for name in getattr(cls, "__members__", ()):
             members[name] = Symbol(Kind.MEMBER)  # Its value is prose, and not promised.
-        is_final = self._annotations.is_final
+        is_final, is_mutable = self._annotations.is_final, not _is_frozen(cls)
+        stored = (Kind.FIELD,) if attrs.has(cls) else (Kind.ATTRIBUTE,)
         members = {
-            name: evolve(symbol, overridable=role is Role.INTERFACE and not is_final(cls, name))
+            name: evolve(
+                symbol,
+                overridable=role is Role.INTERFACE and not is_final(cls, name),
+                writable=symbol.writable or (is_mutable and symbol.kind in stored),
+            )
             for name, symbol in members.items()
-            if not name.startswith("_")
+            if name in abstract or not name.startswith("_")
         }
         if role not in (Role.HOST, Role.ENUM) and (constructor := self._constructor(cls)):
             by_host = any(base.__name__ in _CONSTRUCTED_BY_HOST for base in cls.__mro__)
@@ -182,7 +223,8 @@ class _Reader:
     def _member(self, cls: type, name: str, value: Any) -> Symbol:
         if isinstance(value, property | functools.cached_property):
             getter = value.fget if isinstance(value, property) else value.func
-            return evolve(self._callable(Kind.PROPERTY, getter), parameters=None)
+            writable = isinstance(value, property) and value.fset is not None
+            return evolve(self._callable(Kind.PROPERTY, getter), parameters=None, writable=writable)
         if isinstance(value, classmethod | staticmethod):
             skip = int(isinstance(value, classmethod))
             return self._callable(Kind.CLASS_METHOD, value.__func__, skip)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import nnplug_spec
-from nnplug_spec import Fusion, Maybe, OneOf, Supports
+from nnplug_spec import Fusion, Maybe, Supports
 from nnplug_spec.deprecation import DEPRECATIONS, warn_once
 
 
@@ -34,6 +34,3 @@ def warn_of_deprecated(plugin: str, rules: Iterable[Supports], fusions: Iterable
 def _named_by(rule: Supports) -> Iterator[str]:
     yield rule.layer.__name__
     yield from (f"{base.__name__}.{name}" for base in rule.layer.__mro__ for name in rule.fields)
-    lists = [each.values for each in rule.fields.values() if isinstance(each, OneOf)]
-    for value in (value for values in (rule.dtypes, *lists) for value in values):
-        yield f"{type(value).__name__}.{getattr(value, 'name', '')}"

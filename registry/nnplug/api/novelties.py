@@ -2,10 +2,13 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
+import nnplug_spec
 from nnplug.api.catalogue import snapshot_path
 from nnplug.api.dump import default_of, spell
 from nnplug.api.snapshot import Snapshot
@@ -18,14 +21,32 @@ def novelties_since(version: BackendVersion) -> "Novelties":
     return Novelties(Snapshot.read(snapshot_path(API_VERSION)), version)
 
 
+def member_of(instance: object, name: str, version: BackendVersion) -> Any:
+    """Read a member of an object that a plugin for this version made.
+
+    If the member arrived later, whatever the plugin has under that name means something else, so
+    the contract's default is read. `python -m nnplug.api check` refuses any other way to it.
+    """
+    if version < API_VERSION:
+        for cls in type(instance).__mro__:
+            is_contract = vars(nnplug_spec).get(cls.__name__) is cls
+            if is_contract and f"{cls.__name__}.{name}" in novelties_since(version):
+                default = inspect.getattr_static(cls, name)
+                return default.__get__(instance, cls) if hasattr(default, "__get__") else default
+    return getattr(instance, name)
+
+
 class Novelties:
-    """The classes, fields and enum members that one older version has never heard of."""
+    """The classes and members that one older version has never heard of."""
 
     def __init__(self, snapshot: Snapshot, known: BackendVersion) -> None:
         self._known = known
         self._arrivals = {
             path: symbol.since for path, symbol in snapshot.symbols.items() if symbol.since > known
         }
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._arrivals
 
     def refusal(self, node: Node) -> Declined | None:
         """Decline a node that holds any of them. A new field at its default changes nothing."""

@@ -1,17 +1,20 @@
 """Keeping the shipped snapshots true. `python -m nnplug.api` runs these."""
 
+import ast
 import hashlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
+import nnplug
+import nnplug_spec
 from nnplug.api.catalogue import SNAPSHOTS, Catalogue, snapshot_path
 from nnplug.api.diff import Bump, diff, required_bump
 from nnplug.api.dump import dump
-from nnplug.api.snapshot import Snapshot
+from nnplug.api.snapshot import Role, Snapshot
 from nnplug.files import writing
-from nnplug_spec import API_VERSION, Error
+from nnplug_spec import API_VERSION, BackendVersion, Error
 
 CHECKSUMS: Final = "released.sha256"
 MAJOR: Final = 1
@@ -25,7 +28,8 @@ def update(folder: Path = SNAPSHOTS) -> Path:
     path = snapshot_path(API_VERSION, folder)
     if path.name in _released(folder):
         raise Error(f"API {API_VERSION.dotted} is released. Raise API_VERSION's minor first.")
-    text = dump(Catalogue.shipped(folder)).to_text()
+    others = (other for other in folder.glob("*.json") if other != path)  # It may be damaged.
+    text = dump(Catalogue(map(Snapshot.read, others))).to_text()
     with writing(path) as file:
         file.write(text.encode())
     return path
@@ -56,6 +60,11 @@ def faults(folder: Path = SNAPSHOTS) -> Iterator[str]:
             yield f"{path.name} holds API {snapshot.version.dotted}, which does not belong there."
         elif snapshot.version < API_VERSION and path.name not in released:
             yield f"{path.name} was never released, yet API_VERSION has moved past it."
+    for minor in range(API_VERSION.minor):
+        if (
+            path := snapshot_path(BackendVersion(API_VERSION.major, minor), folder)
+        ) not in snapshots:
+            yield f"{path.name} is missing, and with it what arrived since. Restore it."
     in_order = sorted(snapshots.values(), key=lambda snapshot: snapshot.version)
     for old, new in itertools.pairwise(in_order):
         made = Bump.between(old.version, new.version)
@@ -72,6 +81,36 @@ def faults(folder: Path = SNAPSHOTS) -> Iterator[str]:
             f"the contract differs from {path.name}. If that is meant, {first}run "
             f"`python -m nnplug.api update`.{_listed(stored, current) if stored else ''}"
         )
+    yield from _direct_reads(current)
+
+
+def _direct_reads(contract: Snapshot) -> Iterator[str]:
+    """Find where our code might take an older plugin's own member for a newer one of ours.
+
+    It goes by name alone, so it misses none. A new member needs a name that nothing else has.
+    """
+    newer = {
+        name: f"{owner}.{name} arrived in API {symbol.since.dotted}"
+        for owner, cls in contract.members("").items()
+        for name, symbol in contract.members(owner).items()
+        if cls.role is Role.INTERFACE and symbol.since > cls.since
+    }
+    for package in (nnplug, nnplug_spec) if newer else ():
+        root = Path(package.__path__[0])
+        for path in sorted(root.rglob("*.py")):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                match node:
+                    case (
+                        ast.Attribute(attr=name)
+                        | ast.Call(
+                            func=ast.Name(id="getattr"), args=[_, ast.Constant(str(name)), *_]
+                        )
+                    ) if name in newer:
+                        yield (
+                            f"{path.relative_to(root.parent).as_posix()}:{node.lineno} uses "
+                            f'"{name}" directly, but {newer[name]}, and an older plugin may have '
+                            "its own. Read it with nnplug.api.novelties.member_of, or rename it."
+                        )
 
 
 def _listed(old: Snapshot, new: Snapshot, above: Bump = Bump.NONE) -> str:

@@ -3,7 +3,8 @@
 import enum
 import functools
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final, Self
 
@@ -14,7 +15,17 @@ from nnplug_spec import BackendVersion, Error
 from nnplug_spec.deprecation import Deprecation
 
 FORMAT: Final = 1
+"""Raise it with any new key, kind or role, and go on reading every earlier format."""
+
 HOOK_PREFIX: Final = "hook:"
+
+_SYMBOL_KEYS: Final[Mapping[str, type]] = {
+    **dict.fromkeys(("kind", "since", "role", "type", "value"), str),
+    **dict.fromkeys(("overridable", "required", "writable"), bool),
+    **dict.fromkeys(("bases", "protocols", "parameters"), list),
+    "deprecated": dict,
+}
+_PARAMETER_KEYS: Final = dict.fromkeys(("name", "passing", "type", "default", "since"), str)
 
 
 class Kind(enum.StrEnum):
@@ -26,7 +37,7 @@ class Kind(enum.StrEnum):
     FUNCTION = "function"
     HOOK = "hook"
     METHOD = "method"
-    CLASS_METHOD = "class method"
+    CLASS_METHOD = "classmethod"
     PROPERTY = "property"
     ATTRIBUTE = "attribute"
     FIELD = "field"
@@ -100,6 +111,8 @@ class Symbol:
     """Plugins may supply it, and the host then uses theirs."""
     required: bool = False
     """Whoever implements the class must supply it."""
+    writable: bool = False
+    """An object's attribute, field or property that may be assigned to."""
     parameters: tuple[Parameter, ...] | None = None
     deprecated: Deprecation | None = None
 
@@ -122,6 +135,10 @@ class Snapshot:
     def role(self, name: str) -> Role | None:
         """The role of the class with this name, if there is one."""
         return self.symbols[name].role if name in self.symbols else None
+
+    def is_open(self, name: str) -> bool:
+        """Whether plugins may derive from this class, and so have members of their own on it."""
+        return self.role(name) in (Role.INTERFACE, Role.ERROR)
 
     @functools.cached_property
     def hooks(self) -> Mapping[str, Symbol]:
@@ -163,18 +180,23 @@ class Snapshot:
     def read(cls, path: Path) -> Self:
         """Read a snapshot file."""
         try:
-            document = json.loads(path.read_bytes())
-            if document["format"] != FORMAT:
-                raise Error(f"it has format {document['format']!r}, and this nnplug reads {FORMAT}")
-            symbols = {key: _symbol(**value) for key, value in document["symbols"].items()}
-            return cls(_version(document["version"]), symbols)
+            document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+            if (found := _entry(document, "format", int)) <= FORMAT:
+                if found < 1:
+                    raise ValueError(f"there is no format {found}")
+                version = _version(_entry(document, "version", str))
+                return cls(version, dict(_symbols(_entry(document, "symbols", dict))))
         except OSError as error:
             raise Error(f"cannot read the snapshot {path}: {error.strerror}.") from None
-        except (Error, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        except (Error, ValueError, RecursionError) as error:
             raise Error(
-                f"{path} is not an API snapshot: {cause}. Make one with `nnplug api dump`."
+                f"{path} is damaged, or not an API snapshot: {str(error).rstrip('.')}. Make one "
+                "with `nnplug api dump`."
             ) from None
+        raise Error(
+            f"the snapshot {path} has format {found}, and this nnplug reads up to {FORMAT}. "
+            "Upgrade nnplug."
+        )
 
     @functools.cached_property
     def _by_owner(self) -> dict[str, dict[str, Symbol]]:
@@ -198,24 +220,58 @@ def _encoded(value: Any) -> Any:
 _version = functools.cache(BackendVersion.parse)
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A bad merge leaves a key twice, and JSON would take the last in silence."""
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        raise ValueError(f'it has "{Counter(key for key, _ in pairs).most_common()[0][0]}" twice')
+    return record
+
+
+def _entry(record: object, key: str, kind: type) -> Any:
+    if not isinstance(record, dict) or key not in record:
+        raise ValueError(f'"{key}" is missing')
+    if type(record[key]) is not kind:
+        raise ValueError(f'"{key}" cannot be {json.dumps(record[key]):.40}')
+    return record[key]
+
+
+def _checked(record: Any, keys: Mapping[str, type], *needed: str) -> dict[str, Any]:
+    for key in needed:
+        _entry(record, key, keys[key])
+    if unknown := record.keys() - keys.keys():
+        raise ValueError(f'"{min(unknown)}" is not a key of format {FORMAT}')
+    return {key: _entry(record, key, keys[key]) for key in record}
+
+
+def _symbols(records: dict[str, Any]) -> Iterator[tuple[str, Symbol]]:
+    if not records:
+        raise ValueError("it has no symbols")
+    for path, record in records.items():
+        try:
+            symbol = _symbol(**_checked(record, _SYMBOL_KEYS, "kind", "since"))
+        except (Error, ValueError) as error:
+            raise ValueError(f"in {path}, {error}") from None
+        yield path, symbol
+
+
 def _symbol(kind: str, since: str, **rest: Any) -> Symbol:
-    _require_text(rest, "type", "value")
+    if ("role" in rest) != (Kind(kind) is Kind.CLASS):
+        raise ValueError('a "role" goes with each class, and with nothing else')
     if "role" in rest:
         rest["role"] = Role(rest["role"])
     if "parameters" in rest:
-        rest["parameters"] = tuple(_parameter(**each) for each in rest["parameters"])
-    if mark := rest.get("deprecated"):
+        records = (_checked(each, _PARAMETER_KEYS, "name", "since") for each in rest["parameters"])
+        rest["parameters"] = tuple(_parameter(**record) for record in records)
+    if "deprecated" in rest:
+        mark = _checked(rest["deprecated"], {"since": str, "use": str}, "since", "use")
         rest["deprecated"] = Deprecation(_version(mark["since"]), mark["use"])
-    rest |= {name: tuple(map(str, rest.get(name, ()))) for name in ("bases", "protocols")}
+    for key in rest.keys() & {"bases", "protocols"}:
+        if not all(isinstance(name, str) for name in rest[key]):
+            raise ValueError(f'"{key}" holds more than names')
+        rest[key] = tuple(rest[key])
     return Symbol(Kind(kind), _version(since), **rest)
 
 
 def _parameter(since: str, passing: str = Passing.EITHER, **rest: Any) -> Parameter:
-    _require_text(rest, "name", "type", "default")
     return Parameter(passing=Passing(passing), since=_version(since), **rest)
-
-
-def _require_text(record: Mapping[str, object], *keys: str) -> None:
-    for key in keys:
-        if not isinstance(record.get(key, ""), str):
-            raise TypeError(f'the "{key}" {record[key]!r} is not text')

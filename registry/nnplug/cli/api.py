@@ -11,6 +11,7 @@ from nnplug.api.diff import Bump, diff, required_bump
 from nnplug.api.dump import dump
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, shared_options, subcommand
 from nnplug.cli.terminal import table
+from nnplug.cli.values import OutputFile
 from nnplug.files import writing
 from nnplug.wording import counted, printable
 
@@ -19,7 +20,11 @@ _STYLES = {Bump.NONE: "dim", Bump.MINOR: "green", Bump.MAJOR: "bold red"}
 
 @subcommand("dump")
 @click.option(
-    "--output", "-o", type=click.Path(path_type=Path), help="Write to this file, not to stdout."
+    "--output",
+    "-o",
+    type=OutputFile(".json"),
+    metavar="FILE",
+    help="Write to this file, not to stdout.",
 )
 def _dump(cli: Invocation, output: Path | None) -> None:
     """Write the installed contract as a snapshot."""

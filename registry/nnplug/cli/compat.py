@@ -1,6 +1,7 @@
 """`nnplug compat`."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,6 +11,7 @@ from rich.text import Text
 from nnplug.api.catalogue import Catalogue
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
 from nnplug.cli.terminal import heading, table
+from nnplug.cli.values import POSITIVE
 from nnplug.compat.findings import Finding, Severity
 from nnplug.compat.importing import settle
 from nnplug.compat.targets import find_offers
@@ -40,7 +42,7 @@ _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow", Severity.UNSE
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 3600, min_open=True),
+    type=POSITIVE,
     default=20.0,
     metavar="SECONDS",
     help="How long an import may take.",
@@ -59,8 +61,11 @@ def command(
     A TARGET is an installed id, a wheel, an sdist or a source folder. With none, it is everything
     installed. The exit status is 1 if a plugin is incompatible with a version asked for.
     """
+    if markdown and cli.json:
+        raise click.UsageError("Give --markdown or --json, not both.")
     catalogue = Catalogue.shipped()
-    asked = {catalogue.add(text.strip()) for api in apis for text in api.split(",")}
+    words = [word for api in apis for word in ([api] if Path(api).is_file() else api.split(","))]
+    asked = {catalogue.add(word.strip()) for word in words}
     asked = asked or {API_VERSION}
     versions = sorted(asked.union(catalogue.versions if matrix else ()))
     folders = with_plugin_path(cli.plugin_folders)
@@ -76,7 +81,7 @@ def command(
     ]
     headers = ["plugin", "distribution", "declares", "needs", *(v.dotted for v in versions)]
     cells = [_cells(verdict, row) for verdict, row in zip(chosen, rows, strict=True)]
-    if markdown and not cli.json:
+    if markdown:
         cli.terminal.stdout.write("".join(f"{line}\n" for line in _markdown(headers, cells, rows)))
     else:
         _show(cli, headers, cells, rows)
@@ -103,9 +108,12 @@ def _dotted(version: BackendVersion | None) -> str | None:
 
 
 def _document(verdict: Verdict) -> dict[str, Any]:
-    findings = [(f.severity is Severity.UNSEEN, attrs.asdict(f)) for f in verdict.findings]
+    findings = [
+        (f.severity is Severity.UNSEEN, attrs.asdict(f) | {"fix": f.fix or None})
+        for f in verdict.findings
+    ]
     return {
-        "api": verdict.api.dotted,
+        "api_version": verdict.api.dotted,
         "declared": _dotted(verdict.offer.source.api_version),
         "required": _dotted(verdict.required),
         "compatible": verdict.compatible,

@@ -5,6 +5,7 @@ import pytest
 from support.contracts import WITNESS, Copy, version
 
 ABSTRACT = "@abc.abstractmethod\ndef cancel(self) -> None: ..."
+PROPERTY = "@property\ndef layers(self) -> int:\n    return 1"
 MOVE = r"nnplug_spec\.memory\b"
 
 
@@ -51,6 +52,16 @@ def narrowed_argument(c):
     c.sub("Between.allows", r"value: object\) -> bool:", "value: int) -> bool:\n    value << 0")
 
 
+def new_constructor(c):
+    c.add("IWorkloadFactory", "def __init__(self) -> None:\n    self._made = []")
+    c.edit("IWorkloadFactory.after_workloads_created", lambda text: f"{text}    self._made.clear()")
+
+
+def deprecated_values(c):
+    c.mark_deprecated(version(1), "DYNAMIC", "Softmax.beta", "MemorySource.GRALLOC")
+    c.mark_deprecated(version(1), "ITensorHandle.info", "ITensorHandleFactory.alignment")
+
+
 HARMLESS = {
     "a docstring": (None, lambda c: c.sub("IWorkload", '"""', '"""Reworded. ')),
     "an enum's wording": (None, lambda c: c.sub("Rounding.HALF_TO_EVEN", '= "', '= "always ')),
@@ -88,6 +99,12 @@ HARMLESS = {
         lambda c: c.sub("Option.parse", "-> Any", "-> str | float"),
     ),
     "a deprecation": ("deprecated", lambda c: c.deprecate("Tensor.is_constant", version(1))),
+    "a deprecation of values": ("deprecated", deprecated_values),
+    "a new property on a value": ("added", lambda c: c.add("Node", PROPERTY)),
+    "a value made mutable": (
+        "made-writable",
+        lambda c: c.sub("MemBlock", "@frozen", "@__import__('attrs').define(unsafe_hash=True)"),
+    ),
     "a new protocol": (
         "protocol-added",
         lambda c: c.sub("MemBlock", "@frozen", "@frozen(order=True)"),
@@ -130,6 +147,29 @@ BREAKING = {
         lambda c: c.append("MemBlock.__hash__ = None", "memory"),
     ),
     "a narrower argument to call with": ("parameter-type-changed", narrowed_argument),
+    "a new property on an interface": ("clash-added", lambda c: c.add("IWorkload", PROPERTY)),
+    "a new attribute that an interface's constructor sets": (
+        "clash-added",
+        lambda c: c.edit("IBackendInternal.__init__", lambda text: f"{text}    self.lanes = None"),
+    ),
+    "a new constructor on an interface": ("protocol-added", new_constructor),
+    "a new constructor on an error": (
+        "clash-added",
+        lambda c: c.add("BackendUnavailableError", "def __init__(self, why: str, fix: str): ..."),
+    ),
+    "a new required method with a private name": (
+        "required-added",
+        lambda c: c.add("IMemoryManager", ABSTRACT.replace("cancel", "_cancel")),
+    ),
+    "a method made async": ("type-changed", lambda c: c.sub("Option.parse", "^", "async ")),
+    "a value made frozen": (
+        "made-read-only",
+        lambda c: c.sub("OptimizationViews", "@define", "@frozen"),
+    ),
+    "a value that may now be false": (
+        "protocol-added",
+        lambda c: c.add("Accepted", "def __len__(self) -> int:\n    return int(self.strided)"),
+    ),
     "a property made a method": (
         "kind-changed",
         lambda c: c.sub("TensorInfo.nbytes", "@property\n", "").everywhere(

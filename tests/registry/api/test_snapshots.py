@@ -1,25 +1,17 @@
-"""The shipped snapshots are true, and the checks that keep them so can fail."""
+"""Writing, reading and comparing snapshots."""
 
 import json
 import re
 
+import numpy as np
 import pytest
 
-from nnplug import API_VERSION, Error
-from nnplug.api.catalogue import SNAPSHOTS, Catalogue, snapshot_path
-from nnplug.api.dump import dump
-from nnplug.api.release import CHECKSUMS, faults, release, update
+from nnplug import API_VERSION
+from nnplug.api.catalogue import Catalogue
+from nnplug.api.dump import dump, spell
 from nnplug.api.snapshot import Snapshot
 from support.cli import nnplug, refusal
-from support.contracts import Copy, future, snapshot, version
-
-
-def test_the_contract_matches_its_snapshot_and_every_release_stands():
-    assert not (found := list(faults())), "\n".join(found)
-
-
-def test_the_major_is_one():
-    assert API_VERSION.major == 1
+from support.contracts import future, snapshot, version
 
 
 def test_no_layer_has_a_field_named_like_a_keyword_of_a_rule():
@@ -35,46 +27,6 @@ def test_a_dump_reads_back_and_names_no_module(tmp_path):
     (tmp_path / "api.json").write_text(text)
     assert Snapshot.read(tmp_path / "api.json") == dump()
     assert not re.search(r"nnplug_spec|\b(numpy|np|typing|attrs?|abc)\.\w| at 0x", text)
-
-
-@pytest.fixture
-def released(tmp_path):
-    for path in SNAPSHOTS.iterdir():
-        (tmp_path / path.name).write_bytes(path.read_bytes())
-    if not (tmp_path / CHECKSUMS).exists():
-        update(tmp_path)
-    release(tmp_path)
-    return tmp_path
-
-
-def test_a_released_snapshot_is_neither_rewritten_nor_edited(released):
-    with pytest.raises(Error, match="is released"):
-        update(released)
-    path = snapshot_path(API_VERSION, released)
-    path.write_text(path.read_text() + "\n")
-    assert list(faults(released)) == [
-        f"the released snapshot {path.name} was edited or deleted. Restore it."
-    ]
-
-
-@pytest.mark.slow
-def test_a_changed_contract_passes_only_with_a_large_enough_bump(tmp_path):
-    def check():
-        done = copy.python("-m", "nnplug.api", "check")
-        assert done.returncode == bool(done.stderr)
-        return done.stderr
-
-    copy = Copy(tmp_path)
-    copy.python("-m", "nnplug.api", "update")
-    assert copy.python("-m", "nnplug.api", "release").returncode == 0
-    copy.add("IWorkload", "def warm_up(self) -> None: ...")
-    assert re.search("raise API_VERSION's minor.*minor: IWorkload.warm_up", check(), re.S)
-    copy.version(version(1)).update()
-    assert check() == ""
-    copy.remove("Graph.is_output").update()
-    assert re.search("too small a bump.*major: Graph.is_output", check(), re.S)
-    copy.version("2.0")
-    assert "the major stays at 1" in check()
 
 
 def test_each_symbol_and_parameter_keeps_the_version_in_which_it_arrived():
@@ -106,13 +58,38 @@ def test_diff_fails_where_the_version_moved_too_little():
     assert "Required bump: major" in result.stdout
 
 
+def test_a_dump_opens_however_it_was_saved(tmp_path):
+    """PowerShell's `>` writes UTF-16, and `--json` adds a key."""
+    text = nnplug("api", "dump", "--json").stdout
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / "api.json").write_text(text, encoding, newline="\r\n")
+        assert Snapshot.read(tmp_path / "api.json") == dump()
+
+
+def test_numpy_values_are_spelt_by_what_they_hold():
+    assert (spell(np.float32(0.5)), spell(np.array([1, 2]))) == ("0.5", "[1, 2]")
+
+
+def holding(**symbol):
+    return json.dumps({"format": 1, "version": "1.0", "symbols": {"X": symbol}})
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("nonsense", "is not an API snapshot"),
-        ("[]", "is not an API snapshot"),
-        (json.dumps({"format": 2}), "it has format 2"),
-        (json.dumps({"format": 1, "version": "1.0"}), "it lacks 'symbols'"),
+        ("nonsense", "not an API snapshot"),
+        ("[]", '"format" is missing'),
+        ('{"format": 2}', "has format 2, and this nnplug reads up to 1. Upgrade nnplug"),
+        ('{"format": true}', '"format" cannot be true'),
+        ('{"format": 1, "version": "1.0"}', '"symbols" is missing'),
+        ('{"format": 1, "version": "1.0", "symbols": {}}', "no symbols"),
+        (holding(kind="class", since="1.0"), 'in X, a "role"'),
+        (holding(kind="trait", since="1.0"), "'trait' is not a valid Kind"),
+        (holding(kind="alias", since="one"), '"one" is not an API version'),
+        (holding(kind="method", since="1.0", required="no"), '"required" cannot be "no"'),
+        (holding(kind="method", since="1.0", pure=True), '"pure" is not a key of format 1'),
+        (holding(kind="method", since="1.0", parameters=[{}]), '"name" is missing'),
+        (holding().replace('"X"', '"X": {}, "X"'), '"X" twice'),
     ],
 )
 def test_a_bad_snapshot_is_refused_with_the_cause(content, cause, tmp_path):

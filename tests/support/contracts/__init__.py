@@ -16,6 +16,12 @@ import nnplug
 import nnplug_spec
 
 WITNESS = Path(__file__).with_name("witness")
+# Deprecated in the fixture 1.1: a constant, an enum's member, a field and an attribute of each.
+READ_BY_WITNESS = ("DYNAMIC", "MemorySource.GRALLOC", "Softmax.beta", "ITensorHandle.info")
+NOT_READ_BY_WITNESS = (
+    *("LEGACY_FACTORY_ID", "DataType.FLOAT16", "Activation.beta"),
+    *("ITensorHandleFactory.alignment", "Layer.elementwise"),
+)
 
 
 class Copy:
@@ -68,6 +74,12 @@ class Copy:
     def deprecate(self, path, since):
         mark = f'@deprecated(since="{since}", use="something newer")\n'
         return self.sub(path, r"(?m)^(?=def |@frozen|class )", mark)
+
+    def mark_deprecated(self, since, *paths):
+        self.append("from nnplug_spec.deprecation import mark_deprecated")
+        for path in paths:
+            self.append(f"mark_deprecated({path!r}, since={since!r}, use='something newer')")
+        return self
 
     def append(self, code, module="__init__"):
         with (self.spec / f"{module}.py").open("a") as file:
@@ -144,7 +156,8 @@ def future():
     copy.add("Activation", "gain: float = 1.0").add("ActivationFunction", 'MISH = "mish(x)"')
     copy.add("IWorkload", "def warm_up(self) -> None: ...")
     copy.deprecate("Graph.is_output", version(1)).deprecate("IWorkloadFactory.close", version(1))
-    copy.deprecate("Tensor.is_constant", version(1)).update()
+    copy.deprecate("Tensor.is_constant", version(1))
+    copy.mark_deprecated(version(1), *READ_BY_WITNESS, *NOT_READ_BY_WITNESS).update()
     copy.version(version(2)).add("DataType", 'COMPLEX64 = "complex64"')
     copy.add("Node", "def cost(self) -> int:\n    return 1").update()
     major = Copy(folder / "major")

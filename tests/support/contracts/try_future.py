@@ -4,6 +4,8 @@ import json
 import sys
 import warnings
 
+import numpy as np
+
 import nnplug
 from nnplug.runtime import registry_of
 from nnplug_spec import Activation, ActivationFunction, DataType, GraphBuilder, Swish
@@ -21,7 +23,8 @@ def chain(*layers, dtype=DataType.FLOAT32):
 
 def placed(runtime, backend, graph):
     try:
-        runtime.load(graph, backends=[backend], strict=True)
+        network = runtime.load(graph, backends=[backend], strict=True)
+        network.run({"x": np.zeros(4, np.float32)})
     except nnplug.PlanningError as error:
         return str(error)
     return "accepted"
