@@ -81,6 +81,9 @@ def stored(values: Array, spec: TensorSpec, preparation: Preparation, steps: lis
         values = np.rint(values)
     with np.errstate(invalid="ignore", over="ignore"):
         array = values.astype(dtype)
+    if spec.dtype.is_float and (np.isfinite(values) & ~np.isfinite(array)).any():
+        largest = np.abs(values[np.isfinite(values)]).max()
+        raise InputError(f"{dtype} cannot hold {largest:g}. Scale the values into its range.")
     if not spec.dtype.is_float and not np.array_equal(array, values):
         remedy = "Add --cast to round them, if they are in its range."
         if spec.quantization:

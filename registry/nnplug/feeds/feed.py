@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 
-from nnplug_spec import Array
+from nnplug_spec import Array, Quantization
 
 
 @frozen(kw_only=True)
@@ -30,6 +30,7 @@ class Feed:
     array: Array
     source: str
     steps: tuple[str, ...] = field(default=(), converter=tuple[str, ...])
+    quantization: Quantization | None = field(default=None, kw_only=True)
     is_made_up: bool = field(default=False, kw_only=True)
     shape_is_assumed: bool = field(default=False, kw_only=True)
 
@@ -44,6 +45,7 @@ class Feed:
             "name": self.name,
             "shape": list(self.array.shape),
             "dtype": self.array.dtype.name,
+            "quantization": self.quantization and asdict(self.quantization),
             "source": self.source,
             "steps": list(self.steps),
         }

@@ -33,7 +33,7 @@ _IMAGE_SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-_RAW_SUFFIXES = (".raw", ".bin")
+_RAW_SUFFIXES = (".raw", ".bin", ".dat")
 _FORMAT_SUFFIXES = (".npy", ".npz", ".wav", *_IMAGE_SUFFIXES)
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
@@ -62,8 +62,6 @@ class Raw:
 
 Content: TypeAlias = Tensors | Picture | Sound | Raw
 
-__all__ = ["Content", "Picture", "Raw", "Sound", "Tensors", "read_file"]
-
 
 def read_file(path: Path, limits: Limits) -> Content:
     """Decode a file as far as can be done without knowing which input it is for."""
@@ -83,6 +81,8 @@ def read_file(path: Path, limits: Limits) -> Content:
 
 
 def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
+    if not data:
+        raise InputError("it is empty. Save or download it again.")
     if data.startswith(b"\x93NUMPY"):
         return Tensors({"": _read_npy(io.BytesIO(data), limits)})
     if suffix in _RAW_SUFFIXES:
@@ -101,6 +101,11 @@ def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
         raise InputError(f"it is not a valid {suffix} file. Save or download it again.")
     if suffix in _TEXT_SUFFIXES:
         raise InputError("text is not read as an input. Save the array with numpy.save.")
+    if suffix:  # Any bytes, an MP3's too, would pass as raw values for an input of open length.
+        raise InputError(
+            f"{suffix} files are not read. Convert it to .npy, PNG or WAV, "
+            "or name it .raw if it holds bare values."
+        )
     return Raw(data)
 
 

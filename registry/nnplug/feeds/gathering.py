@@ -8,20 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.errors import InputError
 from nnplug.execution.buffers import require_known
 from nnplug.feeds.arrays import fit_array, fit_numbers, fit_raw, fits
 from nnplug.feeds.feed import Feed, Preparation
-from nnplug.feeds.formats import Content, Picture, Raw, Sound, Tensors, read_file
+from nnplug.feeds.formats import Content, Picture, Raw, Tensors, read_file
 from nnplug.feeds.media import fit_picture, fit_sound
 from nnplug.feeds.seeded import assumed_shape, seeded_array
+from nnplug.feeds.wav import Sound
 from nnplug.limits import Limits
 from nnplug.readers.model import TensorSpec
 from nnplug.specialize import check_shapes, known_shapes
 from nnplug_spec import Shape
 
 _ZEROS, _RANDOM = "zeros", "random"
+_FOR_SOUNDS = {"resize": ("crop", "pad"), "channels": ("mono",), "layout": ()}
 
 
 def gather_feeds(
@@ -72,7 +75,7 @@ def gather_feeds(
             feeds[spec.name] = Feed(
                 spec.name, array, source, steps, is_made_up=True, shape_is_assumed=known is None
             )
-    return [feeds[spec.name] for spec in specs]
+    return [evolve(feeds[spec.name], quantization=spec.quantization) for spec in specs]
 
 
 def _sources(
@@ -110,7 +113,11 @@ def _split(text: str, specs: Sequence[TensorSpec]) -> tuple[str | None, str]:
             raise InputError(f'"{text}" gives nothing. Put a file or numbers after the "=".')
         return name, value
     if "=" in text and not os.path.lexists(text):
-        require_known(specs, {text.partition("=")[0]: None}, "input")
+        try:
+            require_known(specs, {text.partition("=")[0]: None}, "input")
+        except InputError as error:
+            error.add_note(f'Nor is there a file "{text}".')
+            raise
     return None, text
 
 
@@ -125,9 +132,14 @@ def _only_input(specs: Sequence[TensorSpec], value: str) -> str:
 
 def _numbers(text: str) -> object | None:
     """Parse `3`, `1,2.5`, `true` or `[[1, 2], [3, 4]]`."""
-    spelt = re.sub(r"(?<!\d)\.(?=\d)", "0.", text.lower())
+
+    def as_json(match: re.Match[str]) -> str:
+        if (word := match[0]) in ("true", "false"):
+            return word
+        return json.dumps(int(word) if word.lstrip("+-").isdecimal() else float(word))
+
     try:
-        items = json.loads(f"[{spelt.replace('nan', 'NaN').replace('inf', 'Infinity')}]")
+        items = json.loads("[" + re.sub(r"[^][,\s]+", as_json, text.lower()) + "]")
     except (ValueError, RecursionError):
         return None
     return items[0] if len(items) == 1 else items or None
@@ -156,11 +168,18 @@ def _require_complete(
 
 def _require_media(preparation: Preparation, contents: Sequence[Content | None]) -> None:
     """A flag that would be ignored means that the user expects something that will not happen."""
-    if not any(isinstance(content, Picture | Sound) for content in contents):
+    kinds = {type(content) for content in contents}
+    if not kinds & {Picture, Sound}:
         for flag in ("resize", "channels", "layout", "range", "mean", "std"):
             if getattr(preparation, flag) is not None:
                 raise InputError(
                     f"--{flag} applies to images and sounds, and no --input is one. Leave it out."
+                )
+    if Picture not in kinds:
+        for flag, for_sounds in _FOR_SOUNDS.items():
+            if (value := getattr(preparation, flag)) not in (None, *for_sounds):
+                raise InputError(
+                    f"--{flag} {value} applies to images, and no --input is one. Leave it out."
                 )
 
 

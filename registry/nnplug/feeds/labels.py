@@ -1,8 +1,13 @@
 """Class names from a file, and the best classes of an output."""
 
+import ast
 import codecs
+import contextlib
+import csv
+import io
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +26,9 @@ _MARKS = [
 ]
 _INDEXED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:,;|=)]\s*|\.?\s+)(.+)""", re.ASCII)
 _BACKGROUND = re.compile(r"[\W_]*(background|dummy|\?+)[\W_]*", re.IGNORECASE)
+_UNPARSABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_INDEX_HEADERS = ("index", "idx", "class_index", "class_id", "id")
+_NAME_HEADERS = ("display_name", "label", "name", "class_name", "class")
 
 
 @frozen
@@ -53,7 +61,7 @@ class Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    """Read one label a line, with or without an index column, or a JSON list or object."""
+    """Read one label a line, with or without an index column, a table, or JSON."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -62,11 +70,18 @@ def read_labels(path: Path) -> Labels:
         raise InputError(f"{path}: cannot read the labels: {error.strerror}.") from None
     except UnicodeError:
         text = "\0"
-    lines = _json_lines(text) or re.split(r"\r*\n|\r", text.rstrip("\x1a").rstrip())
-    lines = [line.strip() for line in lines]
+    lines = [line.strip() for line in re.split(r"\r*\n|\r", text.rstrip("\x1a").rstrip())]
     filled = [line for line in lines if line]
     if "\0" in text or len(data) > _MAX_BYTES or not filled:
         raise InputError(f"{path}: it holds no labels. Give a text file with one label a line.")
+    document = _document(text)
+    if labels := _from_table(text) if document is None else _from_document(document):
+        return labels
+    if document is not None or path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path}: it is not a JSON list of labels, nor an object from index to label. "
+            "Give one of those, or one label a line."
+        )
     for rows in (filled, filled[1:]):  # An index column may have a header.
         matches = [match for row in rows if (match := _INDEXED.fullmatch(row))]
         names = {int(match[1]): _unquoted(match[2]) for match in matches}
@@ -103,15 +118,53 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _json_lines(text: str) -> list[str]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError):
-        return []
-    if isinstance(document, dict):
-        pairs = document.get("id2label", document)
-        return [f"{key}\t{name}" for key, name in pairs.items()] if isinstance(pairs, dict) else []
-    return list(map(str, document)) if isinstance(document, list) else []
+def _document(text: str) -> object:
+    """Parse JSON, or a Python literal, which is how ImageNet's labels often go round."""
+    if text.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(*_UNPARSABLE), warnings.catch_warnings(action="ignore"):
+                return parse(text.strip())
+    return None
+
+
+def _from_document(document: object) -> Labels | None:
+    if isinstance(document, dict) and "id2label" in document:
+        document = document["id2label"]
+    if isinstance(document, list) and document:
+        return Labels(dict(enumerate(map(_name, document))), is_indexed=False)
+    if not isinstance(document, dict):
+        return None
+    return _indexed(list(document.items())) or _indexed([(i, n) for n, i in document.items()])
+
+
+def _from_table(text: str) -> Labels | None:
+    """Read a table whose header says which column has the indices, and which the names."""
+    for delimiter in ",;\t":
+        try:
+            table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+            first, *rows = (row for row in table if any(cell.strip() for cell in row))
+        except (csv.Error, ValueError):
+            continue
+        header = [cell.strip().lower().replace(" ", "_") for cell in first]
+        index, name = (
+            next((header.index(word) for word in words if word in header), None)
+            for words in (_INDEX_HEADERS, _NAME_HEADERS)
+        )
+        if index is not None and name is not None and all(len(row) == len(first) for row in rows):
+            return _indexed([(row[index].strip(), row[name]) for row in rows])
+    return None
+
+
+def _indexed(pairs: list[tuple[object, object]]) -> Labels | None:
+    names = {int(str(i)): _name(name) for i, name in pairs if re.fullmatch(r"\d{1,9}", str(i))}
+    return Labels(names, is_indexed=True) if names and len(names) == len(pairs) else None
+
+
+def _name(value: object) -> str:
+    """Keras gives each class as a list: its WordNet id, then its name."""
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value).strip()
 
 
 def _unquoted(label: str) -> str:

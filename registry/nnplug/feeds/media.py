@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.errors import InputError
-from nnplug.feeds.arrays import stored
+from nnplug.feeds.arrays import shape_holding, stored
 from nnplug.feeds.feed import Preparation
-from nnplug.feeds.formats import Picture, Sound
+from nnplug.feeds.formats import Picture
+from nnplug.feeds.wav import Sound
 from nnplug.readers.model import TensorSpec
 from nnplug_spec import Array
 
@@ -25,6 +27,10 @@ def fit_picture(
     from PIL import ImageOps
 
     image = picture.image
+    if length := _flat_length(spec):
+        return _flattened(picture, length, spec, preparation, steps)
+    if (frames := getattr(image, "n_frames", 1)) > 1:
+        steps.append(f"the first of {frames:,} frames")
     axes = _image_axes(spec, preparation.layout)
     stated = {a: n for a, n in zip(axes, spec.shape or (), strict=False) if isinstance(n, int)}
     if stated.get("n", 1) != 1:
@@ -52,6 +58,8 @@ def fit_sound(sound: Sound, spec: TensorSpec, preparation: Preparation, steps: l
     """Return the samples along the input's one long axis."""
     samples, channels = sound.samples.mean(axis=1), sound.samples.shape[1]
     steps.append(f"{len(samples):,} samples at {sound.rate:,} Hz, not resampled")
+    if sound.is_cut_short:
+        steps.append("the file ends sooner than its header says")
     if channels > 1:
         if preparation.channels != "mono":
             raise InputError(f"it has {channels} channels. Add --channels mono to average them.")
@@ -77,6 +85,36 @@ def fit_sound(sound: Sound, spec: TensorSpec, preparation: Preparation, steps: l
         samples = _scaled(samples[:, None], (-1, 1), preparation, steps)
     shape = [-1 if axis == long_axes[-1] else 1 for axis in range(len(stated))]
     return stored(samples.reshape(shape), spec, preparation, steps)
+
+
+def _flat_length(spec: TensorSpec) -> int | None:
+    """The length of an input that is a single vector, as a multi-layer perceptron's is."""
+    match spec.shape:
+        case (int(length),) | (1 | str(), int(length)) | (1, 1, int(length)):
+            return length
+    return None
+
+
+def _flattened(
+    picture: Picture, length: int, spec: TensorSpec, preparation: Preparation, steps: list[str]
+) -> Array:
+    width, height = picture.image.size
+    channels, rest = divmod(length, width * height)
+    if rest or channels not in _MODES:
+        raise InputError(
+            f"it has {width}x{height} pixels, and the input has no height and width to resize "
+            f"them to. Give an image of {length:,} values, or a .npy file."
+        )
+    if not preparation.reshape:
+        raise InputError("the input has no height and width. Add --reshape to flatten the image.")
+    if channels > 1 and preparation.layout is None:
+        raise InputError("its shape does not show where the channels are. Add --layout.")
+    layout = preparation.layout or "nhwc"
+    shape = tuple({"c": channels, "n": 1}.get(axis, axis) for axis in layout)
+    whole = evolve(spec, shape=shape)
+    array = fit_picture(picture, whole, evolve(preparation, layout=layout), steps)
+    steps.append("flattened")
+    return array.reshape(shape_holding(length, spec) or -1)
 
 
 def _image_axes(spec: TensorSpec, layout: str | None) -> str:
@@ -149,7 +187,9 @@ def _scaled(
         low, high = preparation.range
         values = (values - span[0]) * ((high - low) / (span[1] - span[0])) + low
         steps.append(f"scaled from {span[0]}..{span[1]} to {low:g}..{high:g}")
-    elif not (preparation.mean or preparation.std):
+    elif preparation.mean or preparation.std:
+        steps.append(f"values {span[0]}..{span[1]} (see --range)")
+    else:
         steps.append(f"values {span[0]}..{span[1]}, not scaled (see --range)")
     for flag, numbers, operation, words in (
         ("--mean", preparation.mean, np.subtract, "minus"),

@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from nnplug import Error, InputError, Limits, TensorSpec
-from nnplug.feeds import Preparation, gather_feeds
+from nnplug.feeds.feed import Preparation
+from nnplug.feeds.gathering import gather_feeds
 from nnplug_spec import DataType, Quantization
 
 X = TensorSpec("x", (2, 3), DataType.FLOAT32)
@@ -45,7 +46,7 @@ def npz(**arrays):
         ("named.npz", npz(label=np.zeros(1), x=VALUES)),
         ("a.pb", onnx.numpy_helper.from_array(VALUES).SerializeToString()),
         ("a.raw", VALUES.tobytes()),
-        ("a.f32", VALUES.tobytes()),
+        ("bare", VALUES.tobytes()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -72,6 +73,7 @@ def test_one_archive_serves_several_inputs(folder):
         ((2,), DataType.FLOAT16, "-.5", [-0.5, -0.5]),
         (("batch", "length"), DataType.SIGNED32, "101,7,102", [[101, 7, 102]]),
         ((2, 1), DataType.UNSIGNED8, "[[1], [2]]", [[1], [2]]),
+        ((4,), DataType.FLOAT32, "+1, 2., 007, 5E-1", [1, 2, 7, 0.5]),
         ((1,), DataType.SIGNED64, str(2**62 + 1), [2**62 + 1]),
     ],
 )
@@ -80,12 +82,15 @@ def test_numbers_take_the_shape_and_type_of_the_input(shape, dtype, text, expect
     assert (array.tolist(), array.dtype) == (expected, dtype.numpy)
 
 
-@pytest.mark.parametrize(
-    "text", ["256", "-1", "1.5", "nan", "[[1], [2, 3]]", "[null]", "1,2", "9" * 30]
-)
+@pytest.mark.parametrize("text", ["256", "-1", "1.5", "nan", "[[1], [2, 3]]", "1,2", "9" * 30])
 def test_numbers_that_do_not_fit_are_refused(text):
     with pytest.raises(InputError, match="does not fit"):
         fed(TensorSpec("x", (1,), DataType.UNSIGNED8), f"x={text}")
+
+
+def test_a_finite_number_never_becomes_an_infinity():
+    with pytest.raises(InputError, match="float16 cannot hold 70000"):
+        fed(TensorSpec("x", (2,), DataType.FLOAT16), "inf,70000")
 
 
 def test_real_values_are_quantized_only_when_asked_and_clipping_is_reported():
@@ -131,7 +136,9 @@ def test_nothing_is_unpickled(folder, name):
         ("other.npz", npz(a=VALUES, b=VALUES), "holds a, b, but not x"),
         ("words.npy", npy(np.array(["a"])), "not real numbers"),
         ("junk.pb", b"\xff" * 9, "damaged"),
-        ("empty.pb", b"", "not an ONNX TensorProto"),
+        ("named.pb", onnx.TensorProto(name="x").SerializeToString(), "not an ONNX TensorProto"),
+        ("empty.raw", b"", "it is empty"),
+        ("song.mp3", b"ID3" + bytes(21), ".mp3 files are not read"),
         ("page.png", b"<html>" * 4, "not a valid .png"),
         ("short.bin", bytes(20), "has 20 bytes, where raw float32 would have 24"),
         ("numbers.csv", b"1.0,2.0,3.0\n4.0,5.0,6.0\n", "text is not read"),

@@ -32,6 +32,10 @@ def labels(tmp_path):
         ),
         'index,label\n2,10 speed\n0,"tench, Tinca"\n1,café\n',
         '0,"tench, Tinca",\n1,café,\n2,10 speed,\n',
+        "Label;Index;Checked\n;;\ntench, Tinca;0;y\ncafé;1;n\n10 speed;2;y\n",
+        'index,mid,display_name\n0,/m/a,"tench, Tinca"\n1,/m/b,café\n2,/m/c,10 speed\n',
+        "{0: 'tench, Tinca',\n 1: 'café',\n 2: '10 speed',}",
+        '{"café": 1, "tench, Tinca": 0, "10 speed": 2}',
         '["tench, Tinca", "caf\\u00e9", "10 speed"]',
         '{"id2label": {"1": "café", "0": "tench, Tinca", "2": "10 speed"}}',
     ],
@@ -43,6 +47,22 @@ def test_every_spelling_gives_the_same_labels(labels, data):
 @pytest.mark.parametrize("names", [["0", "1", "2"], ["20 km/h", "30 km/h"], ["0.5", "1.5"]])
 def test_labels_that_begin_with_numbers_are_not_an_index(labels, names):
     assert labels("\n".join(names)).for_classes(len(names)) == (dict(enumerate(names)), None)
+
+
+def test_labels_in_brackets_are_not_a_document(labels):
+    assert labels("[PAD]\n[UNK]").for_classes(2) == ({0: "[PAD]", 1: "[UNK]"}, None)
+
+
+def test_a_json_label_may_be_empty_null_or_a_list(labels):
+    text = '{"0": "", "1": null, "2": ["n01440764", "tench"]}'
+    assert labels(text).for_classes(3) == ({0: "", 1: "", 2: "n01440764 tench"}, None)
+
+
+@pytest.mark.parametrize("text", ['{"architectures": ["ResNet"]}', '[\n"cat",\n"dog"'])
+def test_other_json_is_not_taken_for_lines(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(InputError, match="not a JSON list of labels"):
+        read_labels(tmp_path / "config.json")
 
 
 def test_an_index_may_leave_gaps(labels):

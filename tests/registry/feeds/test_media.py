@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from nnplug import InputError, TensorSpec
-from nnplug.feeds import Preparation, gather_feeds
+from nnplug.feeds.feed import Preparation
+from nnplug.feeds.gathering import gather_feeds
 from nnplug_spec import DataType, Quantization
 
 PIXELS = (np.arange(2 * 5 * 3) * 8).astype(np.uint8).reshape(2, 5, 3)
@@ -66,7 +67,7 @@ def test_pixels_are_quantized_with_the_scale_of_the_input():
     [
         ("crop", (2, 2), [[9, 9], [9, 9]]),
         ("pad", (4, 8), [[0] * 8, *[[90, 9, 9, 9, 9, 9, 9, 90]] * 2, [0] * 8]),
-        ("stretch", (1, 8), [[90, 9, 9, 9, 9, 9, 9, 90]]),
+        ("stretch", (3, 8), [[90, 9, 9, 9, 9, 9, 9, 90]] * 3),
     ],
 )
 def test_each_way_of_resizing(resize, shape, expected):
@@ -84,7 +85,10 @@ def test_each_way_of_resizing(resize, shape, expected):
         ((1, 2, 5, 3), {"channels": "gray"}, "Check --channels"),
         ((1, 3, 5, 3), {}, "Add --layout"),
         ((2, 2, 5, 3), {}, "one image, not 2"),
-        ((30,), {}, "no height and width"),
+        ((1, 1, 2, 5, 3), {}, "no height and width"),
+        ((30,), {}, "Add --reshape"),
+        ((1, 30), {"reshape": True}, "Add --layout"),
+        ((1, 784), {"resize": "stretch", "channels": "gray"}, "no height and width to resize"),
         ((1, 2, 5, 3), {"mean": (1, 2)}, "--mean needs one number"),
     ],
 )
@@ -96,8 +100,26 @@ def test_nothing_about_an_image_is_guessed(shape, flags, words):
 def test_a_palette_and_sixteen_bits_keep_their_values():
     Image.fromarray(PIXELS).quantize(16).save("palette.png")
     assert fed((2, 5, 3), "palette.png").array.tolist() == PIXELS.tolist()
-    Image.fromarray(np.uint16([[0, 13107, 65535]])).save("deep.png")
-    np.testing.assert_allclose(fed((1, 3), "deep.png", range=(0, 1)).array, [[0, 0.2, 1]], 1e-6)
+    Image.fromarray(np.uint16([[0, 13107, 65535]] * 2)).save("deep.png")
+    np.testing.assert_allclose(fed((2, 3), "deep.png", range=(0, 1)).array[0], [0, 0.2, 1], 1e-6)
+
+
+def test_an_image_is_flattened_for_a_vector_when_asked():
+    gray = fed(("batch", 10), "gray.bmp", reshape=True).array
+    assert gray.tolist() == PIXELS[..., 0].reshape(1, 10).tolist()
+    planes = fed((30,), "colour.png", reshape=True, layout="nchw").array
+    assert planes.tolist() == PIXELS.transpose(2, 0, 1).ravel().tolist()
+
+
+def test_frames_that_are_left_out_are_reported():
+    Image.fromarray(PIXELS).save("two.tif", save_all=True, append_images=[Image.new("RGB", (5, 2))])
+    feed = fed((2, 5, 3), "two.tif")
+    assert feed.array.tolist() == PIXELS.tolist()
+    assert "the first of 2 frames" in feed.story
+
+
+def test_a_mean_with_no_range_says_what_it_was_taken_from():
+    assert "values 0..255 (see --range); minus" in fed((2, 5, 3), "colour.png", mean=(0.5,)).story
 
 
 def test_a_photograph_is_turned_upright():
@@ -153,3 +175,26 @@ def test_a_sound_is_mixed_cut_or_padded_only_when_asked():
     assert fed((1, 3), stereo, channels="mono", resize="pad").array.tolist() == [[0.25, 0.5, 0]]
     assert fed((1, "?"), stereo, channels="mono").array.tolist() == [[0.25, 0.5]]
     assert fed((2,), write_wav([0, 16384, 5]), resize="crop").array.tolist() == [0, 0.5]
+
+
+def test_a_recording_that_was_cut_short_is_reported(folder):
+    path = folder / write_wav([16384] * 4)
+    assert "sooner" not in fed((1, "?"), path.name).story
+    path.write_bytes(path.read_bytes()[:-3])
+    feed = fed((1, "?"), path.name)
+    assert feed.array.tolist() == [[0.5, 0.5]]
+    assert "ends sooner than its header says" in feed.story
+
+
+def test_samples_padded_to_a_wider_word_are_not_misread(folder):
+    header = struct.pack("<HHIIHH", 1, 1, 8000, 32000, 4, 24)
+    chunks = b"fmt \x10\0\0\0" + header + b"data\x0c\0\0\0" + bytes(12)
+    (folder / "a.wav").write_bytes(b"RIFF\0\0\0\0WAVE" + chunks)
+    with pytest.raises(InputError, match="24-bit samples are padded"):
+        fed((1, "?"), "a.wav")
+
+
+@pytest.mark.parametrize("flag", [{"layout": "nchw"}, {"channels": "bgr"}, {"resize": "stretch"}])
+def test_a_flag_for_images_is_not_ignored_for_a_sound(flag):
+    with pytest.raises(InputError, match="applies to images, and no --input is one"):
+        fed((1, "?"), write_wav([0, 1]), **flag)
