@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.ends import End
 from nnplug.planning.memory import MemoryPlan
-from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug.planning.storage import Alias, Import, SubTensor
-from nnplug_spec import DEFERRED_FACTORY_ID, Graph, Tensor
+from nnplug_spec import DEFERRED_FACTORY_ID, Fused, Graph, Tensor
 
 
 @frozen(kw_only=True)
@@ -71,7 +70,7 @@ class Plan:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The plan as `nnplug explain --json` gives it, with its slots, steps and arenas."""
+        """The plan as `nnplug explain --json` gives it."""
         blueprint = self._blueprint
         return {
             "inputs": [_end(end) for end in blueprint.inputs],
@@ -79,7 +78,6 @@ class Plan:
             "layers": [_layer(layer) for layer in self.layers],
             "edges": [_edge(edge) for edge in self.edges],
             "slots": _slots(blueprint),
-            "steps": [_step(step) for step in blueprint.steps],
             "copied_bytes": self.copied_bytes,
             "converted_bytes": self.converted_bytes,
             "memory": _memory(blueprint.memory),
@@ -100,7 +98,7 @@ def _edge(edge: Edge) -> dict[str, Any]:
         "target": edge.target,
         "tensor": edge.tensor.name,
         "strategy": edge.strategy.value,
-        "bytes": edge.bytes,
+        "bytes": _bytes(edge.tensor),
     }
 
 
@@ -111,21 +109,32 @@ def _slots(blueprint: Blueprint) -> list[dict[str, Any]]:
     for route in blueprint.routes.values():
         for slot in route.slots:
             link = blueprint.storage.links.get(slot)
+            shares = link and {"kind": kinds[type(link)], "tensor": link.parent.tensor.name}
             described.append(
                 {
                     "tensor": slot.tensor.name,
                     "backend": slot.backend,
                     "factory": DEFERRED_FACTORY_ID if slot in ends else slot.factory,
                     "fallback_factory": slot.factory if slot in ends else None,
-                    "bytes": slot.tensor.info.nbytes,
-                    "shares": link and {"kind": kinds[type(link)], "of": link.parent.tensor.name},
+                    "bytes": _bytes(slot.tensor),
+                    "shares": shares,
                 }
             )
     return described
 
 
 def _tensor(tensor: Tensor) -> dict[str, Any]:
-    return {"name": tensor.name, "shape": list(tensor.shape), "dtype": tensor.dtype.name}
+    quantization = tensor.info.quantization
+    return {
+        "name": tensor.name,
+        "shape": [None if length < 0 else length for length in tensor.shape],
+        "dtype": tensor.dtype.numpy.name,
+        "quantization": quantization and asdict(quantization),
+    }
+
+
+def _bytes(tensor: Tensor) -> int | None:
+    return None if tensor.info.is_dynamic else tensor.info.nbytes
 
 
 def _end(end: End) -> dict[str, Any]:
@@ -134,13 +143,13 @@ def _end(end: End) -> dict[str, Any]:
         "factory": DEFERRED_FACTORY_ID,
         "fallback_factory": end.slot and end.slot.factory,
         "import_factories": list(end.importers),
-        "always_copied": end.obstacle or None,
+        "reason": end.obstacle or None,
     }
 
 
 def _layer(layer: PlannedLayer) -> dict[str, Any]:
     whole = layer.runs_as
-    kind = getattr(whole.layer, "pattern", None) or "compiled subgraph"
+    fusion = whole.layer.pattern if isinstance(whole.layer, Fused) else None
     return {
         "name": layer.name,
         "type": layer.type,
@@ -148,25 +157,11 @@ def _layer(layer: PlannedLayer) -> dict[str, Any]:
         "backend": layer.backend,
         "declined": dict(layer.declined),
         "outputs": [_tensor(tensor) for tensor in layer.node.outputs],
-        "part_of": None if whole is layer.node else {"name": whole.name, "kind": kind},
+        "part_of": None if whole is layer.node else {"name": whole.name, "fusion": fusion},
         "view": layer.is_view,
         "conversion": layer.is_conversion,
         "note": layer.note,
     }
-
-
-def _step(step: Step) -> dict[str, Any]:
-    match step:
-        case Execute(node, backend):
-            return {"do": "execute", "layer": node.name, "backend": backend}
-        case Wait(backend):
-            return {"do": "wait", "backend": backend}
-        case Copy(source, target):
-            name = source.tensor.name
-            return {"do": "copy", "tensor": name, "from": source.factory, "to": target.factory}
-        case Map(slot) | Unmap(slot):
-            verb = "map" if isinstance(step, Map) else "unmap"
-            return {"do": verb, "tensor": slot.tensor.name, "factory": slot.factory}
 
 
 def _memory(memory: MemoryPlan) -> dict[str, Any]:
@@ -179,16 +174,6 @@ def _memory(memory: MemoryPlan) -> dict[str, Any]:
                 "factory": arena.factory,
                 "bytes": arena.size,
                 "lower_bound_bytes": arena.lower_bound,
-                "blocks": [
-                    {
-                        "tensor": slot.tensor.name,
-                        "offset": arena.offsets[slot],
-                        "bytes": block.size,
-                        "first_step": block.start,
-                        "last_step": block.end,
-                    }
-                    for slot, block in arena.blocks.items()
-                ],
             }
             for arena in memory.arenas
         ],

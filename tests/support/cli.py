@@ -2,15 +2,17 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import subprocess
 import sys
 import uuid
 
+import click
 from attrs import frozen
 
-from nnplug.cli import main
+from nnplug.cli import _group, main
 
 
 @frozen
@@ -51,6 +53,54 @@ def nnplug_process(*arguments, **environment):
         command, capture_output=True, text=True, env=os.environ | environment, timeout=300
     )
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+def commands(group=_group, words=("nnplug",)):
+    """Yield every command, groups included, with the words that call it."""
+    yield " ".join(words), group
+    if isinstance(group, click.Group):
+        context = click.Context(group)
+        for name in group.list_commands(context):
+            yield from commands(group.get_command(context, name), (*words, name))
+
+
+def command_line():
+    """Return each command's arguments and flags as JSON data, for `broken_promises`."""
+    listing = {}
+    for name, command in commands():
+        listing[name] = parameters = {}
+        arguments = (f"argument {number}" for number in itertools.count(1))
+        for parameter in command.params:
+            is_flag = isinstance(parameter, click.Option)
+            for spelling in (
+                [*parameter.opts, *parameter.secondary_opts] if is_flag else [next(arguments)]
+            ):
+                parameters[spelling] = {
+                    "values": 0 if is_flag and parameter.is_flag else parameter.nargs,
+                    "repeats": parameter.multiple,
+                    "required": parameter.required,
+                    "choices": list(getattr(parameter.type, "choices", ())) or None,
+                }
+    return listing
+
+
+def broken_promises(released, current):
+    """Say how a command that worked under one `command_line()` could fail under another."""
+    problems = [f"{name} is gone" for name in released if name not in current]
+    for name in (name for name in released if name in current):
+        before, after = released[name], current[name]
+        problems += [f"{name}: {key} is gone" for key in before if key not in after]
+        for key, new in after.items():
+            old = before.get(key, new | {"required": False})
+            faults = {
+                "is now required": new["required"] > old["required"],
+                "takes another number of values": new["values"] != old["values"],
+                "no longer repeats": new["repeats"] < old["repeats"],
+                "has fewer choices": new["choices"]
+                and not (old["choices"] and set(old["choices"]) <= set(new["choices"])),
+            }
+            problems += [f"{name}: {key} {fault}" for fault, holds in faults.items() if holds]
+    return problems
 
 
 def plugin_project(folder, backend_id, prologue="", api="1.0"):

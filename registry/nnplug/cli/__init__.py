@@ -1,6 +1,6 @@
 """The `nnplug` command. A subcommand is `command` in the module of its name, imported on use."""
 
-import importlib
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -54,13 +54,19 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, params=shared_options(), invoke_without_command=True)
-@click.version_option(
-    package_name="nnplug", message=f"nnplug %(version)s, backend API {API_VERSION.dotted}"
-)
+@click.option("--version", is_flag=True, help="Show the version and exit.")
 @click.pass_context
-def _group(ctx: click.Context) -> None:
+def _group(ctx: click.Context, version: bool) -> None:
     """Run TFLite and ONNX models on pluggable backends. Start with `nnplug demo`."""
+    cli: Invocation = ctx.obj
+    if version:
+        release = importlib.metadata.version("nnplug")
+        cli.print(f"nnplug {release}, backend API {API_VERSION.dotted}")
+        cli.emit({"version": release, "api_version": API_VERSION.dotted})
+        ctx.exit()
     if ctx.invoked_subcommand is None:
+        if cli.json:
+            ctx.fail("Missing command.")
         click.echo(ctx.get_help())
 
 

@@ -14,13 +14,12 @@ from nnplug.wording import counted, printable, size
 @click.argument(
     "action", type=click.Choice(["show", "clear"]), default="show", metavar="[show|clear]"
 )
-@click.option("--clear", is_flag=True, help="The same as `clear`.")
-def command(cli: Invocation, action: str, clear: bool) -> None:
+def command(cli: Invocation, action: str) -> None:
     """Show or clear what backends have compiled. NNPLUG_CACHE_DIR moves the folder."""
     cache = CompileCache()
     cli.print(heading(printable(f"Compile cache in {cache.folder}")))
     removed = 0
-    if clear or action == "clear":
+    if action == "clear":
         freed = _total(cache.entries())
         removed = cache.clear()
         cli.print(f"  Removed {counted(removed, 'entry', 'entries')}, {size(freed)}.")

@@ -16,7 +16,9 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
+import nnplug
 from nnplug.cli.terminal import Terminal
+from nnplug.cli.values import PATH
 from nnplug.runtime import Runtime
 from nnplug.wording import printable
 from nnplug_spec import Error
@@ -107,8 +109,7 @@ class Invocation:
         if len(lines) > _MAX_ERROR_LINES:
             lines[_MAX_ERROR_LINES:] = ["... (--debug shows the rest)"]
         self.terminal.remark(Text.assemble(("error: ", "bold red"), "\n".join(lines)))
-        kind = "UsageError" if isinstance(error, click.UsageError) else type(error).__name__
-        self._document = {"error": {"type": kind, "message": message}}
+        self._document = {"error": {"type": _type(error), "message": message}}
 
 
 def subcommand(name: str) -> Callable[[Callable[..., int | None]], click.Command]:
@@ -146,7 +147,7 @@ def shared_options() -> list[click.Parameter]:
             ["--plugin-folder", "plugin_folders"],
             multiple=True,
             metavar="DIR",
-            type=click.Path(path_type=Path),
+            type=PATH,
             help="Also find the plugin project in DIR, or the projects under it.",
         ),
         option(["--json"], is_flag=True, help="Write one JSON document to stdout."),
@@ -167,6 +168,15 @@ def plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value if value is None or isinstance(value, int | str) else str(value)
+
+
+def _type(error: BaseException) -> str:
+    """Scripts match on this, so it is one of a fixed few, and never the name of a private class."""
+    if isinstance(error, click.ClickException):
+        return "UsageError"
+    public = [getattr(nnplug, name) for name in nnplug.__all__ if name.endswith("Error")]
+    known = [*public, OSError, MemoryError, KeyboardInterrupt]
+    return next((kind.__name__ for kind in type(error).__mro__ if kind in known), "UnexpectedError")
 
 
 def _message(error: Exception) -> str:

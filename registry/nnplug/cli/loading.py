@@ -9,7 +9,8 @@ from attrs import frozen
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
 from nnplug.errors import ModelError
-from nnplug.feeds import Feed, gather_feeds
+from nnplug.feeds.feed import Feed
+from nnplug.feeds.gathering import gather_feeds
 from nnplug.network import Network, deciding_inputs, side_context
 from nnplug.plan import Plan
 from nnplug_spec import Array, Error, LayerValidationError

@@ -7,6 +7,7 @@ import click
 
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.terminal import heading
+from nnplug.cli.values import PATH
 from nnplug.scaffold import TEMPLATES, create_project
 from nnplug.wording import printable
 
@@ -16,8 +17,8 @@ from nnplug.wording import printable
 @click.option(
     "--dir",
     "folder",
-    metavar="D",
-    type=click.Path(path_type=Path, readable=False),
+    metavar="DIR",
+    type=PATH,
     help="The project's folder. By default, one named ID. No file in it is overwritten.",
 )
 @click.option(

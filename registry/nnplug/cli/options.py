@@ -11,7 +11,7 @@ import attrs
 import click
 
 from nnplug.cli.values import PATH
-from nnplug.feeds import Preparation
+from nnplug.feeds.feed import Preparation
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations

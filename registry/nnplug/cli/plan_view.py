@@ -134,8 +134,8 @@ class PlanView:
                 self._name(slot["tensor"]),
                 self._backend(slot["backend"]),
                 printable(slot["factory"] + (f", else {fallback}" if fallback else "")),
-                size(slot["bytes"]),
-                self._prose(f"{link['kind']} of {link['of']}") if link else "",
+                "varies" if slot["bytes"] is None else size(slot["bytes"]),
+                self._prose(f"{link['kind']} of {link['tensor']}") if link else "",
             )
         return rows
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nnplug.arguments import Options
 from nnplug.backends import PLUGIN_FAULTS, describe
 from nnplug.errors import BackendError
 from nnplug.registry import BackendStatus, Entry
@@ -22,7 +23,7 @@ from nnplug.report.backend import (
     describe_entry,
     describe_instance,
 )
-from nnplug.runtime import Options, Runtime, registry_of
+from nnplug.runtime import Runtime, registry_of
 from nnplug_spec import BackendUnavailableError, Error
 
 DEFAULT_TIMEOUT = 20.0

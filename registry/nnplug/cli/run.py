@@ -19,11 +19,12 @@ from nnplug.cli.options import (
     model_options,
 )
 from nnplug.cli.terminal import heading, table
+from nnplug.cli.values import PATH, OutputFile
 from nnplug.errors import InputError
 from nnplug.feeds.labels import Labels, best_classes, read_labels, score_rows
 from nnplug.feeds.saving import save_arrays
 from nnplug.readers.model import TensorSpec
-from nnplug.wording import counted, printable
+from nnplug.wording import counted, printable, shortened
 from nnplug_spec import Array, TensorInfo
 
 _DEFAULT_TOP = 5
@@ -37,17 +38,19 @@ _ROWS_SHOWN = 8
 @input_options
 @click.option(
     "--output",
-    metavar="F.npz",
-    type=click.Path(path_type=Path, dir_okay=False, readable=False),
-    help="Save the outputs, each under its own name.",
+    metavar="FILE",
+    type=OutputFile(".npz", ".npy"),
+    help="Save the outputs as .npz, each under its own name, or the only one as .npy.",
 )
 @click.option(
     "--labels",
     metavar="FILE",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help="Print the best classes, with the names in FILE.",
 )
-@click.option("--top", type=click.IntRange(1), metavar="N", help="How many classes. By default 5.")
+@click.option(
+    "--top", type=click.IntRange(0), metavar="N", help="How many classes (5). 0 shows all."
+)
 @model_options
 def command(
     cli: Invocation,
@@ -64,7 +67,8 @@ def command(
     with cli.terminal.progress("Running"):
         results = loaded.network.run(loaded.inputs)
     real = {spec.name: _real(results[spec.name], spec) for spec in loaded.network.outputs}
-    classes = _classify(cli, real, names, top or _DEFAULT_TOP) if names or top else []
+    top = _DEFAULT_TOP if names and top is None else top
+    classes = [] if top is None else _classify(cli, real, names, top)
     renamed = save_arrays(output, results) if output else {}
 
     shares = Counter(layer.backend for layer in loaded.plan.layers)
@@ -84,12 +88,12 @@ def command(
     cli.emit(
         {
             "model": model,
-            "layers_by_backend": shares,
+            "backends": [{"id": id, "layers": count} for id, count in shares.items()],
             "inputs": [feed.to_dict() for feed in loaded.feeds],
             "outputs": [_describe(results[spec.name], spec) for spec in loaded.network.outputs],
             "transfers": [attrs.asdict(transfer) for transfer in results.transfers],
             "classes": classes,
-            "saved": output,
+            "output": output,
         }
     )
 
@@ -136,16 +140,17 @@ def _classify(
         if assumption:
             cli.note(assumption)
         for number, row in enumerate(rows):
-            best = best_classes(row, top)
+            best = best_classes(row, top or row.size)
             ranked = [{"index": i, "label": names.get(i), "score": row[i]} for i in best]
             rankings.append({"output": name, "row": number, "top": ranked})
     if not rankings:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in outputs.items())
         if labels is None:
             raise InputError(f"no output is a list of class scores: {shapes}. Leave --top out.")
+        first = labels.names[min(labels.names)]
         raise InputError(
             f"the {len(labels.names):,} labels fit none of the outputs: {shapes}. "
-            "Give one label for each class, and no title."
+            f'The first is "{shortened(first, 40)}". Give one label for each class, and no title.'
         )
     return rankings
 
@@ -155,7 +160,8 @@ def _show_classes(cli: Invocation, rankings: list[dict[str, Any]]) -> None:
         which = f" of {ranking['output']}, row {ranking['row']}" if len(rankings) > 1 else ""
         cli.print()
         cli.print(heading(printable(f"Best classes{which}")))
-        rows = table("score", "class", "label", numeric=("score", "class"))
+        is_labelled = any(entry["label"] for entry in ranking["top"])
+        rows = table("score", "class", "label" * is_labelled, numeric=("score", "class"))
         for entry in ranking["top"]:
             label = printable(entry["label"] or "")
             rows.add_row(f"{entry['score']:.4f}", str(entry["index"]), label)

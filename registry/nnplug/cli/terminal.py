@@ -10,7 +10,7 @@ from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.measure import Measurement
+from rich.measure import Measurement, measure_renderables
 from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
@@ -18,6 +18,8 @@ from rich.text import Text
 from nnplug.wording import printable, shortened
 
 _UNWRAPPED_WIDTH = 10_000
+_NARROWEST_COLUMN = 12
+_GUTTER = 2
 
 
 class Terminal:
@@ -71,7 +73,11 @@ def table(*headers: str, numeric: tuple[str, ...] = (), elastic: tuple[str, ...]
         for header in headers
     ] or [Column(style="dim", no_wrap=True), Column(overflow="fold")]
     return Table(
-        *columns, box=None, show_header=bool(headers), header_style="dim", padding=(0, 0, 0, 2)
+        *columns,
+        box=None,
+        show_header=bool(headers),
+        header_style="dim",
+        padding=(0, 0, 0, _GUTTER),
     )
 
 
@@ -102,7 +108,8 @@ def open_terminal(*, until_exit: bool) -> Iterator[Terminal]:
     """
     original = sys.stdout
     if _descriptor(original) != 1 or _descriptor(sys.stderr) != 2:
-        yield Terminal(original, sys.stderr)
+        # A stream that the caller closed is None, which Rich would take to mean stdout.
+        yield Terminal(original or io.StringIO(), sys.stderr or io.StringIO())
         return
     original.flush()
     private = os.fdopen(os.dup(1), "w", encoding=original.encoding, errors="backslashreplace")
@@ -149,7 +156,15 @@ def _show(console: Console, content: RenderableType) -> None:
         # The terminal wraps prose itself, so that a copied command or path stays in one piece.
         console.print(_Defused(content), soft_wrap=True)
     else:
-        console.print(_Defused(content))
+        console.print(_Defused(content), crop=False)
+
+
+def _least_width(rows: Table, console: Console) -> int:
+    options, total = console.options.update_width(_UNWRAPPED_WIDTH), 0
+    for column in rows.columns:
+        widest = measure_renderables(console, options, [column.header, *column.cells]).maximum
+        total += _GUTTER + (widest if column.no_wrap else min(widest, _NARROWEST_COLUMN))
+    return total
 
 
 class _Defused:
@@ -159,6 +174,10 @@ class _Defused:
         self._content = content
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if console.is_terminal and isinstance(self._content, Table):
+            # Rich would crop cells and drop columns. A line that the terminal wraps loses nothing.
+            needed = _least_width(self._content, console)
+            options = options.update_width(max(options.max_width, needed))
         for line in Segment.split_lines(console.render(self._content, options)):
             while line and not line[-1].text.strip(" "):
                 line.pop()

@@ -17,8 +17,8 @@ class _Path(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value == "":
             self.fail("the path is empty.", param, ctx)
-        if value == "-":
-            self.fail('"-" does not stand for a stream here. Give a path.', param, ctx)
+        if value in ("-", "/dev/stdout"):  # The command keeps stdout for its own result.
+            self.fail(f'"{value}" does not stand for a stream here. Give a file.', param, ctx)
         return Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises on `~nobody`)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from nnplug_spec import Array, ArrayBackend, FullyConnected, Softmax
 
+__all__ = ["model", "sample"]
+
 MODEL_FILE = "digits.onnx"
 SAMPLES_FILE = "samples.npy"
 INPUT, OUTPUT = "image", "probabilities"

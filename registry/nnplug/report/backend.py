@@ -63,7 +63,7 @@ def describe_declaration(declaration: BackendDeclaration) -> Details:
         "support": [_rule(rule) for rule in declaration.layer_support.rules],
         "fusions": [_fusion(fusion) for fusion in declaration.fusions],
         "options": [attrs.asdict(option) for option in declaration.options],
-        "factories": [_factory(id, None) for id in factories or [LEGACY_FACTORY_ID]],
+        "factories": [_factory(str(id), None) for id in factories or [LEGACY_FACTORY_ID]],
         "capabilities": attrs.asdict(declaration.capabilities),
     }
 

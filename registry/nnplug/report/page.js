@@ -38,7 +38,7 @@ const text = (classes, ...children) => make("span", { class: classes }, ...child
 const ofKind = (kind) => rows.filter((row) => row.kind === kind);
 
 function toneOf(backend) {
-  const index = plan.backends.findIndex((share) => share.backend === backend);
+  const index = plan.backends.findIndex((share) => share.id === backend);
   return index < 0 ? "" : `c${index % TONES}`;
 }
 
@@ -64,7 +64,7 @@ function drawHeader() {
   fill($("assumptions"), plan.assumptions.map((line) => make("li", {}, `Note: ${line}`)));
   const operations = plan.backends.reduce((sum, share) => sum + share.operations, 0) || 1;
   fill($("legend"), plan.backends.map((share) =>
-    make("li", {}, chip(share.backend), counted(share.layers, "layer"),
+    make("li", {}, chip(share.id), counted(share.layers, "layer"),
       text("faint", ` in ${counted(share.partitions, "partition")}, `
         + `${(100 * share.operations / operations).toFixed(1)}% of the arithmetic`))));
 }

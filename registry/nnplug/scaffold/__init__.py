@@ -12,8 +12,6 @@ from nnplug_spec import API_VERSION, Error
 from nnplug_spec.declaration import validate_backend_id
 from nnplug_spec.errors import did_you_mean
 
-__all__ = ["TEMPLATES", "Project", "create_project"]
-
 
 @frozen
 class Template:

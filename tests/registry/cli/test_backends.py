@@ -31,6 +31,7 @@ def test_a_plugin_that_hangs_is_broken(tmp_path):
     (report,) = result.json["backends"]
     assert report["status"] == "broken"
     assert "no answer in 1 s" in report["reason"]
+    assert (report["description"], report["support"], report["factories"]) == (None, None, None)
 
 
 def test_one_backend_is_described_without_importing_it_here(tmp_path):
@@ -68,6 +69,7 @@ def test_a_backend_with_no_device_still_shows_what_it_declares():
         (["CpuRf"], 'Did you mean "CpuRef"?'),
         (["--markdown"], "needs the ID"),
         (["CpuRef", "--option=CpuRef.speed=9"], 'no option "speed"'),
+        (["CpuRef", "--option=OpenCL.device=cpu"], "only CpuRef is tried"),
         (["--plugin-folder=absent"], "does not exist"),
     ],
 )

@@ -18,9 +18,8 @@ def test_the_cache_is_shown_by_backend(tmp_path):
     assert "6.0 KiB used of 2.0 GiB" in nnplug("cache", "show").stdout
 
 
-@pytest.mark.parametrize("word", ["clear", "--clear"])
-def test_clearing_leaves_other_files(tmp_path, word):
+def test_clearing_leaves_other_files(tmp_path):
     (tmp_path / "notes.txt").touch()
-    assert "Removed 3 entries" in nnplug("cache", word).stdout
+    assert "Removed 3 entries" in nnplug("cache", "clear").stdout
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
     assert "empty" in nnplug("cache").stdout

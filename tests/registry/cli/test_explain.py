@@ -1,4 +1,5 @@
 import pytest
+from rich.text import Text
 
 from support.cli import nnplug, onnx_file, plugin_project, refusal
 
@@ -77,7 +78,33 @@ def test_long_names_are_whole_only_when_asked(tmp_path):
     assert name in nnplug("explain", model, "--backends=CpuRef", "--wide").stdout
 
 
+def test_a_narrow_terminal_loses_no_cell(split, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "30"}.items():
+        monkeypatch.setenv(name, value)
+    text = Text.from_ansi(nnplug("explain", *split).stdout).plain
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "ElementwiseUnary CpuRef float32[1, 8] a" in lines
+    assert "a CpuRef Acme DirectCompatibility 32 B shared" in lines
+
+
 def test_the_page_is_written_beside_the_document(split, tmp_path):
     result = nnplug("explain", *split, "--html", tmp_path / "plan.html", "--json")
     assert len(result.json["layers"]) == 3
     assert "no rule for Softmax" in (tmp_path / "plan.html").read_text()
+
+
+def test_the_page_never_takes_the_place_of_a_model(split):
+    assert "must end in .html" in refusal("explain", *split, "--html", split[0])
+
+
+def test_what_only_a_run_can_tell_is_null(tmp_path):
+    text = "where (float[4] x) => (int64[1, ?] y) { y = NonZero(x) }"
+    model = onnx_file(tmp_path / "where.onnx", text)
+    plan = nnplug("explain", model, "--backends=CpuRef", "--json").json
+    assert (plan["outputs"][0]["shape"], plan["outputs"][0]["dtype"]) == ([1, None], "int64")
+    assert [edge["bytes"] for edge in plan["edges"]] == [16, None]
+
+
+def test_an_option_of_a_backend_that_takes_no_part_is_warned_of(split):
+    (warning,) = nnplug("explain", *split, "--option=opencl.device=cpu", "--json").json["warnings"]
+    assert "no effect" in warning

@@ -1,13 +1,16 @@
 import contextlib
 import errno
+import importlib.metadata
 import io
 import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
+from nnplug import API_VERSION, ModelError
 from nnplug.cli import main
 from nnplug.runtime import Runtime
 from support.cli import nnplug, nnplug_process, onnx_file, plugin_project, refusal
@@ -56,14 +59,18 @@ def test_a_mistyped_command_gets_a_suggestion():
 def test_a_plugin_that_prints_in_any_way_leaves_the_document_valid(tmp_path, model):
     folder = plugin_project(tmp_path, "Noisy", NOISY)
     result = nnplug_process("run", model, "--plugin-folder", folder, "--backends=noisy", "--json")
-    assert result.json["layers_by_backend"] == {"Noisy": 1}
+    assert result.json["backends"] == [{"id": "Noisy", "layers": 1}]
     for words in ("by print", "original stream", "descriptor", "by C", "by a child", "at exit"):
         assert words in result.stderr
 
 
 @pytest.mark.parametrize(
     ("arguments", "kind"),
-    [(["run", "absent.onnx"], "ModelError"), (["run", "--nonsense"], "UsageError")],
+    [
+        (["run", "absent.onnx"], "ModelError"),
+        (["run", "--nonsense"], "UsageError"),
+        ([], "UsageError"),
+    ],
 )
 def test_a_failure_is_a_document_too(arguments, kind):
     result = nnplug(*arguments, "--json")
@@ -97,6 +104,25 @@ def test_no_exception_shows_a_traceback(monkeypatch, model, fault, status, messa
     assert result.stderr.startswith(message)
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (type("PrivateError", (ModelError,), {})(), "ModelError"),
+        (PermissionError(), "OSError"),
+        (KeyError("k"), "UnexpectedError"),
+    ],
+)
+def test_an_error_s_type_is_one_of_the_documented_few(monkeypatch, model, fault, kind):
+    monkeypatch.setattr(Runtime, "load", Mock(side_effect=fault))
+    assert nnplug("run", model, "--json").json["error"]["type"] == kind
+
+
+def test_the_version_is_a_document_too():
+    release = importlib.metadata.version("nnplug")
+    assert nnplug("--version").stdout == f"nnplug {release}, backend API {API_VERSION.dotted}\n"
+    assert nnplug("--version", "--json").json["version"] == release
+
+
 def test_a_warning_is_one_line(tmp_path, model):
     prologue = (
         "import nnplug_spec\nraise nnplug_spec.BackendUnavailableError('no card.\\nFit one.')"
@@ -125,6 +151,13 @@ def test_a_reader_that_has_gone_is_no_error(model):
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_stream_that_was_never_open_changes_no_status(monkeypatch, capsys, stream):
+    monkeypatch.setattr(sys, stream, None)
+    assert (main(["--version", "--json"]), main(["run", "absent"])) == (0, 2)
+    assert "error" not in capsys.readouterr().out
 
 
 def test_a_full_disk_under_stdout_is_an_error(capsys):

@@ -36,18 +36,22 @@ def test_a_shape_is_read_as_people_write_it(parsed, text):
     assert parsed("--shape", f"x={text}").shapes == {"x": (1, 3, 8)}
 
 
+def test_backends_add_up_when_the_flag_is_repeated(parsed):
+    assert parsed("--backends", "A,B", "--backends", "C").backends == "A,B,C"
+
+
 def test_options_of_one_backend_are_merged_in_any_letter_case(parsed):
     options = parsed("--option", "OpenCL.a=1", "--option", "opencl.b=2")
     assert options.options == {"OpenCL": {"a": "1", "b": "2"}}
 
 
 def test_limits_take_binary_suffixes_and_separators(parsed):
-    options = parsed("--limit", "tensor-bytes=8G", "--limit", "layers=200,000")
+    options = parsed("--limit", "tensor-bytes=8g", "--limit", "layers=200,000")
     assert options.limits == Limits(tensor_bytes=8 << 30, layers=200_000)
 
 
 def test_each_optimization_has_a_switch(parsed):
-    options = parsed("--disable", "import,in-place", "--disable", "fusion")
+    options = parsed("--disable", "imports,in-place", "--disable", "fusion")
     assert options.optimizations == Optimizations(imports=False, in_place=False, fusion=False)
     assert not any(attrs.astuple(parsed("--disable", "all").optimizations))
 
@@ -64,7 +68,26 @@ def test_each_optimization_has_a_switch(parsed):
         ("--range=1", "LOW,HIGH"),
         ("--mean=nan", "in numbers"),
         ("--std=1,0,1", "cannot be 0"),
+        ("--range=1,1", "the same value"),
+        ("--backends=", "names no backend"),
+        ("--labels=", "the path is empty"),
+        ("--output=-", "does not stand for a stream"),
+        ("--output=scores.json", "must end in .npz or .npy"),
+        ("--output=.", "is a folder"),
     ],
 )
 def test_a_malformed_flag_is_shown_its_form(flag, words):
     assert words in refusal("run", "model", flag)
+
+
+@pytest.mark.parametrize("seconds", ["nan", "inf", "0", "soon"])
+def test_a_timeout_is_a_positive_number(seconds):
+    assert "not a number above 0" in refusal("backends", "--timeout", seconds)
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    assert nnplug("new", "Acme", "--dir=~/acme").status == 0
+    assert (tmp_path / "home" / "acme" / "pyproject.toml").exists()

@@ -42,6 +42,7 @@ def test_labels_name_the_best_classes(folder):
         {"index": 1, "label": "bee", "score": 5},
         {"index": 2, "label": "cat", "score": 2},
     ]
+    assert len(nnplug("run", "add.onnx", "--top=0", "--json").json["classes"][0]["top"]) == 3
     assert "5.0000      1  bee" in nnplug("run", "add.onnx", *flags).stdout
 
 
@@ -52,6 +53,7 @@ def test_labels_name_the_best_classes(folder):
         ("cut.onnx", "cut.onnx", "again"),
         ("add.onnx --backends=CpuRf", 'no backend "CpuRf"', 'Did you mean "CpuRef"?'),
         ("add.onnx --input=c=a.npy", 'no input "c"', "Its inputs: a float32[1, 3], b"),
+        ("add.onnx --input=runs/lr=3.npy", 'no input "runs/lr"', "Nor is there a file"),
         ("add.onnx --input=a.npy", "which input", "--input NAME=a.npy"),
         ("add.onnx --input=a=a.npy", "also needs b", "--input b=FILE"),
         ("add.onnx --input=a=absent.npy", "no such file", "Check the path"),

@@ -187,7 +187,7 @@ def test_a_declared_chain_is_one_workload_even_if_its_layers_are_not_taken_alone
         assert [name for name, _, _ in log] == ["neg"]
         layers = network.plan.to_dict()["layers"]
         assert [layer["part_of"] for layer in layers[1:]] == [
-            {"name": "neg", "kind": "neg_add_relu"}
+            {"name": "neg", "fusion": "neg_add_relu"}
         ] * 3
 
 

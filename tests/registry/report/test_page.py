@@ -85,7 +85,7 @@ def test_layers_are_coloured_by_backend_and_copies_show_their_bytes(show, plan):
 
 def test_a_click_shows_the_refusals_and_the_blocks_that_are_live(show, plan):
     page = show(plan)
-    blocks = sum(len(arena["blocks"]) for arena in plan.to_dict()["memory"]["arenas"])
+    blocks = sum(len(arena.blocks) for arena in blueprint_of(plan).memory.arenas)
     assert len(page.texts(".arena rect")) == blocks
     page.click("#row-6")
     assert page.texts("#details .refusal") == ["Npu: no rule for Softmax"]
