@@ -14,7 +14,7 @@ from onnx.backend import base
 
 import nnplug
 from nnplug.errors import InputError
-from nnplug.readers.onnx import read
+from nnplug.readers import read_model
 
 __all__ = [
     "Backend",
@@ -35,13 +35,9 @@ class BackendRep(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take arrays by name or in the model's order. Give a tuple that names also index."""
-        names = [spec.name for spec in self.network.inputs]
-        if not isinstance(inputs, Mapping):
-            arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(arrays) != len(names):
-                raise InputError(f"the model takes {len(names)} inputs, not {len(arrays)}")
-            inputs = dict(zip(names, arrays, strict=True))
-        outputs = self.network.run(inputs)
+        if kwargs:
+            raise InputError(f"run() takes no keywords. Give {min(kwargs)}= to prepare().")
+        outputs = self.network.run(_by_name([spec.name for spec in self.network.inputs], inputs))
         return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
 
 
@@ -57,7 +53,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether the model can be read. Placing its layers may still fail."""
         try:
-            read(model.SerializeToString(), None)
+            read_model(model.SerializeToString(), limits=kwargs.get("limits"))
         except nnplug.Error:
             return False
         return cls.supports_device(device)
@@ -91,7 +87,8 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         """Run one standard operator, at `opset_version` or else the newest."""
         opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
-        arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        given = _by_name(list(filter(None, node.input)), inputs)
+        arrays = {name: np.asarray(value) for name, value in given.items()}
         names = list(filter(None, node.output))
         outputs = [helper.make_empty_tensor_value_info(name) for name in names]
         if outputs_info is not None:
@@ -100,6 +97,15 @@ class Backend(base.Backend):
         graph = helper.make_graph([node], node.op_type, sources, outputs)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, opset)])
         return cls.run_model(onnx.shape_inference.infer_shapes(model), arrays, device, **kwargs)
+
+
+def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(arrays) != len(names):
+        raise InputError(f"the model takes {len(names)} inputs, not {len(arrays)}")
+    return dict(zip(names, arrays, strict=True))
 
 
 def _typed(name: str, dtype: np.dtype[Any], shape: Sequence[int]) -> onnx.ValueInfoProto:

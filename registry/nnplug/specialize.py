@@ -36,7 +36,8 @@ def specialize(
         limits.require("rank", len(shape), f'the input "{spec.name}"')
         if spec.name in values:
             value = np.array(values[spec.name], spec.dtype.numpy)
-            inputs[spec.name] = Tensor(spec.name, tensor.info, value)
+            inputs[spec.name] = constant = Tensor(spec.name, tensor.info, value)
+            builder.specialized[constant] = tensor
     for state in model.states:
         info: TensorInfo = state.info
         inputs[state.input] = builder.input(state.input, info.shape, info.dtype, info.quantization)

@@ -40,3 +40,16 @@ def test_a_model_that_cannot_be_read_is_not_compatible():
     assert not onnx_backend.is_compatible(
         make_model("(string x) => (string y) { y = Identity(x) }")
     )
+
+
+def test_a_node_takes_its_inputs_as_a_model_does():
+    node = helper.make_node("Sub", ["a", "b"], ["y"])
+    assert onnx_backend.run_node(node, {"b": B, "a": A}, backends=["CpuRef"])[0].tolist() == [4, 5]
+    with pytest.raises(nnplug.InputError, match="takes 2 inputs, not 1"):
+        onnx_backend.run_node(node, [A])
+
+
+def test_a_keyword_that_would_do_nothing_is_refused():
+    prepared = onnx_backend.prepare(MODEL, backends=["CpuRef"])
+    with prepared.network, pytest.raises(nnplug.InputError, match="Give backends= to prepare"):
+        prepared.run([A, B], backends=["OpenCL"])

@@ -56,8 +56,8 @@ def determinant(layer: StandIn, x: Array) -> Array:
 
 
 @onnx_operator("DFT")
-def dft(layer: StandIn, x: Array, length: Array) -> Array:
-    axis, count = layer.attributes["axis"], length.item()
+def dft(layer: StandIn, x: Array, length: Array, along: Array) -> Array:
+    axis, count = along.item(), length.item()
     parts = np.array([1, 1j], np.complex128 if x.dtype == np.float64 else np.complex64)
     signal = x.astype(parts.dtype) @ parts[: x.shape[-1]]
     if layer.attributes["inverse"] and layer.attributes["onesided"]:
@@ -65,3 +65,15 @@ def dft(layer: StandIn, x: Array, length: Array) -> Array:
     spectrum = (np.fft.ifft if layer.attributes["inverse"] else np.fft.fft)(signal, count, axis)
     spectrum = spectrum.take(range(layer.outputs[0].shape[axis]), axis)
     return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
+
+
+@onnx_operator("RandomNormalLike", "RandomUniformLike")
+def random_numbers(layer: StandIn, like: Array) -> Array:
+    settings = layer.attributes
+    seed = np.float32(settings["seed"]).view(np.uint32) if "seed" in settings else None
+    generator = np.random.default_rng(seed)
+    if layer.name == "RandomNormalLike":
+        numbers = settings["mean"] + settings["scale"] * generator.standard_normal(like.shape)
+    else:
+        numbers = generator.uniform(settings["low"], settings["high"], like.shape)
+    return np.asarray(numbers).astype(layer.outputs[0].dtype.numpy)

@@ -58,7 +58,7 @@ def _folded(positions: Array, length: int, padding: str, aligned: bool) -> Array
 
 @onnx_operator("GridSample")
 def grid_sample(layer: StandIn, x: Array, grid: Array) -> Array:
-    mode = layer.attributes["mode"].removeprefix("bi")
+    mode = layer.attributes["mode"]
     padding, aligned = layer.attributes["padding_mode"], bool(layer.attributes["align_corners"])
     y = np.empty(x.shape[:2] + grid.shape[1:-1])
     for item, (image, points) in enumerate(zip(x.astype(np.float64), grid, strict=True)):

@@ -11,8 +11,8 @@ def _sortable(x: Array) -> Array:
 
 
 @onnx_operator("TopK")
-def top_k(layer: StandIn, x: Array, k: Array | None = None) -> tuple[Array, Array]:
-    axis, count = layer.attributes.get("axis", -1), layer.attributes["k"] if k is None else k.item()
+def top_k(layer: StandIn, x: Array, k: Array) -> tuple[Array, Array]:
+    axis, count = layer.attributes.get("axis", -1), k.item()
     keys = np.moveaxis(_sortable(x), axis, -1)
     length = keys.shape[-1]
     if not 0 <= count <= length:

@@ -48,7 +48,7 @@ def strided_slice(
 @onnx_operator("Split")
 def split(layer: StandIn, x: Array, lengths: Array | None = None) -> list[Array]:
     axis, count = layer.attributes.get("axis", 0), len(layer.outputs)
-    stated = layer.attributes.get("split") if lengths is None else lengths.tolist()
+    stated = None if lengths is None else lengths.tolist()
     if stated and (sum(stated) != x.shape[axis] or min(stated) < 0):
         raise Error(f"{list(stated)} do not add up to {x.shape[axis]}")
     return np.split(x, np.cumsum(stated or [-(-x.shape[axis] // count)] * count)[:-1], axis)

@@ -30,6 +30,8 @@ RANK: Final = 4
 TOWARDS: Final = {DataLayout.NHWC: (0, 2, 3, 1), DataLayout.NCHW: (0, 3, 1, 2)}
 """The permutation that leads to each layout from the other."""
 
+_LABELS: Final[dict[Shape, str]] = {order: layout.name for layout, order in TOWARDS.items()}
+
 
 def other(layout: DataLayout) -> DataLayout:
     """Return the layout that this is not."""
@@ -45,7 +47,7 @@ def reordered_tensor(tensor: Tensor, permutation: Shape) -> Tensor:
     """Return a new tensor with the axes in this order. A constant's value follows."""
     shape = full_shape(tensor)
     value = None if tensor.value is None else tensor.value.reshape(shape).transpose(permutation)
-    label = "".join(map(str, permutation))
+    label = _LABELS.get(permutation, "transposed")
     return Tensor(
         f"{tensor.name}/{label}", tensor.info.with_shape(permuted(shape, permutation)), value
     )

@@ -5,6 +5,7 @@ from nnplug.passes.recognising import RECOGNISING
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites, run_passes
 from nnplug.passes.tidying import TIDYING
 from nnplug.readers.folding import Evaluate
+from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import LAYER_TYPES, Graph, Layer, Node, Tensor
 
 
@@ -14,7 +15,7 @@ def simplify(graph: Graph, evaluate: Evaluate) -> Graph:
     @rewrites(*LAYER_TYPES)
     def fold_constants(node: Node, _: Layer, sweep: Sweep) -> Replacement:
         """Compute a layer whose inputs the other passes have made constant."""
-        if node.is_dynamic or not all(tensor.is_constant for tensor in node.inputs):
+        if node.is_dynamic or not is_foldable(node.layer, node.inputs):
             return None
         if (values := evaluate(node)) is None:
             return None

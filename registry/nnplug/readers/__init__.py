@@ -1,6 +1,8 @@
 """Reading model files. A format's parser is imported only when a file of that format comes."""
 
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -44,12 +46,12 @@ def read_model(
     if isinstance(source, Graph):
         return GraphModel(source)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), None, signature, limits)
+        return _reader(bytes(source), None, signature, limits)()
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes or a Graph, not {type(source).__name__}")
     path = Path(source)
     try:
-        return _parse(_read_file(path, limits), path.parent, signature, limits)
+        return _reader(_read_file(path, limits), path, signature, limits)()
     except ModelError as error:
         error.args = (f"{path}: {error}",)
         raise
@@ -67,20 +69,23 @@ def _read_file(path: Path, limits: Limits) -> bytes:
         raise ModelError(f"cannot read it: {error.strerror}.") from None
 
 
-def _parse(data: bytes, folder: Path | None, signature: str | None, limits: Limits) -> Model:
+def _reader(
+    data: bytes, path: Path | None, signature: str | None, limits: Limits
+) -> Callable[[], Model]:
+    """Return the rest of the work, so that an ONNX file's bytes are freed before it is done."""
     if data[4:8] == b"TFL3":
         from nnplug.readers import tflite
 
-        return tflite.read(data, signature)
+        return functools.partial(tflite.read, data, signature)
     if impostor := _impostor(data):
         raise ModelError(f"it is not a model but {impostor}")
     if data[0] not in _ONNX_FIRST_BYTES:
         raise ModelError("it is neither a TFLite nor an ONNX model. Export or download it again.")
     if signature is not None:
         raise ModelError("an ONNX model has no signatures. Leave the signature out.")
-    from nnplug.readers import onnx
+    from nnplug.readers.onnx.model import decode, read
 
-    return onnx.read(data, folder, limits)
+    return functools.partial(read, decode(data), path, limits)
 
 
 def _impostor(data: bytes) -> str | None:

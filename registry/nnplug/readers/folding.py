@@ -9,6 +9,7 @@ from attrs import evolve
 from nnplug.arithmetic import count_operations
 from nnplug.errors import ModelError
 from nnplug.limits import Limits
+from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import Array, GraphBuilder, Node, Tensor
 
 Evaluate: TypeAlias = Callable[[Node], Sequence[Array] | None]
@@ -37,6 +38,8 @@ class FoldingBuilder(GraphBuilder):
         self._evaluate = evaluate
         self._origin: str | None = None
         self._sources: dict[Tensor, frozenset[Tensor]] = {}
+        self.specialized: dict[Tensor, Tensor] = {}
+        """For each constant that holds the value of a network input, that input."""
 
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:
@@ -58,24 +61,28 @@ class FoldingBuilder(GraphBuilder):
     def append(self, node: Node) -> tuple[Tensor, ...]:
         self._layers += 1
         self.limits.require("layers", self._layers, "the model")
-        sizes = [tensor.info.nbytes for tensor in node.outputs]
-        self.reserve(max(sizes, default=0), str(node))
+        self.reserve(max((t.info.nbytes for t in node.outputs), default=0), str(node))
         self.limits.require("rank", max((t.info.rank for t in node.outputs), default=0), str(node))
-        foldable = all(tensor.is_constant for tensor in node.inputs)
-        if foldable:
-            self.limits.require("operations", count_operations(node), f"folding {node}")
-            self.limits.require("folded_bytes", self._folded_bytes + sum(sizes), "folding")
-        if foldable and (values := self._evaluate(node)) is not None:
-            self._folded_bytes += sum(sizes)
-            return tuple(
-                Tensor(tensor.name, tensor.info.with_shape(value.shape), value)
-                for tensor, value in zip(node.outputs, values, strict=True)
-            )
+        if is_foldable(node.layer, node.inputs) and (results := self.compute(node)) is not None:
+            return results
         sources = frozenset().union(*map(self.sources, node.inputs))
         self._sources.update(dict.fromkeys(node.outputs, sources))
         if self._origin not in (None, node.origin):
             node = evolve(node, origin=self._origin)
         return super().append(node)
+
+    def compute(self, node: Node) -> tuple[Tensor, ...] | None:
+        """Return the results of a node whose inputs are constants, if they can be computed."""
+        size = sum(tensor.info.nbytes for tensor in node.outputs)
+        self.limits.require("operations", count_operations(node), f"folding {node}")
+        self.limits.require("folded_bytes", self._folded_bytes + size, "folding")
+        if (values := self._evaluate(node)) is None:
+            return None
+        self._folded_bytes += size
+        return tuple(
+            Tensor(tensor.name, tensor.info.with_shape(value.shape), value)
+            for tensor, value in zip(node.outputs, values, strict=True)
+        )
 
     def sources(self, tensor: Tensor) -> frozenset[Tensor]:
         """The network inputs from which the tensor is computed."""

@@ -5,7 +5,3 @@ each specialisation, `translation` walks the graph and calls a function of `oper
 """
 
 from nnplug.readers.onnx import operators  # noqa: F401  (registers the translators)
-from nnplug.readers.onnx.model import read
-from nnplug.readers.onnx.survey import supported_operators
-
-__all__ = ["read", "supported_operators"]

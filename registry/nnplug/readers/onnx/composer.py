@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from attrs import evolve, frozen
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import require
-from nnplug.readers.onnx.structure import STANDARD
+from nnplug.readers.stand_ins import standard
 from nnplug_spec import (
     DYNAMIC,
     Activation,
@@ -47,9 +47,6 @@ from nnplug_spec import (
 
 Operand: TypeAlias = Tensor | Array | float
 """A tensor, or numbers that take the type of the tensor that they are combined with."""
-
-_HELPER_OPSET: Final = 18
-"""The opset whose definitions hold for the stand-ins that a composition adds."""
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -98,14 +95,7 @@ class Composer:
         self, name: str, inputs: Sequence[Tensor], output: TensorInfo, **attributes: Any
     ) -> Tensor:
         """Add a stand-in for the standard operator `name`."""
-        layer = StandIn(
-            domain=STANDARD,
-            name=name,
-            version=_HELPER_OPSET,
-            attributes=attributes,
-            outputs=[output],
-        )
-        return self.emit(layer, *inputs)
+        return self.emit(standard(name, [x.info for x in inputs], [output], attributes), *inputs)
 
     def constant(
         self,

@@ -1,8 +1,9 @@
 """The layers of one translation, held back until it is known which are needed and their names."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from nnplug.readers.onnx.limits import (
     SMALL_INPUT,
     require,
 )
+from nnplug.readers.onnx.probe import Probe, ProbeNeededError
+from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import (
     Array,
     Cast,
@@ -39,12 +42,25 @@ class Entry:
     outputs: tuple[Tensor, ...]
     origin: str
 
+    @property
+    def node(self) -> Node:
+        """The node, under its operator's name."""
+        return Node(self.origin, self.layer, self.inputs, self.outputs)
+
 
 class Draft:
-    """Collects layers, folds those of constants, and tracks what is known of the others."""
+    """Collects layers, folds those of constants, and tracks what is known of the others.
 
-    def __init__(self, builder: FoldingBuilder, inputs: Iterable[Tensor]) -> None:
+    With a probe, any value can be had and no length is dynamic.
+    """
+
+    def __init__(
+        self, builder: FoldingBuilder, inputs: Sequence[Tensor], probe: Probe | None = None
+    ) -> None:
         self.builder = builder
+        self._probe = probe
+        self.has_dynamic_lengths = False
+        self._labels: dict[Tensor, str] = {}
         self._entries: list[Entry] = []
         self._producers: dict[Tensor, Entry] = {}
         self._results: set[Entry] = set()
@@ -75,7 +91,7 @@ class Draft:
             self.reserve(info, f'"{origin}"')
             info = evolve(info, quantization=quantization) if quantization else info
             outputs.append(Tensor(f"{name}:{index}" if index else name, info))
-        if all(tensor.is_constant for tensor in inputs):
+        if is_foldable(layer, inputs):
             with self.builder.operator(origin):
                 return self.builder.append(Node(name, layer, inputs, outputs))
         entry = Entry(layer, tuple(inputs), tuple(outputs), origin)
@@ -84,6 +100,10 @@ class Draft:
                 return (self.builder.constant(elements.astype(outputs[0].dtype.numpy), name=name),)
             self._elements[outputs[0]] = elements
         self._record(entry)
+        if any(tensor.info.is_dynamic for tensor in outputs):
+            if self._probe:
+                return tuple(self._probed(self._probe, tensor) for tensor in outputs)
+            self.has_dynamic_lengths = True
         return entry.outputs
 
     def count_operator(self) -> None:
@@ -106,6 +126,10 @@ class Draft:
         if entry is not None and entry.origin == origin:
             self._results.add(entry)
 
+    def label(self, tensor: Tensor, name: str) -> None:
+        """Give a computed tensor the name that the file has for it. The first name holds."""
+        self._labels.setdefault(tensor, name)
+
     @contextlib.contextmanager
     def watch(self) -> Iterator[list[Entry]]:
         """Give a list that, after the block, holds the layers that were added in it."""
@@ -118,18 +142,20 @@ class Draft:
         """Return a value that the translation cannot do without."""
         if tensor.value is not None:
             return tensor.value
+        if self._probe:
+            return self.value(self._probed(self._probe, tensor))
         sources = self._sources.get(tensor, frozenset())
-        names = sorted(source.name for source in sources)
         if sources and all(source.info.size <= SMALL_INPUT for source in sources):
-            raise ValueNeededError(names)
-        cause = f"the data in {', '.join(names)}" if names else "a layer that was not folded"
-        raise ValueError(f"one of its parameters must be known at load, but depends on {cause}")
+            raise ValueNeededError(sorted(source.name for source in sources))
+        raise ProbeNeededError(f'"{tensor.name}" decides the structure, but depends on data')
 
     def known(self, tensor: Tensor) -> Array | None:
         """Return a value that layers could also read as they run, if it is worth a plan of its own.
 
         That holds for small integer inputs, such as a size or a rate. Anything else is data.
         """
+        if self._probe:
+            return self.value(tensor)
         sources = self._sources.get(tensor, frozenset())
         settings = all(s.info.size <= SMALL_INPUT and not s.dtype.is_float for s in sources)
         if tensor.is_constant or (sources and settings and tensor not in self._from_dynamic):
@@ -146,21 +172,38 @@ class Draft:
         """Record part of a value, such as the static lengths in a dynamic tensor's shape."""
         self._elements[tensor] = np.array(elements, object)
 
-    def commit(self, outputs: Iterable[Tensor]) -> None:
-        """Hand the builder the layers that these tensors need."""
-        needed = set(outputs)
+    def commit(self, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Hand the builder the layers that the outputs need, and return its tensors for those."""
+        final = dict(self._probe.choices) if self._probe else {}
+        needed = set(outputs.values())
         live = []
         for entry in reversed(self._entries):
-            if needed.intersection(entry.outputs):
+            if any(tensor in needed and tensor not in final for tensor in entry.outputs):
                 needed.update(entry.inputs)
                 live.append(entry)
+        uses: collections.Counter[str] = collections.Counter()
         for entry in reversed(live):
             is_result = entry in self._results
             name = self._unique(entry.origin) if is_result else entry.outputs[0].name
-            with self.builder.operator(entry.origin):
-                self.builder.append(
-                    Node(name, entry.layer, entry.inputs, entry.outputs, entry.origin)
+            inputs, written = [final.get(tensor, tensor) for tensor in entry.inputs], []
+            for tensor in entry.outputs:
+                label = self._labels.get(tensor, tensor.name)
+                # Each turn of a loop writes the same names again.
+                written.append(
+                    Tensor(f"{label}#{uses[label]}" if uses[label] else label, tensor.info)
                 )
+                uses[label] += 1
+            with self.builder.operator(entry.origin):
+                results = self.builder.append(
+                    Node(name, entry.layer, inputs, written, entry.origin)
+                )
+            final.update(zip(entry.outputs, results, strict=True))
+        return {name: final.get(tensor, tensor) for name, tensor in outputs.items()}
+
+    def _probed(self, probe: Probe, tensor: Tensor) -> Tensor:
+        if names := probe.lacks(self._sources.get(tensor, ())):
+            raise ValueNeededError(names)
+        return probe.constant(tensor, lambda written: self._producers[written].node)
 
     def _record(self, entry: Entry) -> None:
         self._entries.append(entry)

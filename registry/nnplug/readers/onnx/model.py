@@ -1,7 +1,7 @@
 """An ONNX file as a `Model`."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -14,8 +14,8 @@ from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug.readers.onnx.operator import as_tensor
+from nnplug.readers.onnx.probe import Probe, ProbeNeededError
 from nnplug.readers.onnx.structure import (
-    STANDARD,
     OnnxGraph,
     domain_name,
     parse_function,
@@ -26,17 +26,23 @@ from nnplug.readers.onnx.structure import (
 from nnplug.readers.onnx.survey import Functions, survey
 from nnplug.readers.onnx.tensors import DATA_TYPES, TensorReader, type_name
 from nnplug.readers.onnx.translation import Scope, Translation
+from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import LayerValidationError, Tensor
 
 
-def read(data: bytes, folder: Path | None, limits: Limits | None = None) -> Model:
-    """Read an ONNX model. Its external data, if it has any, must lie in `folder`."""
+def decode(data: bytes) -> onnx.ModelProto:
+    """Parse a file's bytes, which can then be dropped."""
     try:
-        proto = onnx.ModelProto.FromString(data)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(
             "the ONNX model is truncated or damaged. Download or export it again."
         ) from None
+    return proto
+
+
+def read(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
+    """Read a model. The `path` of its file is where its external data is sought."""
     opsets = parse_opsets(proto.opset_import)
     if not proto.graph.output or not opsets:
         missing = "opset" if proto.graph.output else "outputs"
@@ -46,7 +52,7 @@ def read(data: bytes, folder: Path | None, limits: Limits | None = None) -> Mode
             f"the model uses opset {opsets[STANDARD]}, but onnx {onnx.__version__} knows only "
             f"those up to {newest}. Upgrade the onnx package, or export for an earlier opset."
         )
-    tensors = TensorReader(folder, limits)
+    tensors = TensorReader(path, limits)
     functions = {
         (domain_name(f.domain), text(f.name), text(f.overload)): parse_function(f, tensors)
         for f in proto.functions
@@ -64,6 +70,7 @@ class OnnxModel(Model):
         self._graph = graph
         self._opsets = opsets
         self._functions = functions
+        self._needs_probe = False
         self.inputs = tuple(self._spec("input", name) for name in graph.inputs)
         self.outputs = tuple(self._spec("output", name) for name in dict.fromkeys(graph.outputs))
 
@@ -71,13 +78,23 @@ class OnnxModel(Model):
         self, builder: FoldingBuilder, inputs: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor]:
         tensors = [inputs[spec.name] for spec in self.inputs]
+        if not self._needs_probe:
+            try:
+                return self._translate(Draft(builder, tensors), tensors)
+            except ProbeNeededError:
+                self._needs_probe = True
+        # Were the inputs constants, the whole model would be folded and no backend would run any.
+        values = {builder.specialized[t]: t.value for t in tensors if t.value is not None}
+        tensors = [builder.specialized.get(tensor, tensor) for tensor in tensors]
+        return self._translate(Draft(builder, tensors, Probe(builder, values)), tensors)
+
+    def _translate(self, draft: Draft, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         symbols = {
             symbol: length
             for spec, tensor in zip(self.inputs, tensors, strict=True)
             for symbol, length in zip(spec.shape or (), tensor.shape, strict=False)
             if isinstance(symbol, str) and symbol != "?"
         }
-        draft = Draft(builder, tensors)
         scope = Scope(collections.ChainMap(), self._opsets, {})
         results = Translation(draft, self._functions, symbols).graph(scope, self._graph, tensors)
         values = dict(zip(self._graph.outputs, results, strict=True))
@@ -92,8 +109,7 @@ class OnnxModel(Model):
                     f'the model says that its output "{spec.name}" is {spec.dtype.numpy}, '
                     f"but its operators give {tensor.dtype.numpy}"
                 )
-        draft.commit(outputs.values())
-        return outputs
+        return draft.commit(outputs)
 
     def _spec(self, role: str, name: str) -> TensorSpec:
         subject = f'the model\'s {role} "{name}"'

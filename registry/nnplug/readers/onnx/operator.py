@@ -13,8 +13,10 @@ from attrs import frozen
 from nnplug.errors import ModelError
 from nnplug.readers.onnx.composer import Composer
 from nnplug.readers.onnx.limits import MAX_RANK, require
-from nnplug.readers.onnx.structure import STANDARD, OnnxGraph, OnnxNode
-from nnplug_spec import Array, LayerValidationError, StandIn, Tensor, TensorInfo
+from nnplug.readers.onnx.probe import ProbeNeededError
+from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
+from nnplug.readers.stand_ins import STANDARD, standard
+from nnplug_spec import Array, LayerValidationError, Tensor, TensorInfo
 
 _Input = TypeVar("_Input")
 
@@ -116,8 +118,8 @@ class Operator(Composer):
             shape.dtype.is_integer and not shape.info.is_dynamic and shape.info.size <= MAX_RANK,
             f"a shape must be a short list of integers, not {shape.info}",
         )
-        self.draft.known(shape)
-        return list(self.draft.elements(shape).flat)
+        known = self.draft.known(shape)
+        return list((self.draft.elements(shape) if known is None else known.astype(object)).flat)
 
     def reserve_table(self, shape: Iterable[int]) -> None:
         """Check the size of a table of indices or coefficients before it is worked out."""
@@ -129,16 +131,12 @@ class Operator(Composer):
         what = f'"{self.name}", written out for {count:,} steps,'
         self.draft.builder.limits.require("layers", count * _LAYERS_PER_STEP, what)
 
-    def stand_in(self, inputs: Sequence[Tensor | None], *outputs: TensorInfo) -> tuple[Tensor, ...]:
-        """Leave this node, as it is, to whichever backend claims it."""
-        layer = StandIn(
-            domain=self.node.domain,
-            name=self.node.type,
-            version=self.opset,
-            attributes=self.attributes,
-            omitted=tuple(index for index, tensor in enumerate(inputs) if tensor is None),
-            outputs=outputs,
-        )
+    def stand_in(
+        self, inputs: Sequence[Tensor | None], *outputs: TensorInfo, **changes: Any
+    ) -> tuple[Tensor, ...]:
+        """Leave this node to a backend. The inputs and `changes` bring it to its standard form."""
+        infos = [tensor.info if tensor else None for tensor in inputs]
+        layer = standard(self.node.type, infos, outputs, {**self.attributes, **changes})
         return self.emit_many(layer, *(tensor for tensor in inputs if tensor is not None))
 
     @contextlib.contextmanager
@@ -152,7 +150,8 @@ class Operator(Composer):
             with np.errstate(all="ignore"):
                 yield
         except _FAULTS as error:
-            raise ModelError(
+            kind = ProbeNeededError if self.draft.has_dynamic_lengths else ModelError
+            raise kind(
                 f'cannot read the node "{self.name}" ({self.node.operator}): {error}'
             ) from error
 

@@ -10,7 +10,6 @@ from onnx import defs, helper, numpy_helper
 
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.structure import (
-    STANDARD,
     Attribute,
     OnnxFunction,
     OnnxGraph,
@@ -19,6 +18,7 @@ from nnplug.readers.onnx.structure import (
     parse_function,
 )
 from nnplug.readers.onnx.tensors import ELEMENT_TYPES, TensorReader
+from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import DYNAMIC, TensorInfo
 
 

@@ -15,9 +15,8 @@ from onnx import AttributeProto, helper
 
 from nnplug.errors import ModelError
 from nnplug.readers.onnx.tensors import TensorReader
+from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import Array
-
-STANDARD: Final = "ai.onnx"
 
 _FREE_SYMBOLS: Final = ("", "None", "-1")
 """What exporters call lengths that they know nothing about, so that equal names mean nothing."""

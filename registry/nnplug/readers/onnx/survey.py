@@ -10,14 +10,9 @@ from nnplug.errors import ModelError
 from nnplug.readers.onnx.limits import NEWEST_OPSET, OLDEST_OPSET
 from nnplug.readers.onnx.operator import TRANSLATORS
 from nnplug.readers.onnx.schemas import find_schema
-from nnplug.readers.onnx.structure import (
-    STANDARD,
-    OnnxFunction,
-    OnnxGraph,
-    OnnxNode,
-    domain_name,
-)
+from nnplug.readers.onnx.structure import OnnxFunction, OnnxGraph, OnnxNode, domain_name
 from nnplug.readers.onnx.tensors import DATA_TYPES
+from nnplug.readers.stand_ins import STANDARD, gaps
 
 Functions: TypeAlias = Mapping[tuple[str, str, str], OnnxFunction]
 """A model's own functions, by domain, name and overload."""
@@ -84,6 +79,11 @@ def _obstacle(graph: OnnxGraph, node: OnnxNode, opset: int) -> str | None:
             return f"opset {opset} has no such operator"
     if node.subgraphs:
         return "it has a subgraph, so no plugin can claim it"
+    if gaps([name or None for name in node.outputs]):
+        return "it leaves out an output before its last, so no plugin can claim it"
+    for name, attribute in node.attributes.items():
+        if attribute.value is None and not attribute.refers:
+            return f'no plugin can be given an attribute such as its "{name}"'
     for name in filter(None, node.outputs):
         stated = graph.types.get(name)
         if stated and (stated.kind != "tensor" or stated.element_type not in DATA_TYPES):
@@ -99,8 +99,7 @@ def supported_operators() -> Mapping[str, str]:
     for definition in defs.get_all_schemas():
         key = domain_name(definition.domain), definition.name
         schema = find_schema(*key, definition.since_version)
-        # Bernoulli has a body, but one that draws random numbers.
-        if schema and schema.has_body and definition.name != "Bernoulli":
+        if schema and schema.has_body:
             ways[key] = "function body"
     for key, translator in TRANSLATORS.items():
         ways[key] = "stand-in" if translator.stand_in else "layers"

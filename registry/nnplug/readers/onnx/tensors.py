@@ -35,11 +35,11 @@ def data_type(code: int) -> DataType:
 
 
 class TensorReader:
-    """Decodes a model's constants. External data is read from `folder` and nowhere else."""
+    """Decodes a model's constants. External data is read from beside the file `model` only."""
 
-    def __init__(self, folder: Path | None = None, limits: Limits | None = None) -> None:
+    def __init__(self, model: Path | None = None, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
-        self._folder = folder
+        self._model = model
         self._unread: dict[Path, int] = {}
 
     def dense(self, proto: TensorProto) -> Array:
@@ -83,12 +83,12 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         subject = f'the constant "{proto.name}" is stored in {location!r}'
-        if self._folder is None:
+        if self._model is None:
             raise ModelError(f"{subject}. Load the model by its path, so that this can be found.")
         try:
-            folder = self._folder.resolve()
+            folder = self._model.parent.resolve()
             path = (folder / location).resolve()
-            if not path.is_relative_to(folder):
+            if not path.is_relative_to(folder) and not _is_stored_with(self._model, location, path):
                 raise ModelError(
                     f"{subject}, which lies outside the model's folder or links out of it. "
                     "Put the model and its data in one folder."
@@ -114,6 +114,17 @@ class TensorReader:
                 return data
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{subject}, which cannot be read: {error}") from None
+
+
+def _is_stored_with(model: Path, location: str, target: Path) -> bool:
+    """Whether a link in the model's folder leads to the very folder that the model's link does.
+
+    A hub's cache is laid out so. Whoever made the links could put a model in that folder, and so
+    gains nothing by them.
+    """
+    named = Path(location)
+    is_local = not named.is_absolute() and ".." not in named.parts
+    return is_local and target.parent == model.resolve().parent
 
 
 def _check_shape(name: str, shape: tuple[int, ...]) -> None:

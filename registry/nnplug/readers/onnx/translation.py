@@ -22,7 +22,8 @@ from nnplug.readers.onnx.schemas import find_schema
 from nnplug.readers.onnx.structure import Attribute, OnnxFunction, OnnxGraph, OnnxNode
 from nnplug.readers.onnx.survey import Functions, Reading, choose_reading
 from nnplug.readers.onnx.tensors import data_type
-from nnplug_spec import DYNAMIC, Array, LayerValidationError, Tensor, TensorInfo
+from nnplug.readers.stand_ins import gaps
+from nnplug_spec import DYNAMIC, Array, LayerValidationError, StandIn, Tensor, TensorInfo
 
 
 @frozen(eq=False)
@@ -112,10 +113,18 @@ class Translation:
                 f"it has {len(node.outputs)} outputs, but gives {len(results)}",
             )
         scope.values.update(zip(node.outputs, results, strict=False))
-        result = next(iter(results), None)
-        result = result.tensor if isinstance(result, quantized.Coded) else result
-        if isinstance(result, Tensor) and scope.origin is None:
-            self.draft.mark_result(result, name)
+        if scope.origin is None:
+            self._name_results(scope, node, name, results)
+
+    def _name_results(
+        self, scope: Scope, node: OnnxNode, name: str, results: Sequence[Value]
+    ) -> None:
+        for index, (output, value) in enumerate(zip(node.outputs, results, strict=False)):
+            result = value.tensor if isinstance(value, quantized.Coded) else value
+            if isinstance(result, Tensor) and output:
+                self.draft.label(result, scope.prefix + output)
+            if isinstance(result, Tensor) and index == 0:
+                self.draft.mark_result(result, name)
 
     def _call(
         self,
@@ -147,8 +156,15 @@ class Translation:
                 n if isinstance(n, int) else self.symbols.get(n, DYNAMIC) for n in stated.shape
             ]
             infos.append(TensorInfo(shape, data_type(stated.element_type)))
-        outputs = iter(op.stand_in(as_tensors(inputs), *infos))
-        return [next(outputs) if name else None for name in op.node.outputs]
+        layer = StandIn(
+            domain=op.node.domain,
+            name=op.node.type,
+            version=op.opset,
+            attributes=op.attributes,
+            omitted=gaps(inputs),
+            outputs=tuple(infos),
+        )
+        return list(op.emit_many(layer, *filter(None, as_tensors(inputs))))
 
 
 def _look_up(scope: Scope, name: str, reader: str) -> Value:

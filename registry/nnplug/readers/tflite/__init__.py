@@ -7,8 +7,6 @@ from nnplug.readers.tflite import operators  # noqa: F401  Importing it fills th
 from nnplug.readers.tflite.model import TfliteModel
 from nnplug.readers.tflite.table import TABLE
 
-__all__ = ["read", "supported_operators"]
-
 
 def read(data: bytes, signature: str | None = None) -> Model:
     """Read a file's bytes, which the model's weights go on to borrow.

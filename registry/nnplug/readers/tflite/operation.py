@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnplug.errors import ModelError
+from nnplug.readers.stand_ins import standard
 from nnplug.readers.tflite.records import MAX_RANK, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (
@@ -26,7 +27,6 @@ from nnplug_spec import (
     Quantize,
     Reshape,
     Shape,
-    StandIn,
     StridedSlice,
     Tensor,
     TensorInfo,
@@ -35,8 +35,6 @@ from nnplug_spec import (
 
 if TYPE_CHECKING:
     from nnplug.readers.tflite.translation import Translation
-
-_ONNX_OPSET = 18
 
 
 class UnreadableError(ModelError):
@@ -183,9 +181,7 @@ class Operation:
         self, name: str, inputs: Sequence[Tensor], outputs: Sequence[TensorInfo], **attributes: Any
     ) -> tuple[Tensor, ...]:
         """Add ONNX's form of what the contract's layers cannot express."""
-        layer = StandIn(
-            domain="ai.onnx", name=name, version=_ONNX_OPSET, attributes=attributes, outputs=outputs
-        )
+        layer = standard(name, [x.info for x in inputs], outputs, attributes)
         return self.main_many(layer, *inputs)
 
     def constant(self, value: ArrayLike, quantization: Quantization | None = None) -> Tensor:

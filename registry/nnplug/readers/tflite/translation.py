@@ -6,6 +6,7 @@ import numpy as np
 
 from nnplug.errors import ModelError
 from nnplug.readers.folding import FoldingBuilder
+from nnplug.readers.stand_ins import gaps
 from nnplug.readers.tflite.constants import constant
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
@@ -133,8 +134,8 @@ def _stand_in(op: Operation) -> Sequence[Tensor]:
         name=op.kind,
         version=op.operator.version,
         attributes={"options": op.operator.custom_options},
-        omitted=tuple(index for index, value in enumerate(op.values) if value is None),
-        outputs=[_stand_in_output(op, record) for record in op.outputs],
+        omitted=gaps(op.values),
+        outputs=tuple(_stand_in_output(op, record) for record in op.outputs),
     )
     return op.main_many(layer, *[op.tensor(value) for value in op.values if value is not None])
 

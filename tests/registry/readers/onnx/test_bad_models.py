@@ -83,9 +83,10 @@ def test_a_function_that_calls_itself_meets_the_limit():
     assert_refused(model, "limit nesting")
 
 
-def test_a_parameter_that_depends_on_a_large_input_is_refused():
-    text = "(float[4] x, int64[99] n) => (float[] y) { p = ReduceMax(n) \n y = Unsqueeze(x, p) }"
-    assert_refused(make_model(text), "depends on the data in n")
+def test_a_fault_behind_a_dynamic_length_is_named_once_the_length_is_known():
+    model = from_body("p = NonZero(x) \n f = Cast <to = 1> (p) \n y = Softmax <axis = 5> (f)")
+    with load(model) as network, pytest.raises(nnplug.ModelError, match="no axis 5"):
+        network.run({"x": W.reshape(1, 2, 3)})
 
 
 @pytest.mark.parametrize(
@@ -136,6 +137,32 @@ def test_external_data_is_never_read_from_outside_that_folder(with_external_data
     (tmp_path / "model" / "link.bin").symlink_to(tmp_path / "w.bin")
     for location in ("../w.bin", tmp_path / "w.bin", "link.bin"):
         assert_refused(with_external_data(location=location), "outside the model's folder")
+
+
+@pytest.fixture
+def in_a_cache(with_external_data, tmp_path):
+    """Writes a model as a hub's cache does: its folder holds only links, to `blobs`."""
+    folder, blobs = tmp_path / "model", tmp_path / "blobs"
+    blobs.mkdir()
+
+    def write(**entries):
+        for path, blob in ((with_external_data(**entries), "1a"), (folder / "w.bin", "2b")):
+            path.rename(blobs / blob)
+            path.symlink_to(f"../blobs/{blob}")
+        (folder / "link.bin").symlink_to(tmp_path / "w.bin")
+        return folder / "model.onnx"
+
+    return write
+
+
+def test_external_data_may_link_to_where_the_model_links(in_a_cache):
+    with load(in_a_cache()) as network:
+        np.testing.assert_array_equal(network.run({"x0": W})["y0"], 2 * W)
+
+
+@pytest.mark.parametrize("location", ["../blobs/2b", "../w.bin", "link.bin"])
+def test_a_linked_model_reaches_nothing_else(in_a_cache, location):
+    assert_refused(in_a_cache(location=location), "outside the model's folder")
 
 
 @pytest.mark.parametrize(

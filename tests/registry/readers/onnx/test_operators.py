@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from nnplug.readers.onnx import supported_operators
+from nnplug.readers.onnx.survey import supported_operators
 from support.ort import assert_matches, computing, one_node
 
 RNG = np.random.default_rng(0)
@@ -192,4 +192,4 @@ def test_the_table_says_how_each_operator_is_read():
     table = supported_operators()
     assert table["Conv"] == table["com.microsoft.QLinearAdd"] == "layers"
     assert (table["Attention"], table["TopK"]) == ("function body", "stand-in")
-    assert not {"Bernoulli", "RandomNormal", "StringConcat"} & set(table)
+    assert not {"Multinomial", "StringConcat"} & set(table)

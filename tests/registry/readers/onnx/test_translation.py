@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nnplug
+from nnplug.plan import blueprint_of
 from nnplug_spec import ArrayBackend, StandIn
 from support.ort import assert_matches, load, make_model
 
@@ -33,6 +34,13 @@ def test_the_layer_that_gives_a_nodes_result_has_its_name_or_else_its_outputs():
     last = {layer.node.origin: layer.name for layer in plan.layers}
     assert last == {"mish": "mish", "y": "y"}
     assert len(plan.layers) == 6
+
+
+def test_tensors_have_the_files_names():
+    text = "(float[40, 3] x) => (float[40, 3] y) { [first] t = Mish(x) \n [second] y = Sin(t) }"
+    with load(make_model(text)) as network:
+        node = blueprint_of(network.plan).graph.nodes[-1]
+    assert [tensor.name for tensor in (*node.inputs, *node.outputs)] == ["t", "y"]
 
 
 def test_nodes_out_of_order_and_initializers_listed_as_inputs_are_read():

@@ -84,7 +84,6 @@ def test_a_plugin_can_claim_a_custom_operator():
 
     @plugin.implements(StandIn, domain="tflite.custom", name="AcmeScale")
     def scale(layer, x):
-        assert layer.omitted == (1,)
         return x * layer.attributes["options"][0]
 
     with load(Graph(scale_by_option()).file(), backends=["Acme"], plugins=[plugin]) as network:

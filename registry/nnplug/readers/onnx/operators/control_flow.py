@@ -37,7 +37,8 @@ def _either(op: Operator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         [op.reshape(x, [DYNAMIC if x.info.is_dynamic else x.info.size]) for x in (a, b)], 0
     )
     bounds = op.select(condition, 0, size), op.select(condition, size, np.iinfo(np.int64).max)
-    chosen = op.at_run_time("Slice", [both, *bounds], a.info.with_shape([DYNAMIC]))
+    axes, steps = op.indices([0]), op.indices([1])
+    chosen = op.at_run_time("Slice", [both, *bounds, axes, steps], a.info.with_shape([DYNAMIC]))
     info = a.info.with_shape(
         m if m == n else DYNAMIC for m, n in zip(a.shape, b.shape, strict=True)
     )

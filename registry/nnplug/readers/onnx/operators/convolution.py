@@ -175,4 +175,11 @@ def deformable_convolution(
         f"offsets {list(offsets.shape)} and weights {list(weights.shape)} do not fit the input",
     )
     output = x.info.with_shape((x.shape[0], weights.shape[0], *size))
-    return op.stand_in([x, weights, offsets, *rest], output)
+    return op.stand_in(
+        [x, weights, offsets, *rest],
+        output,
+        kernel_shape=weights.shape[2:],
+        strides=tuple(window.stride for window in windows),
+        dilations=tuple(window.dilation for window in windows),
+        pads=(*(window.before for window in windows), *(window.after for window in windows)),
+    )

@@ -9,7 +9,8 @@ from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Narrow, Operator, Value, translates
 from nnplug.readers.onnx.operators.movement import expand
-from nnplug.readers.onnx.tensors import data_type
+from nnplug.readers.onnx.tensors import ELEMENT_TYPES, data_type
+from nnplug.readers.stand_ins import standard
 from nnplug_spec import (
     DYNAMIC,
     ComparisonOperation,
@@ -74,6 +75,17 @@ def number_range(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> T
         count = len(range(first, end, step))
     op.reserve_table([count])
     return op.constant(first + step * np.arange(count), start.dtype)
+
+
+@translates("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", stand_in=True)
+def random_numbers(op: Operator, like: Tensor | None = None) -> Tensor:
+    if like is None:
+        like = op.zeros(op["shape"], data_type(op["dtype"]))
+    code = op.get("dtype", ELEMENT_TYPES[like.dtype])
+    output = TensorInfo(like.shape, data_type(code))
+    require(output.dtype.is_float, f"it cannot draw numbers of type {output.dtype.name}")
+    name = op.node.type.removesuffix("Like") + "Like"
+    return op.emit(standard(name, [like.info], [output], {**op.attributes, "dtype": code}), like)
 
 
 @translates("EyeLike")

@@ -125,7 +125,8 @@ def triangle(op: Operator, x: Tensor, k: Tensor | None = None) -> Tensor:
 @translates("TopK", stand_in=True)
 def top_k(op: Operator, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
     axis = normalize_axis(op["axis"], x.info.rank)
-    (count,) = [op["k"]] if k is None else op.lengths(k)
+    k = op.reshape(k, [1]) if k else op.indices([op["k"]])
+    (count,) = op.lengths(k)
     require(
         count is None or (count >= 0 and (x.shape[axis] == DYNAMIC or count <= x.shape[axis])),
         f"cannot take {count} of {x.shape[axis]} elements",

@@ -87,7 +87,9 @@ def split(op: Operator, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor,
     require(len(known) == count, f"it has {len(known)} lengths for {count} outputs")
     if DYNAMIC in (whole, *known):
         infos = [x.info.with_shape(with_length(x.shape, axis, length)) for length in known]
-        return op.stand_in([x, sizes], *infos)
+        if lengths:
+            return op.stand_in([x, sizes or op.indices(known)], *infos, num_outputs=None)
+        return op.stand_in([x], *infos, num_outputs=count)
     return tuple(op.split(x, axis, known))
 
 

@@ -28,8 +28,8 @@ from nnplug.readers.onnx.operator import (
 from nnplug.readers.onnx.operators.convolution import convolution
 from nnplug.readers.onnx.operators.linear import matmul
 from nnplug.readers.onnx.quantized import Coded, Deferred, apply, requantize, shifted
-from nnplug.readers.onnx.structure import STANDARD
 from nnplug.readers.onnx.tensors import data_type
+from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import (
     ActivationFunction,
     BinaryOperation,

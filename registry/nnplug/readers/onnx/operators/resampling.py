@@ -213,14 +213,15 @@ def _interpolate(op: Operator, x: Tensor, index: int, axis: _Axis, positions: Ar
 
 @translates("GridSample", stand_in=True)
 def grid_sample(op: Operator, x: Tensor, grid: Tensor) -> tuple[Tensor, ...]:
-    op.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
+    mode = op.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     op.choice("padding_mode", "zeros", "border", "reflection")
     require(
         grid.info.rank == x.info.rank == grid.shape[-1] + 2
         and may_equal(x.shape[:1], grid.shape[:1]),
         f"a grid {list(grid.shape)} does not fit an input {list(x.shape)}",
     )
-    return op.stand_in([x, grid], x.info.with_shape(x.shape[:2] + grid.shape[1:-1]))
+    output = x.info.with_shape(x.shape[:2] + grid.shape[1:-1])
+    return op.stand_in([x, grid], output, mode=mode.removeprefix("bi"))
 
 
 @translates("RoiAlign", stand_in=True)
@@ -234,4 +235,7 @@ def roi_align(op: Operator, x: Tensor, boxes: Tensor, images: Tensor) -> tuple[T
         and min(size) > 0,
         f"cannot take boxes {list(boxes.shape)} from {list(x.shape)} at the size {size}",
     )
-    return op.stand_in([x, boxes, images], x.info.with_shape((boxes.shape[0], x.shape[1], *size)))
+    output = x.info.with_shape((boxes.shape[0], x.shape[1], *size))
+    # Opset 10 lacks the attribute, and does not do what later became its default.
+    mode = op.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
+    return op.stand_in([x, boxes, images], output, coordinate_transformation_mode=mode)

@@ -58,8 +58,8 @@ def _transform(
     require(count > 0 and x.shape[axis] != DYNAMIC, "the length must be known and positive")
     bins = count // 2 + 1 if onesided and not inverse else count
     shape = (*with_length(x.shape, axis, bins)[:-1], 1 if inverse and onesided else 2)
-    attributes = {"axis": axis, "inverse": int(inverse), "onesided": int(onesided)}
-    return op.at_run_time("DFT", [x, op.indices(count)], x.info.with_shape(shape), **attributes)
+    inputs, output = [x, op.indices(count), op.indices(axis)], x.info.with_shape(shape)
+    return op.at_run_time("DFT", inputs, output, inverse=int(inverse), onesided=int(onesided))
 
 
 @translates("MelWeightMatrix")

@@ -62,8 +62,9 @@ def detection_post_process(op: Operation) -> tuple[Tensor, ...]:
     layer = StandIn(
         domain="tflite.custom",
         name=op.kind,
+        version=op.operator.version,
         attributes={"options": op.operator.custom_options, **options},
-        outputs=[TensorInfo(shape) for shape in [(1, slots, 4), (1, slots), (1, slots), (1,)]],
+        outputs=tuple(map(TensorInfo, [(1, slots, 4), (1, slots), (1, slots), (1,)])),
     )
     return op.main_many(layer, boxes, scores, anchors)
 
