@@ -4,7 +4,7 @@ from nnplug_onnxruntime.backend import CPU_PROVIDER, OnnxRuntimeBackend
 from nnplug_onnxruntime.rules import RULES
 from nnplug_spec import HOST_FACTORY_ID, BackendDeclaration, BackendVersion, Option, hookimpl
 
-__all__ = ["nnplug_backends"]
+__all__: list[str] = []
 
 
 @hookimpl

@@ -21,6 +21,7 @@ from nnplug_spec import (
 CPU_PROVIDER: Final = "CPUExecutionProvider"
 
 _FATAL_ONLY: Final = 4
+_MOST_THREADS: Final = 1024
 _SESSION_SETTINGS: Final = {
     # Threads that spin between runs would take the cores from the other partitions.
     "session.force_spinning_stop": "1",
@@ -45,8 +46,8 @@ class OnnxRuntimeBackend(IBackendInternal):
             ) from error
         self._engine = onnxruntime
         self._provider = _provider(setup.options["provider"], onnxruntime.get_available_providers())
-        if setup.options["threads"] < 0:
-            raise Error(f"the option threads takes 0 or more, not {setup.options['threads']}")
+        if not 0 <= (threads := setup.options["threads"]) <= _MOST_THREADS:
+            raise Error(f"the option threads takes 0 to {_MOST_THREADS}, not {threads}")
 
     @property
     def device_identity(self) -> str:

@@ -154,12 +154,12 @@ def describe(device: cl.Device, kernels: str, *, tf32: bool, shares_memory: bool
 
 
 def _matches(wanted: str, index: int, device: cl.Device) -> bool:
-    wanted = wanted.lower()
+    wanted = wanted.strip().lower()
     if wanted.isdecimal():
         return int(wanted) == index
     if wanted in ("auto", "cpu", "gpu"):
         return wanted in ("auto", kind_of(device))
-    return wanted in f"{device.name} {device.platform.name}".lower()
+    return bool(wanted) and wanted in f"{device.name} {device.platform.name}".lower()
 
 
 def _x86_features() -> frozenset[str]:

@@ -115,7 +115,8 @@ def test_quantized_layers_may_share_their_weights():
     ("options", "remedy"),
     [
         ({"provider": "Abacus"}, "Choose one of .*CPUExecutionProvider"),
-        ({"threads": -1}, "0 or more"),
+        ({"threads": -1}, "0 to 1024"),
+        ({"threads": 2**40}, "0 to 1024"),
     ],
 )
 def test_a_bad_option_is_an_error_with_the_remedy(options, remedy):

@@ -54,9 +54,10 @@ def test_the_option_picks_by_kind_number_or_name(machine, wanted, name):
     assert devices.choose_device(wanted).name.startswith(name)
 
 
-def test_an_option_that_matches_nothing_lists_the_devices(machine):
-    with pytest.raises(BackendUnavailableError, match=r'matches "7".*1: Vendor 1 \(gpu\)'):
-        devices.choose_device("7")
+@pytest.mark.parametrize("wanted", ["7", "", " "])
+def test_an_option_that_matches_nothing_lists_the_devices(machine, wanted):
+    with pytest.raises(BackendUnavailableError, match=rf'matches "{wanted}".*1: Vendor 1 \(gpu\)'):
+        devices.choose_device(wanted)
 
 
 def test_with_no_device_the_error_says_how_to_get_one(machine):
