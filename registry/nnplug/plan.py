@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from attrs import asdict, frozen
+from attrs import frozen
 
+from nnplug.documents import tensor_document
 from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.ends import End
 from nnplug.planning.memory import MemoryPlan
@@ -123,22 +124,12 @@ def _slots(blueprint: Blueprint) -> list[dict[str, Any]]:
     return described
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
-    quantization = tensor.info.quantization
-    return {
-        "name": tensor.name,
-        "shape": [None if length < 0 else length for length in tensor.shape],
-        "dtype": tensor.dtype.numpy.name,
-        "quantization": quantization and asdict(quantization),
-    }
-
-
 def _bytes(tensor: Tensor) -> int | None:
     return None if tensor.info.is_dynamic else tensor.info.nbytes
 
 
 def _end(end: End) -> dict[str, Any]:
-    return _tensor(end.tensor) | {
+    return tensor_document(end.tensor) | {
         "name": end.name,
         "factory": DEFERRED_FACTORY_ID,
         "fallback_factory": end.slot and end.slot.factory,
@@ -156,7 +147,7 @@ def _layer(layer: PlannedLayer) -> dict[str, Any]:
         "origin": layer.node.origin,
         "backend": layer.backend,
         "declined": dict(layer.declined),
-        "outputs": [_tensor(tensor) for tensor in layer.node.outputs],
+        "outputs": [tensor_document(tensor) for tensor in layer.node.outputs],
         "part_of": None if whole is layer.node else {"name": whole.name, "fusion": fusion},
         "view": layer.is_view,
         "conversion": layer.is_conversion,

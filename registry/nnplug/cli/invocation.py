@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import json
-import math
-import os
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
 import nnplug
 from nnplug.cli.terminal import Terminal
 from nnplug.cli.values import PATH
+from nnplug.documents import plain
 from nnplug.runtime import Runtime
 from nnplug.wording import printable
 from nnplug_spec import Error
@@ -153,21 +151,6 @@ def shared_options() -> list[click.Parameter]:
         option(["--json"], is_flag=True, help="Write one JSON document to stdout."),
         option(["--debug"], is_flag=True, help="Show a traceback with an error."),
     ]
-
-
-def plain(value: Any) -> Any:
-    """Return the value in JSON's own types. JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value if value is None or isinstance(value, int | str) else str(value)
 
 
 def _type(error: BaseException) -> str:
