@@ -103,6 +103,16 @@ def broken_promises(released, current):
     return problems
 
 
+def key_paths(document, path=""):
+    """Return every key of a JSON document, as in `layers[].name`."""
+    if isinstance(document, list):
+        return {found for item in document for found in key_paths(item, f"{path}[]")}
+    if not isinstance(document, dict):
+        return set()
+    paths = {f"{path}.{key}".removeprefix("."): item for key, item in document.items()}
+    return set(paths).union(*(key_paths(item, inner) for inner, item in paths.items()))
+
+
 def plugin_project(folder, backend_id, prologue="", api="1.0"):
     """Write a project whose backend takes ReLU, and whose module begins with `prologue`."""
     project, module = folder / backend_id, f"plugin_{uuid.uuid4().hex}"

@@ -1,11 +1,14 @@
 """The command line as a whole: one spelling for one idea, and a listing that shows any loss."""
 
 import json
+import re
 
 import click
 import pytest
 
-from support.cli import broken_promises, command_line, commands
+from nnplug import demo
+from support.cli import broken_promises, command_line, commands, key_paths, nnplug
+from support.pages import DOCS, inline_code
 
 
 def test_a_listing_survives_being_stored():
@@ -52,3 +55,25 @@ def test_a_flag_has_one_form_in_every_command_and_has_help():
 def test_every_command_that_takes_a_model_takes_the_same_flags(name):
     flags = {"--backends", "--pin", "--shape", "--option", "--strict", "--input", "--json"}
     assert flags <= command_line()[f"nnplug {name}"].keys()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run digits.onnx --backends CpuRef --top 1",
+        "explain digits.onnx --backends CpuRef",
+        "backends CpuRef",
+        "new Acme",
+        "cache",
+        "--version",
+    ],
+)
+def test_the_manual_names_every_key(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "digits.onnx").write_bytes(demo.model())
+    result = nnplug(*line.split(), "--json")
+    assert result.status == 0
+    paths = [path for path in key_paths(result.json) if ".capabilities." not in path]
+    keys = {path.rpartition(".")[2] for path in paths}
+    named = set(re.findall(r"\w+", " ".join(inline_code(DOCS / "cli.md"))))
+    assert keys - named == set()
