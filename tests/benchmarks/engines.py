@@ -106,16 +106,16 @@ def pytorch(threads, model, tf32, folded=False):
     """
     import torch
     from torch.fx.experimental.optimization import fuse
-    from vision import seeded_model
+    from torch_models import seeded_model
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
     @torch.no_grad()
-    def capture(image, memory_format):
+    def capture(x, memory_format):
         module = fuse(seeded_model(model)) if folded else seeded_model(model)
         module = module.to("cuda", memory_format=memory_format)
-        source, graph = torch.from_numpy(image).cuda(), torch.cuda.CUDAGraph()
+        source, graph = torch.from_numpy(x).cuda(), torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
                 module(source.contiguous(memory_format=memory_format))
@@ -124,15 +124,15 @@ def pytorch(threads, model, tf32, folded=False):
             result = module(source.contiguous(memory_format=memory_format))
 
         def run(inputs, module=module):  # The graph points into the module's weights.
-            source.copy_(torch.from_numpy(inputs["image"]))
+            source.copy_(torch.from_numpy(inputs["x"]))
             graph.replay()
-            return {"logits": result.cpu().numpy()}
+            return {"y": result.cpu().numpy()}
 
         return run
 
     def load(path, inputs):
         formats = [torch.contiguous_format, torch.channels_last][: 1 + folded]
-        runs = [capture(inputs["image"], memory_format) for memory_format in formats]
+        runs = [capture(inputs["x"], memory_format) for memory_format in formats]
         return min(runs, key=lambda run: np.median(time_calls(run, inputs, 0.1)))
 
     return "torch", load

@@ -43,6 +43,10 @@ def _noise(*shape):
     return np.random.default_rng(0).random(shape, np.float32)
 
 
+def _tokens(*shape):
+    return np.random.default_rng(0).integers(1000, 30000, shape)
+
+
 def _published(name):
     if "NNPLUG_MODELS" not in os.environ:
         raise FileNotFoundError("set NNPLUG_MODELS to the folder of the public models")
@@ -54,7 +58,7 @@ def _classifier(find):
 
 
 def _minilm(folder):
-    tokens = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    tokens = _tokens(1, 128)
     ones, zeros = np.ones_like(tokens), np.zeros_like(tokens)
     return hub.minilm(), {"input_ids": tokens, "attention_mask": ones, "token_type_ids": zeros}
 
@@ -95,22 +99,25 @@ def _cpu(name, prepare, peer, goal):
     return Row(name=f"cpu/{name}", prepare=prepare, ours=ours, peers=(peer, _OPENVINO), goal=goal)
 
 
-def _gpu(model, batch, tf32):
-    def prepare(folder):
-        import vision
+def _gpu(model, shape, *, tf32=False, is_tuned=True):
+    """The peers are PyTorch as it comes, and for the models that have a goal, at its best too."""
 
-        return vision.export(model, folder), {"image": _noise(batch, 3, 224, 224)}
+    def prepare(folder):
+        import torch_models
+
+        x = _noise(*shape) if len(shape) == 4 else _tokens(*shape)
+        return torch_models.export(model, x, folder), {"x": x}
 
     given = {"model": model, "tf32": tf32}
+    plain = Engine("PyTorch", "pytorch", given)
+    folded = Engine("PyTorch, folded", "pytorch", given | {"folded": True})
+    tuned = f"gpu/{model}-{'tf32' if tf32 else 'float32'}-batch{shape[0]}"
     return Row(
-        name=f"gpu/{model}-{'tf32' if tf32 else 'float32'}-batch{batch}",
+        name=tuned if is_tuned else f"gpu-wide/{model}-{'x'.join(map(str, shape))}",
         prepare=prepare,
         ours=_nnplug("OpenCL", device="gpu", tf32=tf32),
-        peers=(
-            Engine("PyTorch", "pytorch", given),
-            Engine("PyTorch, folded", "pytorch", given | {"folded": True}),
-        ),
-        goal=1.0 if tf32 else 0.9,
+        peers=(plain, folded) if is_tuned else (plain,),
+        goal=(1.0 if tf32 else 0.9) if is_tuned else None,
         tolerance=1e-2 if tf32 else 1e-4,
     )
 
@@ -120,6 +127,22 @@ def _reference(name):
     return Row(name=f"ref/{name}", prepare=prepare, ours=ours, peers=(_ARMNN,), goal=0.1, threads=1)
 
 
+_IMAGE = 3, 224, 224
+_WIDE = {
+    "convnext_tiny": _IMAGE,
+    "deeplabv3": (3, 257, 321),
+    "densenet121": _IMAGE,
+    "efficientnet_b0": (3, 231, 197),
+    "encoder": (117,),
+    "inception_v3": (3, 299, 299),
+    "regnet_y_1_6gf": _IMAGE,
+    "shufflenet_v2_x1_0": _IMAGE,
+    "swin_t": _IMAGE,
+    "vgg16": _IMAGE,
+    "vit_b_16": _IMAGE,
+}
+"""Models of other kinds than those that the GPU's tile chooser was fitted on, with one input."""
+
 ROWS = (
     _cpu("resnet50", _classifier(hub.resnet50), _ONNXRUNTIME, 1.1),
     _cpu("minilm", _minilm, _ONNXRUNTIME, 1.25),
@@ -128,8 +151,9 @@ ROWS = (
     _cpu("mobilenet_v2_int8", _tflite("mobilenet_v2_int8"), _LITERT, 2.0),
     _cpu("resnet8_f32", _tflite("resnet8_f32"), _LITERT, 2.5),
     _cpu("vww_f32", _tflite("vww_f32"), _LITERT, 2.5),
-    *(_gpu(model, batch, False) for model in ("resnet50", "mobilenet_v2") for batch in (1, 32)),
-    *(_gpu("resnet50", batch, True) for batch in (1, 32)),
+    *(_gpu(model, (n, *_IMAGE)) for model in ("resnet50", "mobilenet_v2") for n in (1, 32)),
+    *(_gpu("resnet50", (n, *_IMAGE), tf32=True) for n in (1, 32)),
+    *(_gpu(model, (n, *one), is_tuned=False) for model, one in _WIDE.items() for n in (1, 13)),
     *map(_reference, ("resnet8_f32", "vww_f32", "mobilenet_v2_int8")),
     Row(
         name="onnxruntime/resnet50",

@@ -36,6 +36,11 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     default=True,
     help="Load with empty compile caches first; else use them as they are.",
 )
+@click.option(
+    "--exports",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Keep the models that PyTorch exports in this folder, and use those that are there.",
+)
 @click.option("--read", multiple=True, type=click.File(), help="Report saved results instead.")
 @click.option("--json", "json_file", type=FILE, help="Save the results.")
 @click.option("--svg", "svg_file", type=FILE, help="Save a plot.")
@@ -58,7 +63,7 @@ def main(patterns, read, json_file, svg_file, **settings):
 
 
 def _select(patterns):
-    chosen = [] if patterns else [name for name in NAMES if not name.startswith("gpu/")]
+    chosen = [] if patterns else [name for name in NAMES if not name.startswith("gpu")]
     for pattern in patterns:
         matches = fnmatch.filter(NAMES, pattern) or fnmatch.filter(NAMES, f"{pattern}/*")
         if not matches:
@@ -67,7 +72,7 @@ def _select(patterns):
     return chosen
 
 
-def _measure(names, json_file, **settings):
+def _measure(names, json_file, exports, **settings):
     rows = {row.name: row for row in ROWS}
     results = {
         "version": FORMAT_VERSION,
@@ -76,12 +81,13 @@ def _measure(names, json_file, **settings):
         "host": [],
         "failed": {},
     }
-    with tempfile.TemporaryDirectory() as models:
+    with tempfile.TemporaryDirectory() as temporary:
+        exports = exports or Path(temporary)
         for name in dict.fromkeys(names):
             click.echo(f"Measuring {name}", err=True)
             try:
                 if name in rows:
-                    results["rows"].append(compare(rows[name], Path(models), **settings))
+                    results["rows"].append(compare(rows[name], exports, **settings))
                     for peer, reason in results["rows"][-1]["absent"].items():
                         click.echo(f"  without {peer}: {reason}", err=True)
                 else:

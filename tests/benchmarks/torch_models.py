@@ -1,0 +1,82 @@
+"""torchvision's models and a text encoder, with seeded weights, for PyTorch and as ONNX files."""
+
+from pathlib import Path
+
+import torch
+import torchvision
+from torch import nn
+
+
+class _Encoder(nn.Module):
+    """The shape of all-MiniLM-L6-v2, from tokens to their embeddings."""
+
+    def __init__(self, width=384, heads=12, layers=6):
+        super().__init__()
+        self.words, self.places = nn.Embedding(30522, width), nn.Embedding(512, width)
+        self.norm = nn.LayerNorm(width)
+        layer = {"dim_feedforward": 4 * width, "activation": "gelu", "batch_first": True}
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, heads, **layer) for _ in range(layers))
+        )
+
+    def forward(self, tokens):
+        return self.layers(self.norm(self.words(tokens) + self.places.weight[: tokens.shape[1]]))
+
+
+class _Segmenter(nn.Module):
+    """DeepLabV3, giving its scores as a tensor and not in a dictionary."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None)
+
+    def forward(self, image):
+        return self.model(image)["out"]
+
+
+_MAKERS = {
+    "encoder": _Encoder,
+    "deeplabv3": _Segmenter,
+    "inception_v3": lambda: torchvision.models.inception_v3(aux_logits=False, init_weights=False),
+}
+
+
+def seeded_model(name):
+    """Return the model, scaled so that every layer counts and nothing vanishes or explodes."""
+    torch.manual_seed(0)
+    model = _MAKERS[name]() if name in _MAKERS else torchvision.models.get_model(name)
+    model = model.eval().requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight)
+        elif isinstance(module, nn.Linear):
+            module.reset_parameters()  # A ViT's last starts as zeros.
+        elif isinstance(module, nn.BatchNorm2d | nn.LayerNorm):
+            module.weight.uniform_(0.6, 1.0)
+            module.bias.uniform_(-0.1, 0.1)
+        if isinstance(module, nn.BatchNorm2d):
+            module.running_var.uniform_(0.8, 1.2)
+            module.running_mean.uniform_(-0.1, 0.1)
+        if hasattr(module, "layer_scale"):
+            module.layer_scale.uniform_(0.2, 0.4)
+    return model
+
+
+def export(name, example, folder):
+    """Write the model into the folder unless it is there, and return its path.
+
+    It goes from `x` to `y`, and takes batches of any size of inputs like the example.
+    """
+    path = Path(folder) / f"{name}-{'x'.join(map(str, example.shape[1:]))}.onnx"
+    if not path.exists():
+        torch.backends.mha.set_fastpath_enabled(False)  # Its fused operators cannot be exported.
+        torch.onnx.export(
+            seeded_model(name),
+            (torch.from_numpy(example[:1]),),
+            path,
+            input_names=["x"],
+            output_names=["y"],
+            dynamic_axes={"x": {0: "batch"}, "y": {0: "batch"}},
+            dynamo=False,
+        )
+    return path
