@@ -1,25 +1,28 @@
 """Copies between the host and a discrete device, through pinned memory."""
 
+import contextlib
 import os
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from nnplug_opencl.codegen.kernel import ceil_div
 from nnplug_spec import Array
 
 _MOST_STAGING_BYTES = 32 << 20
-_BYTES_WORTH_A_THREAD = 2 << 20
+_PIECE_BYTES = 1 << 20
+_PIECES_WORTH_A_THREAD = 2
 _MOST_THREADS = min(4, os.cpu_count() or 1)
 
 
 class Transfers:
     """The staging memory of one execution context. It is pinned when first needed.
 
-    One core fills it several times more slowly than the bus empties it. So threads share a large
-    array, and each sends its part on as soon as that is copied.
+    One core copies several times more slowly than the bus. So a large array goes in pieces, which
+    cross the bus while threads copy others.
     """
 
     def __init__(self) -> None:
@@ -39,24 +42,57 @@ class Transfers:
     def download(self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array) -> None:
         """Fill a flat array of bytes from the device."""
         for start in range(0, data.size, _MOST_STAGING_BYTES):
-            part = data[start : start + _MOST_STAGING_BYTES]
-            staging = self._pinned(queue, part.size)
-            cl.enqueue_copy(queue, staging, buffer, src_offset=offset + start)
-            part[:] = staging
+            self._download(queue, buffer, offset + start, data[start : start + _MOST_STAGING_BYTES])
 
     def _upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array) -> None:
         staging = self._pinned(queue, data.size)
-        share = ceil_div(data.size, min(data.size // _BYTES_WORTH_A_THREAD, _MOST_THREADS) or 1)
 
-        def send(start: int) -> cl.Event:
-            part = staging[start : start + share]
-            part[:] = data[start : start + share]
-            return cl.enqueue_copy(
-                queue, buffer, part, dst_offset=offset + start, is_blocking=False
+        def send(start: int) -> None:
+            piece = staging[start : start + _PIECE_BYTES]
+            piece[:] = data[start : start + _PIECE_BYTES]
+            self._sent.append(
+                cl.enqueue_copy(queue, buffer, piece, dst_offset=offset + start, is_blocking=False)
             )
 
-        others = [self._helpers.submit(send, start) for start in range(share, data.size, share)]
-        self._sent = [send(0), *(other.result() for other in others)]
+        self._share(send, range(0, data.size, _PIECE_BYTES))
+
+    def _download(
+        self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array
+    ) -> None:
+        staging = self._pinned(queue, data.size)
+        pieces = {at: staging[at : at + _PIECE_BYTES] for at in range(0, data.size, _PIECE_BYTES)}
+        arrivals = {
+            start: cl.enqueue_copy(
+                queue, piece, buffer, src_offset=offset + start, is_blocking=False
+            )
+            for start, piece in pieces.items()
+        }
+
+        def receive(start: int) -> None:
+            arrivals[start].wait()
+            data[start : start + _PIECE_BYTES] = pieces[start]
+
+        self._share(receive, pieces)
+
+    def _share(self, copy: Callable[[int], None], starts: Collection[int]) -> None:
+        """Copy each piece on whichever thread is free, so that none waits for one slow to wake."""
+        left: SimpleQueue[int] = SimpleQueue()
+        for start in starts:
+            left.put(start)
+
+        def work() -> None:
+            with contextlib.suppress(Empty):
+                while True:
+                    copy(left.get_nowait())
+
+        threads = min(len(starts) // _PIECES_WORTH_A_THREAD, _MOST_THREADS)
+        others = [self._helpers.submit(work) for _ in range(threads - 1)]
+        try:
+            work()
+        finally:
+            for other in others:
+                if not other.cancel():
+                    other.result()
 
     def _settle(self) -> None:
         while self._sent:
