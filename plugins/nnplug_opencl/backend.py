@@ -8,21 +8,22 @@ from nnplug_opencl.gpu.chained import ChainedWorkloadFactory
 from nnplug_opencl.ids import FACTORY_ID, IMPORT_FACTORY_ID
 from nnplug_opencl.layers import generate
 from nnplug_opencl.memory import Stream
+from nnplug_opencl.merging import merge
 from nnplug_opencl.programs import Programs
 from nnplug_opencl.queued import QueuedWorkloadFactory
-from nnplug_opencl.workloads import ClWorkloadFactory
 from nnplug_spec import (
     BackendSetup,
     IBackendInternal,
-    IBackendProfilingContext,
     ITensorHandleFactoryRegistry,
     IWorkloadFactory,
     Node,
+    OptimizationViews,
+    SubgraphView,
 )
 
 
 class ClBackend(IBackendInternal):
-    """Runs layers as OpenCL kernels. Make pyopencl arrays for it in its `context`."""
+    """Runs layers as OpenCL kernels. Of its members, only `context` and `device` are public."""
 
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
@@ -59,11 +60,10 @@ class ClBackend(IBackendInternal):
         kind = BatchedWorkloadFactory if self.target.is_batched else queued
         return kind(handles.stream, handles.allocator, self.target, self._programs)
 
+    def optimize_subgraph_view(self, subgraph: SubgraphView) -> OptimizationViews:
+        if self.target.family == "gpu":
+            return merge(subgraph)
+        return super().optimize_subgraph_view(subgraph)
+
     def scratch_bytes(self, node: Node) -> int:
         return scratch_bytes(generate(node, self.target))
-
-    def create_profiling_context(
-        self, workload_factory: IWorkloadFactory
-    ) -> IBackendProfilingContext:
-        assert isinstance(workload_factory, ClWorkloadFactory)
-        return workload_factory.enable_profiling()

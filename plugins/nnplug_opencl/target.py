@@ -40,6 +40,16 @@ class Target:
         return self.family == "gpu" and (self.compute_capability or (0, 0)) >= (7, 0)
 
     @property
+    def group_size(self) -> int:
+        """The work items in a GPU's ordinary work group: a power of two."""
+        return 1 << (min(128, self.max_work_group_size).bit_length() - 1)
+
+    @property
+    def items_to_fill(self) -> int:
+        """The work items below which a GPU waits on its memory with nothing else to do."""
+        return 256 * self.compute_units
+
+    @property
     def lanes(self) -> int:
         """The floats in one of a CPU's vector registers."""
         return 16 if "avx512f" in self.x86_features else 8

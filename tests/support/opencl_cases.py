@@ -292,6 +292,8 @@ def reductions() -> Iterator[Case]:
         yield single(spec.Reduce(operation, (1,), keep_dims=True), S8, (2, 3, 19))
         yield single(spec.Reduce(operation, (0, 1)), DataType.SIGNED16, (5, 7))
     yield single(spec.Reduce(spec.ReduceOperation.MIN, (1,)), BOOL, (9, 2))
+    yield single(spec.Reduce(spec.ReduceOperation.MEAN, (1, 2)), F32, (2, 19, 17, 3))
+    yield single(spec.Reduce(spec.ReduceOperation.MAX, (0,)), S8, (131, 5))
     for function, dtype in zip(spec.ArgMinMaxFunction, (F32, BOOL), strict=True):
         yield single(spec.ArgMinMax(function, 1), dtype, (3, 9, 2))
 

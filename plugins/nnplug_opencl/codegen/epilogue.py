@@ -32,16 +32,14 @@ class Epilogue:
         """Finish the product `nodes[0]`, then apply the elementwise layers that follow it."""
         head, output = nodes[0], nodes[-1].output
         arguments: dict[str, Argument] = {"y": output}
-        value, previous = _product(head, arguments), head.output
+        values = {head.output: _product(head, arguments)}
         for node in nodes[1:]:
-            operands = []
             for tensor in node.inputs:
-                name = f"operand{len(arguments)}"
-                if tensor is not previous:
-                    arguments[name] = tensor
-                operands.append(value if tensor is previous else _read(name, tensor, output.shape))
-            value, previous = formula(node, operands), node.output
-        return cls(arguments, _defines(output, value))
+                if tensor not in values:
+                    name = f"operand{len(arguments)}"
+                    arguments[name], values[tensor] = tensor, _read(name, tensor, output.shape)
+            values[node.output] = formula(node, [values[tensor] for tensor in node.inputs])
+        return cls(arguments, _defines(output, values[output]))
 
     @classmethod
     def unscaled(cls, sums: Tensor, bias: Tensor | None) -> Self:

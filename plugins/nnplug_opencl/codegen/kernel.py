@@ -45,6 +45,11 @@ Argument: TypeAlias = Tensor | Part | Packed | Scratch
 """`Packed` data is aligned for any vector. Of the others, assume element alignment only."""
 
 
+def element_type(argument: Argument) -> str:
+    """Return the C type of an argument's elements."""
+    return c_type(argument.dtype) if isinstance(argument, Tensor) else argument.c_type
+
+
 @frozen(kw_only=True, eq=False)
 class Kernel:
     """The statements of a kernel, with what they work on and how they are launched.

@@ -10,12 +10,15 @@ from collections.abc import Mapping, Sequence
 from attrs import frozen
 
 from nnplug_opencl.codegen.indexing import names, unravel
-from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, round_up
+from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, element_type, round_up
 from nnplug_opencl.target import Target
 from nnplug_spec import Shape
 
 _STEPS_PER_ITEM = 32768
 """Below this many element steps, handing work to another core costs more than it saves."""
+
+_MOST_TURNS = 4
+"""The positions that one of a GPU's work items may assign."""
 
 
 @frozen(kw_only=True)
@@ -73,6 +76,45 @@ def for_each(
     )
 
 
+def assign_each(
+    target: Target,
+    kind: str,
+    shape: Shape,
+    lines: Sequence[str],
+    place: str,
+    value: str,
+    arguments: Mapping[str, Argument],
+) -> Kernel:
+    """At each position run the lines, then set `y[place]` to the value.
+
+    Once a GPU is full, each work item takes several positions, and reads for all before it writes.
+    One word in flight for each work item is too few to keep the memory busy.
+    """
+    size, group = math.prod(shape), target.group_size
+    turns = min(ceil_div(size, target.items_to_fill), _MOST_TURNS)
+    if target.family == "cpu" or turns == 1:
+        statement = "\n".join([*lines, f"y[{place}] = {value};"])
+        return for_each(target, kind, shape, statement, arguments)
+    each_turn = [
+        f"UNROLL for (int turn = 0; turn < {turns}; turn++) {{",
+        f"const int flat = (group0 * {turns} + turn) * {group} + get_local_id(0);",
+        *([f"if (flat >= {size}) continue;"] if size % (turns * group) else []),
+        *_position("flat", shape),
+    ]
+    body = [
+        f"{element_type(arguments['y'])} results[{turns}];",
+        *[*each_turn, *lines, f"results[turn] = {value};", "}"],
+        *[*each_turn, f"y[{place}] = results[turn];", "}"],
+    ]
+    return Kernel(
+        kind=kind,
+        body="\n".join(body),
+        arguments=arguments,
+        global_size=(ceil_div(size, turns * group) * group,),
+        local_size=(group,),
+    )
+
+
 def _position(flat: str, shape: Shape) -> list[str]:
     indices = zip(names(len(shape)), unravel(flat, shape), strict=True)
     return [f"const int {name} = {index};" for name, index in indices]
@@ -81,7 +123,7 @@ def _position(flat: str, shape: Shape) -> list[str]:
 def _on_gpu(
     target: Target, shape: Shape, statement: str, fold: Fold | None
 ) -> tuple[list[str], int, int]:
-    size, group = math.prod(shape), min(128, target.max_work_group_size)
+    size, group = math.prod(shape), target.group_size
     lines = [f"if (id0 >= {size}) return;", *_position("id0", shape)]
     if fold:
         # Unrolled, the loads of a short fold are all in flight together.

@@ -7,10 +7,8 @@ from typing import Final
 
 from attrs import frozen
 
-from nnplug_opencl.codegen.kernel import Kernel, Packed, ceil_div, read_source
-from nnplug_opencl.codegen.scalars import c_type
+from nnplug_opencl.codegen.kernel import Kernel, Packed, ceil_div, element_type, read_source
 from nnplug_opencl.target import Target
-from nnplug_spec import Tensor
 
 STEP_HEADER: Final = 5
 """The words of a `Step` of `run_steps.cl` before its addresses."""
@@ -39,7 +37,7 @@ def render(kernel: Kernel, target: Target) -> KernelSource:
     """Write the kernel out: as an entry point, or as a function if launches are batched."""
     types, pointers = [], []
     for name, argument in kernel.arguments.items():
-        element = c_type(argument.dtype) if isinstance(argument, Tensor) else argument.c_type
+        element = element_type(argument)
         is_packed = isinstance(argument, Packed)
         types.append(f"global {'const ' * is_packed}{element} *")
         pointers.append(f"{types[-1]}{'restrict ' * is_packed}{name}")

@@ -17,24 +17,33 @@ from nnplug_opencl.codegen.loops import share, vector_width
 from nnplug_opencl.target import Target
 
 _SHORT_ROW = 16
+_FAIR_SHARE = 8
+"""The elements for each member that make pooling their results a small part of the work."""
 
 _ALONE = {"POOL(type, variable, OPERATION)": "", "TEAM_BARRIER": "", "IS_LEADER": "1"}
 
+# Teams share a work group's barriers. So one that is left without a row goes through the motions.
 _TOGETHER = {
-    "EACH(j)": "for (int j = member; j < LENGTH; j += TEAM)",
+    "EACH(j)": "TURNS(j) if (j < end)",
     "POOL(type, variable, OPERATION)": """{
-        local type *slots = (local type *)local_memory;
+        local type *slots = (local type *)local_memory + get_local_id(0) / TEAM * TEAM;
+        barrier(CLK_LOCAL_MEM_FENCE);
         slots[member] = variable;
-        for (int reach = TEAM / 2; reach > 0; reach /= 2) {
+        if (TEAM > DELEGATES) {
             barrier(CLK_LOCAL_MEM_FENCE);
-            if (member < reach) slots[member] = OPERATION(slots[member], slots[member + reach]);
+            if (member < DELEGATES) {
+                UNROLL for (int other = DELEGATES; other < TEAM; other += DELEGATES)
+                    variable = OPERATION(variable, slots[member + other]);
+                slots[member] = variable;
+            }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         variable = slots[0];
-        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (int other = 1; other < DELEGATES; other++)
+            variable = OPERATION(variable, slots[other]);
     }""",
     "TEAM_BARRIER": "barrier(CLK_GLOBAL_MEM_FENCE)",
-    "IS_LEADER": "(member == 0)",
+    "IS_LEADER": "(member == 0 && end)",
 }
 
 
@@ -62,13 +71,24 @@ def for_each_row(
     elif length <= _SHORT_ROW:
         macros |= _ALONE | {"EACH(j)": plain_loop}
         head = f"const int row = id0;\nif (row < {rows})"
-        group = min(128, target.max_work_group_size)
+        group = target.group_size
         items = round_up(rows, group)
     else:
-        group = 1 << (min(length, 128, target.max_work_group_size).bit_length() - 1)
-        macros |= _TOGETHER | {"TEAM": group}
-        head = "const int row = group0, member = get_local_id(0);"
-        items = rows * group
+        team, group = choose_team(rows, length, target), target.group_size
+        turns = ceil_div(length, team)
+        # Unrolled, a member's loads are all in flight together.
+        hint = "UNROLL " if turns <= _FAIR_SHARE else ""
+        macros |= _TOGETHER | {
+            "TEAM": team,
+            "DELEGATES": team if team <= 16 else 8,
+            "TURNS(j)": f"{hint}for (int turn = 0, j = member; turn < {turns}; turn++, j += TEAM)",
+        }
+        head = (
+            f"const int team = group0 * {group // team} + get_local_id(0) / TEAM;\n"
+            f"const int row = MIN(team, {rows - 1}), end = team < {rows} ? LENGTH : 0;\n"
+            "const int member = get_local_id(0) % TEAM;"
+        )
+        items = ceil_div(rows, group // team) * group
     return Kernel(
         kind=kind,
         body=f"{head} {{\n{body}\n}}",
@@ -78,3 +98,13 @@ def for_each_row(
         local_size=(group,),
         local_bytes=8 * group if "TEAM" in macros else 0,
     )
+
+
+def choose_team(rows: int, length: int, target: Target) -> int:
+    """Return a power of two: the fewest members that have a fair share each and fill the device."""
+    team = min(8, target.group_size)
+    while team < min(length, target.group_size) and (
+        length > team * _FAIR_SHARE or rows * team * 2 <= target.items_to_fill
+    ):
+        team *= 2
+    return team

@@ -19,7 +19,7 @@ _FEWEST_WORKLOADS = 3
 """Starting a chain costs about as much as two launches."""
 _MOST_GROUPS_PER_UNIT = 16
 _MOST_LAUNCHES = 16
-_MOST_ARGUMENTS = 8
+_MOST_ARGUMENTS = 32
 _MOST_PARAMETER_BYTES = 4096
 
 

@@ -9,7 +9,6 @@ from nnplug_opencl.problems import Convolution, Pair
 from nnplug_opencl.target import Target
 
 _MOST_UNROLLED_TAPS = 100
-_ITEMS_TO_FILL_A_UNIT = 256
 
 
 def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
@@ -20,7 +19,7 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
     weights = Packed(
         word, lambda: problem.centred_weights().reshape(problem.filters, -1).T.astype(element)
     )
-    block, group = choose_block(problem, target), min(128, target.max_work_group_size)
+    block, group = choose_block(problem, target), target.group_size
     return [
         Kernel(
             kind="depthwise",
@@ -46,7 +45,7 @@ def choose_block(problem: Convolution, target: Target) -> Pair:
     """Return the largest block of pixels that leaves enough work items to hide memory's latency."""
     for block in (4, 2), (2, 2), (2, 1):
         is_short = math.prod(block + problem.window) <= _MOST_UNROLLED_TAPS
-        if is_short and _items(problem, block) >= _ITEMS_TO_FILL_A_UNIT * target.compute_units:
+        if is_short and _items(problem, block) >= target.items_to_fill:
             return block
     return 1, 1
 

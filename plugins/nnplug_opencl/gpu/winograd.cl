@@ -4,7 +4,12 @@
 const uint channel = (uint)id0 % WIDTH, block = (uint)id0 / WIDTH;
 if (block >= BLOCKS) return;
 const int image = block / (BLOCKS_H * BLOCKS_W);
-const int top = block / BLOCKS_W % BLOCKS_H * 4, edge = block % BLOCKS_W * 4;
+// A block's pixels lie the dilation apart, and its neighbours fill the gaps.
+#define START(number, gap) ((number) / (gap) * 4 * (gap) + (number) % (gap))
+const int top = START(block / BLOCKS_W % BLOCKS_H, DILATION_H);
+const int edge = START(block % BLOCKS_W, DILATION_W);
+#define ROW(i) (top + (i) * DILATION_H)
+#define COLUMN(j) (edge + (j) * DILATION_W)
 #define POINT(i, j) points[((i) * 6 + (j)) * BLOCKS * WIDTH + id0]
 
 // Each transform works in place, on six values that lie `step` apart.
@@ -31,7 +36,7 @@ const int top = block / BLOCKS_W % BLOCKS_H * 4, edge = block % BLOCKS_W * 4;
 float values[36];
 #if IS_INPUT
 UNROLL for (int n = 0; n < 36; n++) {
-    const int in_y = top + n / 6 - PAD_H, in_x = edge + n % 6 - PAD_W;
+    const int in_y = ROW(n / 6) - PAD_H, in_x = COLUMN(n % 6) - PAD_W;
     const bool inside = ((uint)in_y < IN_H) & ((uint)in_x < IN_W);
     values[n] = inside ? x[((image * IN_H + in_y) * IN_W + in_x) * CHANNELS + channel] : 0;
 }
@@ -43,10 +48,11 @@ UNROLL for (int n = 0; n < 36; n++) values[n] = POINT(n / 6, n % 6);
 UNROLL for (int j = 0; j < 6; j++) COLLECT(values + j, 6)
 UNROLL for (int i = 0; i < 4; i++) COLLECT(values + i * 6, 1)
 #define PIXEL(n) \
-    ((image * OUT_H + min(top + n / 4, OUT_H - 1)) * OUT_W + min(edge + n % 4, OUT_W - 1))
+    ((image * OUT_H + min(ROW(n / 4), OUT_H - 1)) * OUT_W + min(COLUMN(n % 4), OUT_W - 1))
 Y_TYPE results[16];
 UNROLL for (int n = 0; n < 16; n++)
     results[n] = FINISH(values[n / 4 * 6 + n % 4], PIXEL(n), channel);
 UNROLL for (int n = 0; n < 16; n++)
-    if (top + n / 4 < OUT_H && edge + n % 4 < OUT_W) y[PIXEL(n) * FILTERS + channel] = results[n];
+    if (ROW(n / 4) < OUT_H && COLUMN(n % 4) < OUT_W)
+        y[PIXEL(n) * FILTERS + channel] = results[n];
 #endif

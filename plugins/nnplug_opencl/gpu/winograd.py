@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnplug_opencl.codegen.kernel import Argument, Kernel, Scratch, ceil_div, read_source, round_up
+from nnplug_opencl.codegen.kernel import Argument, Kernel, Scratch, read_source, round_up
 from nnplug_opencl.gpu.operands import dense_rows
 from nnplug_opencl.gpu.product import Product, multiply, unfinished
 from nnplug_opencl.gpu.quads import uses_tf32
@@ -21,7 +21,7 @@ _WEIGHT_TRANSFORM = (
 
 def pays(problem: Convolution, target: Target) -> bool:
     """Whether it applies, and saves more than two more launches and their traffic cost."""
-    if (problem.window, problem.stride, problem.dilation) != ((3, 3), (1, 1), (1, 1)):
+    if (problem.window, problem.stride) != ((3, 3), (1, 1)):
         return False
     # The transforms magnify rounding errors, which TF32 has no room for.
     if not problem.is_float or problem.groups > 1 or uses_tf32(target):
@@ -48,9 +48,9 @@ def convolve(problem: Convolution, target: Target) -> list[Kernel]:
         return np.reshape(both_ways @ by_tap, (_POINTS, sizes.depth, sizes.columns))
 
     def end(is_input: bool, width: int, arguments: Mapping[str, Argument]) -> Kernel:
-        down, across = (ceil_div(length, 4) for length in problem.output_size)
+        down, across = _blocks(problem)
         own = {"IS_INPUT": is_input, "WIDTH": width, "BLOCKS_H": down, "BLOCKS_W": across}
-        group = min(128, target.max_work_group_size)
+        group = target.group_size
         return Kernel(
             kind="winograd",
             body=read_source(__package__, "winograd.cl"),
@@ -74,6 +74,12 @@ def convolve(problem: Convolution, target: Target) -> list[Kernel]:
     ]
 
 
+def _blocks(problem: Convolution) -> list[int]:
+    """Return the blocks along each axis. Those of a dilated convolution interleave."""
+    axes = zip(problem.output_size, problem.dilation, strict=True)
+    return [length // (4 * gap) * gap + min(length % (4 * gap), gap) for length, gap in axes]
+
+
 def _sizes(problem: Convolution) -> Sizes:
-    down, across = (ceil_div(length, 4) for length in problem.output_size)
+    down, across = _blocks(problem)
     return Sizes(_POINTS, problem.batch * down * across, problem.channels, problem.filters)

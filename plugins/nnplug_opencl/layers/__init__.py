@@ -9,6 +9,7 @@ import nnplug_spec as spec
 from nnplug_opencl.codegen.kernel import Kernel, through_scratch
 from nnplug_opencl.layers import elementwise, movement, products, recurrent, reductions, resampling
 from nnplug_opencl.layers.job import Job
+from nnplug_opencl.layers.rearranging import is_traceable, rearrange
 from nnplug_opencl.layers.transposed import transposed_convolution
 from nnplug_opencl.target import Target
 
@@ -40,15 +41,18 @@ _GENERATORS: Mapping[type[spec.Layer], Callable[[Any, Job], Sequence[Kernel]]] =
 def generate(
     node: spec.Node, target: Target, views: Mapping[spec.Tensor, spec.Shape] | None = None
 ) -> Sequence[Kernel]:
-    """Return the launches that compute a layer, which may be `Fused`."""
+    """Return the launches that compute a layer, which may stand for several."""
     views = views or {}
-    if not isinstance(node.layer, spec.Fused):
+    if not isinstance(node.layer, spec.Fused | spec.PreCompiled):
         return _generate(Job((node,), target, views))
     # The host may have rewired the node since it matched, so its tensors pair by position.
-    inside = node.layer.subgraph
+    inside = node.layer.subgraph if isinstance(node.layer, spec.Fused) else node.layer.payload
     outer = dict(zip(inside.inputs + inside.outputs, node.inputs + node.outputs, strict=True))
     inner_views = {inner: views[tensor] for inner, tensor in outer.items() if tensor in views}
-    return [kernel.replacing(outer) for kernel in _chain(Job(inside.nodes, target, inner_views))]
+    job = Job(inside.nodes, target, inner_views)
+    moves = any(map(is_traceable, job.nodes))
+    kernels = [rearrange(job, y) for y in inside.outputs] if moves else _chain(job)
+    return [kernel.replacing(outer) for kernel in kernels]
 
 
 def _chain(job: Job) -> Sequence[Kernel]:

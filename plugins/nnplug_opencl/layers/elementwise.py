@@ -5,7 +5,7 @@ import numpy as np
 from nnplug_opencl.codegen.formulas import formula
 from nnplug_opencl.codegen.indexing import broadcast_strides, coalesce, names, offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed
-from nnplug_opencl.codegen.loops import for_each
+from nnplug_opencl.codegen.loops import assign_each, for_each
 from nnplug_opencl.codegen.scalars import c_type, from_steps
 from nnplug_opencl.layers.job import Job
 from nnplug_spec import (
@@ -43,11 +43,11 @@ def chain(job: Job) -> list[Kernel]:
         dtype = node.output.dtype
         lines.append(f"const {'float' if dtype.is_float else c_type(dtype)} v{index} = {value};")
         values[node.output] = f"v{index}"
-    if output.dtype is DataType.FLOAT16:
-        lines.append(f"STORE_HALF({values[output]}, {places['y']}, y);")
-    else:
-        lines.append(f"y[{places['y']}] = {values[output]};")
-    return [for_each(job.target, "elementwise", shape, "\n".join(lines), walk.arguments)]
+    place, value, arguments = places["y"], values[output], walk.arguments
+    if output.dtype is not DataType.FLOAT16:
+        return [assign_each(job.target, "elementwise", shape, lines, place, value, arguments)]
+    statement = "\n".join([*lines, f"STORE_HALF({value}, {place}, y);"])
+    return [for_each(job.target, "elementwise", shape, statement, arguments)]
 
 
 class _Walk:

@@ -10,9 +10,10 @@ from nnplug_opencl.codegen.indexing import (
     offset,
 )
 from nnplug_opencl.codegen.kernel import Kernel, Part
-from nnplug_opencl.codegen.loops import for_each
+from nnplug_opencl.codegen.loops import assign_each, for_each
 from nnplug_opencl.codegen.scalars import literal, requantize
 from nnplug_opencl.layers.job import Job
+from nnplug_opencl.layers.rearranging import MOST_READS, rearrange
 from nnplug_spec import (
     BroadcastTo,
     Concat,
@@ -65,8 +66,10 @@ def split(layer: Splitter, job: Job) -> list[Kernel]:
 
 
 def concat(layer: Concat, job: Job) -> list[Kernel]:
-    """Copy each part in."""
+    """Copy each part in: on a GPU, where launches are dear, all in one."""
     y = job.node.output
+    if job.target.family == "gpu" and len(job.node.inputs) <= MOST_READS:
+        return [rearrange(job, y)]
     strides, kernels, start = job.strides(y), [], 0
     for x in job.node.inputs:
         kernels.append(_copy(job, x.shape, Part(x, 0), job.strides(x), Part(y, start), strides))
@@ -133,5 +136,5 @@ def _copy(job: Job, shape: Shape, x: Part, x_strides: Shape, y: Part, y_strides:
     shape, (x_strides, y_strides) = coalesce(shape, [x_strides, y_strides])
     at = names(len(shape))
     value = requantize(x.tensor.info, y.tensor.info, f"x[{offset(at, x_strides)}]")
-    statement = f"y[{offset(at, y_strides)}] = {value};"
-    return for_each(job.target, "copy", shape, statement, {"x": x, "y": y})
+    place = offset(at, y_strides)
+    return assign_each(job.target, "copy", shape, [], place, value, {"x": x, "y": y})

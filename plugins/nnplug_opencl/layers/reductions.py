@@ -1,12 +1,13 @@
 """Layers that look along whole axes."""
 
 import math
+from collections.abc import Mapping
 
 from attrs import frozen
 
 from nnplug_opencl.codegen.formulas import wrapping_type
 from nnplug_opencl.codegen.indexing import coalesce, dense, flat_offset, names, offset
-from nnplug_opencl.codegen.kernel import Argument, Kernel, read_source
+from nnplug_opencl.codegen.kernel import Argument, Kernel, Scratch, ceil_div, read_source
 from nnplug_opencl.codegen.loops import Fold, for_each, loop
 from nnplug_opencl.codegen.scalars import (
     c_type,
@@ -22,6 +23,7 @@ from nnplug_opencl.codegen.scalars import (
 )
 from nnplug_opencl.codegen.teams import for_each_row
 from nnplug_opencl.layers.job import Job
+from nnplug_opencl.target import Target
 from nnplug_spec import (
     ArgMinMax,
     ArgMinMaxFunction,
@@ -34,6 +36,8 @@ from nnplug_spec import (
 )
 
 _LONG_ROW = 16
+_LONG_COLUMN = 128
+_PART = 16
 
 
 def softmax(layer: Softmax | LogSoftmax, job: Job) -> list[Kernel]:
@@ -48,7 +52,7 @@ def softmax(layer: Softmax | LogSoftmax, job: Job) -> list[Kernel]:
         "BETA": float_literal(beta * scale(x.info)),
         "STORED(real)": from_real(y.info, "real"),
         "LOGARITHM": not is_plain,
-        "KEEPS_POWERS": is_plain and y.dtype.is_float,
+        "KEEPS_POWERS": is_plain and y.dtype.is_float and job.target.family == "cpu",
     }
     body, shape = read_source(__package__, "softmax.cl"), (x.info.size // length, length)
     return [for_each_row(job.target, "softmax", shape, body, {"x": x, "y": y}, defines, steps=8)]
@@ -80,6 +84,13 @@ class Reduction:
     def defines(self) -> dict[str, int | str]:
         """`COMBINE(a, b)` and `TERM(stored)`."""
         return {"COMBINE(a, b)": self.combine, "TERM(stored)": self.term}
+
+    def fold(self, count: int, term: str, condition: str | None = None) -> Fold:
+        """Gather the term for each `j` below `count` that meets the condition."""
+        guard = f"if ({condition}) " if condition else ""
+        step = f"{guard}total = COMBINE(total, {term});"
+        loops = [loop("j", count)]
+        return Fold(c_type=self.c_type, start=self.start, loops=loops, step=step, terms=count)
 
 
 def reduction(
@@ -123,28 +134,48 @@ def reduce(layer: Reduce, job: Job) -> list[Kernel]:
     how = reduction(layer.operation, x.info, y.info, count, str(count))
     arguments: dict[str, Argument] = {"x": x, "y": y}
 
-    def step(start: str) -> str:
-        return f"total = COMBINE(total, TERM(x[{start} + {flat_offset('j', lengths, steps)}]));"
+    def term(start: str, number: str = "j") -> str:
+        return f"TERM(x[{start} + {flat_offset(number, lengths, steps)}])"
 
+    target, outputs = job.target, y.info.size
     if strides[-1] != 1 and count > _LONG_ROW:
-        body = (
-            f"{how.c_type} total = {how.start};\n"
-            f"EACH(j) {step(flat_offset('row', shape, strides))}\n"
-            f"POOL({how.c_type}, total, COMBINE);\n"
-            f"if (IS_LEADER) y[row] = {how.result};"
-        )
-        rows = y.info.size, count
-        return [for_each_row(job.target, "reduce", rows, body, arguments, how.defines)]
+        along = term(flat_offset("row", shape, strides))
+        return [_gather_rows(target, how, (outputs, count), along, arguments)]
+    if target.family == "gpu" and count > _LONG_COLUMN and outputs < target.items_to_fill:
+        # Too few outputs to fill the device: each gathers parts side by side, and then those.
+        parts = ceil_div(count, _PART)
+        totals = Scratch(how.c_type, 8 * parts * outputs)
+        across = term(flat_offset("i1", shape, strides), f"i0 * {_PART} + j")
+        fold = how.fold(_PART, across, f"i0 * {_PART} + j < {count}")
+        store = f"totals[i1 * {parts} + i0] = total;"
+        ends: dict[str, Argument] = {"x": x, "totals": totals}
+        along = f"totals[row * {parts} + j]"
+        return [
+            for_each(
+                target, "reduce", (parts, outputs), store, ends, fold=fold, defines=how.defines
+            ),
+            _gather_rows(target, how, (outputs, parts), along, {"totals": totals, "y": y}),
+        ]
     at = names(len(shape))
-    fold = Fold(
-        c_type=how.c_type,
-        start=how.start,
-        loops=[loop("j", count)],
-        step=step(offset(at, strides)),
-        terms=count,
-    )
+    fold = how.fold(count, term(offset(at, strides)))
     store = f"y[{offset(at, dense(shape))}] = {how.result};"
-    return [for_each(job.target, "reduce", shape, store, arguments, fold=fold, defines=how.defines)]
+    return [for_each(target, "reduce", shape, store, arguments, fold=fold, defines=how.defines)]
+
+
+def _gather_rows(
+    target: Target,
+    how: Reduction,
+    shape: tuple[int, int],
+    term: str,
+    arguments: Mapping[str, Argument],
+) -> Kernel:
+    body = (
+        f"{how.c_type} total = {how.start};\n"
+        f"EACH(j) total = COMBINE(total, {term});\n"
+        f"POOL({how.c_type}, total, COMBINE);\n"
+        f"if (IS_LEADER) y[row] = {how.result};"
+    )
+    return for_each_row(target, "reduce", shape, body, arguments, how.defines)
 
 
 def arg_min_max(layer: ArgMinMax, job: Job) -> list[Kernel]:

@@ -114,6 +114,7 @@ def test_winograd_agrees_where_blocks_overhang_the_image(monkeypatch):
     cases = [
         weighted(Conv(kernel=3, padding=1), F32, (2, 7, 9, 8), 12, tail=residual),
         weighted(Conv(kernel=3, padding=((0, 0), (2, 1))), F32, (1, 6, 4, 3), 5),
+        weighted(Conv(kernel=3, dilation=(2, 3), padding=2), F32, (2, 9, 7, 4), 4, tail=residual),
     ]
     assert_right(cases, tolerance=2e-5)
 

@@ -1,0 +1,125 @@
+"""Finding the layers that a GPU runs together, beyond the chains that a `Fusion` can declare."""
+
+from collections.abc import Iterator, Sequence
+
+from nnplug_opencl.layers.rearranging import MOST_READS, is_traceable
+from nnplug_spec import (
+    Activation,
+    BatchMatMul,
+    Convolution2d,
+    DataType,
+    DepthwiseConvolution2d,
+    ElementwiseBinary,
+    ElementwiseUnary,
+    FullyConnected,
+    Fused,
+    Graph,
+    Node,
+    OptimizationViews,
+    Reshape,
+    SubgraphView,
+    Tensor,
+)
+
+_PRODUCTS = BatchMatMul | Convolution2d | DepthwiseConvolution2d | FullyConnected
+_LONGEST_RUN = 48
+_LONGEST_EPILOGUE = 4
+
+
+def merge(partition: SubgraphView) -> OptimizationViews:
+    """Substitute each group by one layer, whose payload is the group with no `Fused` in it."""
+    outputs = {str(number): y for number, y in enumerate(partition.outputs)}
+    graph = Graph(partition.nodes, partition.inputs, outputs)
+    groups = list(_epilogues(graph))
+    taken = {node for group in groups for node in group}
+    for run in _runs(partition.nodes, taken):
+        groups += [group for group in _connected(_trimmed(run)) if _saves_a_pass(graph, group)]
+
+    views = OptimizationViews()
+    for group in groups:
+        part = SubgraphView.of(graph, group)
+        layers = [layer for node in group for layer in _layers(node)]
+        views.add_precompiled(part, SubgraphView(layers, part.inputs, part.outputs))
+        taken.update(group)
+    rest = [node for node in partition.nodes if node not in taken]
+    return views.add_untouched(SubgraphView.of(graph, rest)) if rest else views
+
+
+def _layers(node: Node) -> Sequence[Node]:
+    return node.layer.subgraph.nodes if isinstance(node.layer, Fused) else [node]
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return all(
+        isinstance(layer.layer, Activation | ElementwiseBinary | ElementwiseUnary)
+        and all(tensor.dtype is DataType.FLOAT32 for tensor in layer.inputs + layer.outputs)
+        for layer in _layers(node)
+    )
+
+
+def _epilogues(graph: Graph) -> Iterator[list[Node]]:
+    """Pair a product with arithmetic that reads its result twice, such as `x * sigmoid(x)`."""
+    taken = set()
+    for node in graph.nodes:
+        if not isinstance(_layers(node)[0].layer, _PRODUCTS) or graph.is_output(node.output):
+            continue
+        reader, *others = dict.fromkeys(graph.consumers(node.output)) or [node]
+        if others or reader in taken or not _is_arithmetic(reader):
+            continue
+        shapes = {layer.output.shape for layer in (*_layers(node), *_layers(reader))}
+        if len(shapes) == 1 and 1 < len(_layers(reader)) <= _LONGEST_EPILOGUE:
+            taken.add(reader)
+            yield [node, reader]
+
+
+def _runs(nodes: Sequence[Node], taken: set[Node]) -> Iterator[list[Node]]:
+    """Yield neighbours in running order: no path can leave those and come back to them."""
+    run: list[Node] = []
+    reads: dict[Tensor, int] = {}
+    for node in nodes:
+        suits = node not in taken and (is_traceable(node) or _is_arithmetic(node))
+        if not suits or len(run) == _LONGEST_RUN or not _count_reads(node, reads):
+            yield run
+            run, reads = [], {}
+            suits = suits and _count_reads(node, reads)
+        if suits:
+            run.append(node)
+    yield run
+
+
+def _count_reads(node: Node, reads: dict[Tensor, int]) -> bool:
+    """Note how many places an element of each output comes from, and say if they are few enough."""
+    for layer in _layers(node):
+        reads |= dict.fromkeys(layer.outputs, sum(reads.get(x, 1) for x in layer.inputs))
+    return reads[_layers(node)[-1].outputs[0]] <= MOST_READS
+
+
+def _trimmed(run: Sequence[Node]) -> list[Node]:
+    """Leave out the reshapes at either end, which the host makes into views."""
+    late: list[Node] = []
+    written: set[Tensor] = set()
+    for node in run:
+        if not isinstance(node.layer, Reshape) or node.inputs[0] in written:
+            late.append(node)
+            written.update(node.outputs)
+    kept: list[Node] = []
+    read: set[Tensor] = set()
+    for node in reversed(late):
+        if not isinstance(node.layer, Reshape) or node.output in read:
+            kept.append(node)
+            read.update(node.inputs)
+    return kept[::-1]
+
+
+def _connected(run: Sequence[Node]) -> list[list[Node]]:
+    """Split a run into the groups within which results are passed on."""
+    groups: list[set[Node]] = []
+    for node in run:
+        feeding = [g for g in groups if any(y in node.inputs for n in g for y in n.outputs)]
+        groups = [*(group for group in groups if group not in feeding), {node}.union(*feeding)]
+    return [[node for node in run if node in group] for group in groups]
+
+
+def _saves_a_pass(graph: Graph, group: Sequence[Node]) -> bool:
+    passes = sum(not isinstance(node.layer, Reshape) for node in group)
+    return any(map(is_traceable, group)) and len(SubgraphView.of(graph, group).outputs) < passes
