@@ -89,10 +89,10 @@ _EPILOGUE = _THEN_BINARY, _THEN_BINARY, _THEN_ACTIVATION, _THEN_BINARY
 
 # No half floats or per-channel scales: inside a chain, nothing would round to them or look them up.
 _ELEMENTWISE_RUN = (
-    Maybe(Supports(spec.Dequantize, dtypes=_QUANTIZED, per_channel=False, to=DataType.FLOAT32)),
+    Maybe(Supports(spec.Dequantize, dtypes=_QUANTIZED, per_tensor=True, to=DataType.FLOAT32)),
     Maybe(Supports(spec.Cast, dtypes=_ALL, to=list(_ALL))),
     *map(Maybe, (_BINARY, _UNARY, _BINARY, _ACTIVATION) * 2),
-    Maybe(Supports(spec.Quantize, dtypes=_REALS, per_channel=False)),
+    Maybe(Supports(spec.Quantize, dtypes=_REALS, per_tensor=True)),
 )
 
 FUSIONS = (

@@ -157,7 +157,7 @@ class Backend:
 
     def judge(self, node: Node, support: ILayerSupport | None = None) -> Accepted | Declined:
         """Ask the backend's layer support, or one rule of its own, about a node."""
-        if self._refuse_novelty and (refusal := self._refuse_novelty(node)):
+        if self._refuse_novelty and (refusal := self._refuse_novelty(node)) is not None:
             return refusal
         if not self.capabilities.dynamic_shapes:
             if node.is_dynamic:

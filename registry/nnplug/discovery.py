@@ -81,12 +81,25 @@ def discover(folders: Iterable[Path] = ()) -> list[PluginSource]:
     unique_folders = dict.fromkeys(folder.resolve() for folder in folders)
     found: dict[str, list[PluginSource]] = {}
     projects = [project for folder in unique_folders for project in _projects_in(folder)]
-    for sources in [*map(_read_project, projects), *_installed()]:
-        if sources and sources[0].damage and sources[0].folder in unique_folders:
-            raise Error(sources[0].damage)  # The caller named this very project.
+    offers = [read_project(project) for project in projects]
+    for project, sources in zip(projects, offers, strict=True):
+        if project in unique_folders:
+            _require_plugin(project, sources)
+    for sources in [*offers, *_installed()]:
         if sources:
             found.setdefault(sources[0].project, sources)
     return [source for sources in found.values() for source in sources]
+
+
+def _require_plugin(project: Path, sources: list[PluginSource]) -> None:
+    """Raise unless a project that the caller named itself offers a backend."""
+    if not sources:
+        raise Error(
+            f"{project / 'pyproject.toml'} declares no backend. Add the table "
+            f'[project.entry-points."{GROUP_PREFIX}{API_VERSION.dotted}"], or install the project.'
+        )
+    if sources[0].damage:
+        raise Error(sources[0].damage)
 
 
 def _installed() -> Iterator[list[PluginSource]]:
@@ -120,7 +133,8 @@ def _projects_in(folder: Path) -> list[Path]:
     return projects
 
 
-def _read_project(folder: Path) -> list[PluginSource]:
+def read_project(folder: Path) -> list[PluginSource]:
+    """Return the entry points in a project folder's `pyproject.toml`."""
     path = folder / "pyproject.toml"
     try:
         project = tomllib.loads(path.read_text("utf-8-sig")).get("project", {})

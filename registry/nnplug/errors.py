@@ -3,7 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
+from nnplug.wording import shortened
 from nnplug_spec import Error
+
+_LAYER_WIDTH = 80  # A converter may join the names of all the operators that it fused.
 
 
 class ModelError(Error):
@@ -48,5 +51,5 @@ class BackendError(Error):
     def __str__(self) -> str:
         who = self.backend + (f" ({self.distribution})" if self.distribution else "")
         call = f" failed in {self.call}" if self.call else ""
-        layer = f" on {self.layer}" if self.layer else ""
+        layer = f" on {shortened(self.layer, _LAYER_WIDTH)}" if self.layer else ""
         return f"{who}{call}{layer}: {self.problem}"

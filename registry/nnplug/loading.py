@@ -127,7 +127,7 @@ def _validate_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
         raise DeclarationError(
             f"{_HOOK} lacks the decorator nnplug_spec.hookimpl."
             if hasattr(plugin, _HOOK)
-            else f"it has neither the hook {_HOOK} nor an ArrayBackend."
+            else f"{plugin!r:.200} has neither the hook {_HOOK} nor an ArrayBackend."
         )
     for implementation in manager.hook.nnplug_backends.get_hookimpls():
         if implementation.wrapper or implementation.hookwrapper:

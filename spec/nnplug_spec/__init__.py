@@ -5,7 +5,6 @@ from nnplug_spec.backend import (
     BackendSetup,
     IBackendContext,
     IBackendInternal,
-    IBackendProfilingContext,
 )
 from nnplug_spec.builder import GraphBuilder
 from nnplug_spec.constraints import Between, Constraint, OneOf
@@ -124,7 +123,12 @@ from nnplug_spec.tensors import (
     TensorInfo,
 )
 from nnplug_spec.version import API_VERSION, BackendVersion
-from nnplug_spec.workloads import IWorkload, IWorkloadFactory, WorkloadInfo
+from nnplug_spec.workloads import (
+    IBackendProfilingContext,
+    IWorkload,
+    IWorkloadFactory,
+    WorkloadInfo,
+)
 
 __all__ = [
     "API_VERSION",

@@ -14,7 +14,7 @@ from nnplug_spec.services import ICompileCache, IOnnxExporter
 from nnplug_spec.subgraphs import Fusion, OptimizationViews, SubgraphView
 from nnplug_spec.support import ILayerSupport
 from nnplug_spec.version import BackendVersion
-from nnplug_spec.workloads import IWorkload, IWorkloadFactory
+from nnplug_spec.workloads import IWorkloadFactory
 
 if TYPE_CHECKING:
     from nnplug_spec.declaration import BackendDeclaration
@@ -68,22 +68,11 @@ class IBackendContext:
         """Nothing of the network is left."""
 
 
-class IBackendProfilingContext:
-    """A backend's own measurements in one execution context. It exists only while profiling."""
-
-    def device_seconds(self, workload: IWorkload) -> float | None:
-        """How long the device spent on the workload's last `execute`, now finished, if known."""
-        return None
-
-    def counters(self) -> Mapping[str, float]:
-        """Running totals by name, such as cycles or bytes transferred."""
-        return {}
-
-
 class IBackendInternal(abc.ABC):
     """A backend. A runtime makes one for each set of options, and shares it among its networks.
 
     Open the device in the constructor, and raise `BackendUnavailableError` if there is none.
+    Networks may load at the same time, so any method may be in several threads at once.
     """
 
     def __init__(self, setup: BackendSetup) -> None:
@@ -157,12 +146,6 @@ class IBackendInternal(abc.ABC):
 
     def create_backend_context(self) -> IBackendContext | None:
         """Called once. By default, there is none."""
-        return None
-
-    def create_profiling_context(
-        self, workload_factory: IWorkloadFactory
-    ) -> IBackendProfilingContext | None:
-        """Called before a profiled context gets its workloads. By default, there is none."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -4,7 +4,7 @@ import abc
 import enum
 from collections.abc import Set
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from attrs import frozen
@@ -72,6 +72,23 @@ class Between(Constraint):
         return f"{self.low} to {self.high}"
 
 
+@frozen
+class PerAxis(Constraint):
+    """What a tuple of constraints means in a rule: one for each of a field's axes."""
+
+    axes: tuple[Constraint, ...]
+
+    def allows(self, value: object) -> bool:
+        return (
+            isinstance(value, tuple)
+            and len(value) == len(self.axes)
+            and all(axis.allows(part) for axis, part in zip(self.axes, value, strict=True))
+        )
+
+    def __str__(self) -> str:
+        return f"({' by '.join(map(str, self.axes))})"
+
+
 def as_constraint(value: object) -> Constraint:
     """Read a rule's shorthand. A tuple is one value, since fields such as `stride` are tuples."""
     if isinstance(value, Constraint):
@@ -80,4 +97,11 @@ def as_constraint(value: object) -> Constraint:
         return OneOf(*sorted(value, key=show))
     if isinstance(value, list | range | enum.EnumType):
         return OneOf(*value)
-    return OneOf(value)
+    return PerAxis(tuple(map(as_constraint, value))) if _has_choices(value) else OneOf(value)
+
+
+def _has_choices(value: object) -> TypeGuard[tuple[object, ...]]:
+    """Whether this is a tuple that holds more than plain values, at any depth."""
+    return isinstance(value, tuple) and any(
+        isinstance(part, Constraint | Set | list | range) or _has_choices(part) for part in value
+    )

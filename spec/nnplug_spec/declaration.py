@@ -97,7 +97,11 @@ class BackendDeclaration:
     """Usually the `IBackendInternal` subclass."""
 
     tensor_handle_factories: Sequence[type[ITensorHandleFactory] | FactoryId] = ()
-    """Best first: the backend's own classes, and the ids of factories that others register."""
+    """Best first: the backend's own classes, and the ids of factories that others register.
+
+    For numpy arrays, list `HOST_FACTORY_ID`. With none the backend is Legacy, and every tensor that
+    it exchanges with another backend is copied.
+    """
 
     fusions: Sequence[Fusion] = ()
     options: Sequence[Option] = ()

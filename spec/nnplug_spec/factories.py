@@ -136,7 +136,8 @@ class ITensorHandleFactory(abc.ABC):
     ) -> Sequence[Capability]:
         """Answer for the tensor between `layer`, which is the backend's, and `connected_layer`.
 
-        There is no connected layer at the network's ends. By default, nothing is reported.
+        There is no connected layer at the network's ends. By default, nothing is reported. Report
+        nothing for a class that you do not know, as later versions may ask more.
         """
         return ()
 

@@ -76,7 +76,14 @@ class TensorHandle(ConstTensorHandle):
             super().allocate()
 
     def can_be_imported(self, memory: Any, source: MemorySource) -> bool:
-        return self.can_take_memory and source is MemorySource.MALLOC and _fits(memory, self.info)
+        if not (
+            self.can_take_memory and source is MemorySource.MALLOC and _fits(memory, self.info)
+        ):
+            return False
+        factory = self.factory
+        if factory is None or factory.id == HOST_FACTORY_ID:
+            return True
+        return bool(memory.ctypes.data % factory.alignment == 0)
 
     def import_memory(self, memory: Any, source: MemorySource) -> None:
         if not self.can_be_imported(memory, source):
@@ -87,7 +94,9 @@ class TensorHandle(ConstTensorHandle):
 class ScopedTensorHandle(TensorHandle):
     """Owns its memory. It starts empty, or as a deep copy of an array or of another handle."""
 
-    def __init__(self, info: TensorInfo, source: Array | ConstTensorHandle | None = None) -> None:
+    def __init__(
+        self, info: TensorInfo, *, source: Array | ConstTensorHandle | None = None
+    ) -> None:
         super().__init__(info)
         if source is not None:
             self.assign(source)
@@ -111,7 +120,7 @@ class ScopedTensorHandle(TensorHandle):
 
     def clone(self) -> "ScopedTensorHandle":
         """Return a deep copy."""
-        return ScopedTensorHandle(self.info, self)
+        return ScopedTensorHandle(self.info, source=self)
 
 
 class ConstPassthroughTensorHandle(ConstTensorHandle):
@@ -185,8 +194,12 @@ class ManagedConstTensorHandle:
 class HostTensorHandleFactory(ITensorHandleFactory):
     """Host memory, with views, imports and exports.
 
-    To share the host's instance, name `HOST_FACTORY_ID` among a backend's factories. For an arena
-    of your own, subclass this with another `id`, and an `allocator` or a `memory_strategy`.
+    To share the host's instance, name `HOST_FACTORY_ID` among a backend's factories. It imports any
+    dense array, so its tensors are sure to be aligned only to their elements.
+
+    For more, subclass this with another `id`. A subclass imports only what has its `alignment`. One
+    whose class sets an `allocator` imports nothing, unless it sets `import_flags`, so that all its
+    tensors and constants lie in that allocator's memory.
     """
 
     id = HOST_FACTORY_ID
@@ -197,6 +210,11 @@ class HostTensorHandleFactory(ITensorHandleFactory):
     supports_in_place_computation = True
     import_flags = MemorySource.MALLOC
     export_flags = MemorySource.MALLOC
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if vars(cls).get("allocator") is not None and "import_flags" not in vars(cls):
+            cls.import_flags = MemorySource.UNDEFINED
 
     def create_tensor_handle(
         self, info: TensorInfo, *, layout: DataLayout | None = None, managed: bool = True

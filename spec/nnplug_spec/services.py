@@ -10,11 +10,14 @@ class ICompileCache(abc.ABC):
     """Keeps compiled artefacts between processes."""
 
     @abc.abstractmethod
-    def get_or_build(self, key: SubgraphView | str | bytes, build: Callable[[], bytes]) -> bytes:
+    def get_or_build(
+        self, key: SubgraphView | str | bytes | tuple[object, ...], build: Callable[[], bytes]
+    ) -> bytes:
         """Return the bytes stored under `key`, calling `build` if there are none.
 
-        A subgraph stands for its layers, shapes and weights. The host adds the backend's id, the
-        plugin's version, the options and the `device_identity` to every key.
+        A subgraph stands for its layers, shapes and weights. A tuple may also hold numbers, arrays,
+        layers and `TensorInfo`s. The host adds the backend's id, the plugin's version, the options
+        and the `device_identity` to every key.
         """
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from attrs import frozen
 
 from nnplug_spec.backend import BackendCapabilities, BackendSetup, IBackendInternal
-from nnplug_spec.declaration import BackendDeclaration
+from nnplug_spec.declaration import BackendDeclaration, Option
 from nnplug_spec.errors import DeclarationError, Error
 from nnplug_spec.factories import HOST_FACTORY_ID, ITensorHandleFactoryRegistry
 from nnplug_spec.handles import ITensorHandle
 from nnplug_spec.hooks import hookimpl
 from nnplug_spec.layers.base import Layer
 from nnplug_spec.support import Declined, RuleSupport, Supports
-from nnplug_spec.tensors import Array
+from nnplug_spec.tensors import Array, DataType
 from nnplug_spec.version import BackendVersion
 from nnplug_spec.workloads import IWorkload, IWorkloadFactory, WorkloadInfo
 
@@ -41,10 +41,12 @@ class ArrayBackend:
         id: str | None = None,
         *,
         description: str = "",
+        options: Iterable[Option] = (),
         capabilities: BackendCapabilities | None = None,
     ) -> None:
         self._id = id
         self._description = description
+        self._options = tuple(options)
         self._capabilities = capabilities or BackendCapabilities()
         self._kernels: dict[Supports, _Kernel] = {}
 
@@ -57,6 +59,7 @@ class ArrayBackend:
         array, or a sequence of them for several outputs. It may also take, by keyword only:
 
         - `info`: the `WorkloadInfo`, for quantizations and for `info.shared`;
+        - `setup`: the `BackendSetup`, for the values of the `options` and for the compile cache;
         - `out`: the output array, or a tuple of them, to fill instead of returning anything.
         """
 
@@ -91,6 +94,7 @@ class ArrayBackend:
                 api_version=api_version,
                 layer_support=list(self._kernels),
                 tensor_handle_factories=[HOST_FACTORY_ID],
+                options=self._options,
                 capabilities=self._capabilities,
                 description=self._description,
                 create=functools.partial(_Backend, kernels=dict(self._kernels)),
@@ -101,14 +105,13 @@ class ArrayBackend:
 @frozen
 class _Kernel:
     function: Callable[..., Any]
-    takes_info: bool
-    takes_out: bool
+    keywords: frozenset[str]
 
     @classmethod
     def of(cls, layer: type[Layer], function: Callable[..., Any]) -> "_Kernel":
         signature = inspect.signature(function)
         keywords = {p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
-        keywords &= {"info", "out"}
+        keywords &= {"info", "setup", "out"}
         if layer.input_names is not None:
             names = ("layer", *layer.input_names)
             try:
@@ -116,23 +119,34 @@ class _Kernel:
             except TypeError:
                 raise DeclarationError(
                     f"the function for {layer.__name__} must take ({', '.join(names)}), and may "
-                    f"take info and out by keyword only. It takes {signature}."
+                    f"take info, setup and out by keyword only. It takes {signature}."
                 ) from None
-        return cls(function, "info" in keywords, "out" in keywords)
+        return cls(function, frozenset(keywords))
+
+    @property
+    def takes_out(self) -> bool:
+        return "out" in self.keywords
+
+    def bind(self, info: WorkloadInfo, setup: BackendSetup) -> "functools.partial[Any]":
+        """Return the function with all its arguments but the arrays."""
+        offered = {"info": info, "setup": setup}
+        wanted = {name: value for name, value in offered.items() if name in self.keywords}
+        return functools.partial(self.function, info.node.layer, **wanted)
 
 
 class _Backend(IBackendInternal):
     def __init__(self, setup: BackendSetup, kernels: dict[Supports, _Kernel]) -> None:
         super().__init__(setup)
-        self._factory = _WorkloadFactory(kernels)
+        self._factory = _WorkloadFactory(kernels, setup)
 
     def create_workload_factory(self, registry: ITensorHandleFactoryRegistry) -> IWorkloadFactory:
         return self._factory
 
 
 class _WorkloadFactory(IWorkloadFactory):
-    def __init__(self, kernels: dict[Supports, _Kernel]) -> None:
+    def __init__(self, kernels: dict[Supports, _Kernel], setup: BackendSetup) -> None:
         self._kernels = kernels
+        self._setup = setup
         self._support = RuleSupport(kernels)
 
     def create_workload(self, layer: Layer, info: WorkloadInfo) -> IWorkload:
@@ -140,21 +154,22 @@ class _WorkloadFactory(IWorkloadFactory):
         if isinstance(rule, Declined):
             raise Error(f"no function takes {info.node}: {rule.reason}")
         kind = _DynamicWorkload if info.node.is_dynamic else _Workload
-        return kind(self._kernels[rule], info)
+        return kind(self._kernels[rule], info, self._setup)
 
 
 class _Workload(IWorkload):
-    def __init__(self, kernel: _Kernel, info: WorkloadInfo) -> None:
+    def __init__(self, kernel: _Kernel, info: WorkloadInfo, setup: BackendSetup) -> None:
         self._kernel = kernel
+        self._setup = setup
+        self._dtypes = [tensor.dtype for tensor in info.node.outputs]
         self.rebind(info)
 
     def rebind(self, info: WorkloadInfo) -> None:
         self._outputs = outputs = [handle.map() for handle in info.outputs]
-        keywords: dict[str, Any] = {"info": info} if self._kernel.takes_info else {}
-        if self._kernel.takes_out:
-            keywords["out"] = outputs[0] if len(outputs) == 1 else tuple(outputs)
-        inputs = _read_only(info.inputs)
-        self._call = functools.partial(self._kernel.function, info.node.layer, *inputs, **keywords)
+        out = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        keywords = {"out": out} if self._kernel.takes_out else {}
+        function = self._kernel.bind(info, self._setup)
+        self._call = functools.partial(function, *_read_only(info.inputs), **keywords)
 
     def execute(self) -> None:
         returned = self._call()
@@ -162,22 +177,20 @@ class _Workload(IWorkload):
             if returned is not None and returned is not self._call.keywords["out"]:
                 raise Error("it takes out, so it must fill that and return no other array")
             return
-        for result, output in zip(
-            _results(returned, len(self._outputs)), self._outputs, strict=True
-        ):
+        results = _results(returned, len(self._outputs))
+        for result, output, dtype in zip(results, self._outputs, self._dtypes, strict=True):
             if result.shape != output.shape:
                 raise Error(f"it returned the shape {list(result.shape)}, not {list(output.shape)}")
-            output[...] = _stored_as(output.dtype, result)
+            output[...] = _storable(result, dtype)
 
 
 class _DynamicWorkload(IWorkload):
     """Maps its inputs at each run, since they move, and lets the results size the outputs."""
 
-    def __init__(self, kernel: _Kernel, info: WorkloadInfo) -> None:
+    def __init__(self, kernel: _Kernel, info: WorkloadInfo, setup: BackendSetup) -> None:
         if kernel.takes_out:
             raise Error("a function that takes out cannot run on shapes that depend on data")
-        keywords = {"info": info} if kernel.takes_info else {}
-        self._call = functools.partial(kernel.function, info.node.layer, **keywords)
+        self._call = kernel.bind(info, setup)
         self.rebind(info)
 
     def rebind(self, info: WorkloadInfo) -> None:
@@ -186,8 +199,8 @@ class _DynamicWorkload(IWorkload):
     def execute(self) -> None:
         results = _results(self._call(*_read_only(self._inputs)), len(self._outputs))
         for result, output in zip(results, self._outputs, strict=True):
-            dtype = output.info.dtype.numpy
-            output.copy_in_from(_stored_as(dtype, result).astype(dtype, copy=False))
+            dtype = output.info.dtype
+            output.copy_in_from(_storable(result, dtype).astype(dtype.numpy, copy=False))
 
 
 def _read_only(handles: Iterable[ITensorHandle]) -> list[Array]:
@@ -206,8 +219,14 @@ def _results(returned: Any, count: int) -> Sequence[Array]:
     return [np.asarray(result) for result in results]
 
 
-def _stored_as(dtype: np.dtype[Any], result: Array) -> Array:
-    """Refuse floats for an integer output: assignment would truncate them in silence."""
-    if result.dtype.kind == "f" and dtype.kind in "iub":
-        raise Error(f"it returned {result.dtype} for an output of {dtype}")
+def _storable(result: Array, dtype: DataType) -> Array:
+    """Refuse what assignment would spoil in silence: it truncates floats and wraps integers."""
+    stored = dtype.numpy
+    if result.dtype == stored:
+        return result
+    if result.dtype.kind == "f" and stored.kind in "iub":
+        raise Error(f"it returned {result.dtype} for an output of {stored}")
+    # Plain integers wrap by definition, and quantized ones saturate.
+    if dtype.is_quantized and (strays := result[result != result.astype(stored)]).size:
+        raise Error(f"it returned {strays[0]} for an output of {stored}. Saturate the result")
     return result

@@ -51,6 +51,25 @@ class SubgraphView:
         inputs = tuple(t for t in read if not t.is_constant and t not in written)
         return type(self)(inside, inputs, tuple(t for t in written if t in rest))
 
+    def without(self, nodes: Iterable[Node]) -> list[Self]:
+        """Return the other nodes as a few parts, in running order, that can each be substituted.
+
+        One part would not do if a path left it, through one of `nodes`, and came back.
+        """
+        left_out = set(self.part(nodes).nodes)
+        first_reader: dict[Tensor, int] = {}  # The first part that may read each tensor.
+        in_a_part: set[Tensor] = set()
+        parts: dict[int, list[Node]] = {}
+        for node in self.nodes:
+            # What a left-out node makes of a part's tensor can only go to a later part.
+            waits = in_a_part if node in left_out else ()
+            index = max((first_reader.get(t, 0) + (t in waits) for t in node.inputs), default=0)
+            first_reader |= dict.fromkeys(node.outputs, index)
+            if node not in left_out:
+                parts.setdefault(index, []).append(node)
+                in_a_part.update(node.outputs)
+        return [self.part(parts[index]) for index in sorted(parts)]
+
     def __repr__(self) -> str:
         return f"<subgraph of {len(self.nodes)} layers>"
 
@@ -61,6 +80,7 @@ class _Substitute(Layer):
     requantizes = False
 
     subgraph: SubgraphView
+    """The layers that it stands for."""
 
     def infer(self, *inputs: TensorInfo) -> Infos:
         expected = tuple(tensor.info for tensor in self.subgraph.inputs)
@@ -155,7 +175,7 @@ class OptimizationViews:
         return self
 
     def add_failed(self, part: SubgraphView, reason: str) -> Self:
-        """Give the part back, to be placed on the next backend."""
+        """Give the part back. Its layers, unfused, go to the backends that come after this one."""
         self.failed.append(FailedPart(part, reason))
         return self
 

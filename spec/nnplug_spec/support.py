@@ -3,13 +3,13 @@
 import abc
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, get_origin
 
 import attrs
 import numpy as np
 from attrs import field, frozen
 
-from nnplug_spec.constraints import Between, Constraint, OneOf, as_constraint, show
+from nnplug_spec.constraints import Between, Constraint, OneOf, PerAxis, as_constraint, show
 from nnplug_spec.errors import DeclarationError, did_you_mean
 from nnplug_spec.graph import Node
 from nnplug_spec.layers import LAYER_TYPES
@@ -32,9 +32,12 @@ class Accepted:
 
 @frozen
 class Declined:
-    """A backend's no."""
+    """A backend's no. It is false, so a verdict can stand in an `if`."""
 
     reason: str = field(converter=str)
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class ILayerSupport(abc.ABC):
@@ -60,24 +63,26 @@ class Supports(ILayerSupport):
             that `Dequantize` takes every quantized type.
         rank: A constraint on the data input's rank.
         constant_inputs: The names of inputs that must be constants, such as `"weights"`.
-        per_channel: False to refuse tensors with a scale for each channel.
+        per_tensor: True to refuse tensors with a scale for each channel.
         symmetric_weights: True to refuse quantized weights whose zero point is not 0.
-        broadcast: False to refuse elementwise inputs whose shapes differ.
-        when: A predicate on the node, for all else. It returns True, False or a reason to refuse.
+        equal_shapes: True to refuse elementwise inputs whose shapes differ.
+        when: A predicate on the node, for all else. It returns True, False or a reason to refuse,
+            or another rule's verdict.
         in_place: See `Accepted`.
         strided: See `Accepted`.
         **fields: Constraints on the descriptor's fields. `data_layout` is `NHWC` unless stated,
-            and the host transposes to suit. Negative `axis` and `axes` count from the end.
+            and the host transposes to suit. Negative `axis` and `axes` count from the end. A tuple
+            of constraints has one for each axis: `kernel=(Between(1, 8), [1, 3])`.
     """
 
     layer: type[Layer]
     dtypes: tuple[DataType, ...]
     rank: Constraint | None
     constant_inputs: tuple[str, ...]
-    per_channel: bool
+    per_tensor: bool
     symmetric_weights: bool
-    broadcast: bool
-    when: Callable[[Node], bool | str] | None
+    equal_shapes: bool
+    when: Callable[[Node], bool | str | Accepted | Declined] | None
     accepted: Accepted
     fields: Mapping[str, Constraint]
 
@@ -88,10 +93,10 @@ class Supports(ILayerSupport):
         dtypes: Iterable[DataType] | DataType | None = None,
         rank: object = None,
         constant_inputs: Iterable[str] | str = (),
-        per_channel: bool = True,
+        per_tensor: bool = False,
         symmetric_weights: bool = False,
-        broadcast: bool = True,
-        when: Callable[[Node], bool | str] | None = None,
+        equal_shapes: bool = False,
+        when: Callable[[Node], bool | str | Accepted | Declined] | None = None,
         in_place: bool = False,
         strided: bool = False,
         **fields: object,
@@ -109,9 +114,9 @@ class Supports(ILayerSupport):
             _as_tuple(dtypes),
             None if rank is None else as_constraint(rank),
             _as_tuple(constant_inputs),
-            per_channel,
+            per_tensor,
             symmetric_weights,
-            broadcast,
+            equal_shapes,
             when,
             Accepted(in_place=in_place, strided=strided),
             {name: as_constraint(value) for name, value in fields.items()},
@@ -133,9 +138,9 @@ class Supports(ILayerSupport):
         stated = {
             f"rank {self.rank}": self.rank is not None,
             f"constant {' and '.join(self.constant_inputs)}": bool(self.constant_inputs),
-            "per-tensor scales": not self.per_channel,
+            "per-tensor scales": self.per_tensor,
             "symmetric weights": self.symmetric_weights,
-            "no broadcasting": not self.broadcast,
+            "no broadcasting": self.equal_shapes,
             f"when {self._predicate_name}": self.when is not None,
         }
         fields = [f"{name} {constraint}" for name, constraint in self.fields.items()]
@@ -169,10 +174,10 @@ class Supports(ILayerSupport):
             code = tensor.info.quantization
             if self.symmetric_weights and "weights" in name and code and any(code.zero_points):
                 yield f"the {name} have a zero point other than 0"
-        for tensor in () if self.per_channel else node.inputs + node.outputs:
+        for tensor in node.inputs + node.outputs if self.per_tensor else ():
             if tensor.info.quantization and tensor.info.quantization.per_channel:
                 yield "it has per-channel scales"
-        if not self.broadcast and len({tensor.shape for tensor in node.inputs}) > 1:
+        if self.equal_shapes and len({tensor.shape for tensor in node.inputs}) > 1:
             yield f"it broadcasts {' with '.join(str(list(t.shape)) for t in node.inputs)}"
         if self.when is not None:
             answer: object = self.when(node)
@@ -189,14 +194,16 @@ class Supports(ILayerSupport):
             yield f"needs members of DataType as dtypes, not {list(self.dtypes)}."
         if self.when is not None and not callable(self.when):
             yield f"needs a function as when, not {self.when!r}."
-        if not layer.elementwise and (self.accepted.in_place or not self.broadcast):
-            yield "sets in_place or broadcast, which are for elementwise layers."
+        if not layer.elementwise and (self.accepted.in_place or self.equal_shapes):
+            yield "sets in_place or equal_shapes, which are for elementwise layers."
         for name in self.constant_inputs:
             if name not in (names := layer.input_names or ()):
                 hint = did_you_mean(name, names)
                 yield f'names the input "{name}", which it does not have.{hint}'
         if self.rank is not None and (problem := _misfit(int, self.rank)):
             yield f"constrains the rank {problem}"
+        if isinstance(domain := self.fields.get("domain"), OneOf) and "" in domain.values:
+            yield 'names the domain "". ONNX\'s own is "ai.onnx" here.'
         known = attrs.fields_dict(layer)
         for name, constraint in self.fields.items():
             if name not in known:
@@ -232,16 +239,22 @@ def _misfit(kind: Any, constraint: Constraint) -> str | None:
             if is_enum or (constraint.low > constraint.high)
             else None
         )
+    if isinstance(constraint, PerAxis):
+        if get_origin(kind) is not tuple or (kind == Pair and len(constraint.axes) != 2):
+            return f"to {constraint}, which does not fit its axes."
+        return None
     if not isinstance(constraint, OneOf):
         return None
     if not constraint.values:
         return "to no value at all."
     for value in constraint.values:
+        if isinstance(value, Constraint) or isinstance(as_constraint(value), PerAxis):
+            return "to a list that holds constraints. Write a rule for each."
         if is_enum and not isinstance(value, kind):
             members = [f"{kind.__name__}.{name}" for name in kind.__members__]
             hint = did_you_mean(f"{kind.__name__}.{value}", members)
             hint = " List several values in [square brackets]." if type(value) is tuple else hint
-            return f"to {value!r}, which is not a {kind.__name__}.{hint}"
+            return f"to {value!r}, which is no member of {kind.__name__}.{hint}"
         if kind in (int, float, bool) and not isinstance(value, int | float):
             return f"to {value!r}, which is not a number. List several values in [square brackets]."
         if kind == Pair and isinstance(value, tuple) and len(value) != 2:

@@ -21,7 +21,10 @@ DYNAMIC: Final = -1
 
 
 class DataType(enum.Enum):
-    """The type of a tensor's elements. The `Q` types carry a `Quantization`."""
+    """The type of a tensor's elements. The `Q` types carry a `Quantization`.
+
+    A quantized model's int8 is `QASYMM_S8`. `SIGNED8` is for plain integers.
+    """
 
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"

@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -53,6 +53,7 @@ class WorkloadInfo:
         """Call `prepare` once for this node and `key`, however many execution contexts ask.
 
         Use it for packed weights and compiled programs. Threads share the result, so only read it.
+        Weights are constants only where the rule's `constant_inputs` says so.
         The host lets go of it when the plan is closed: free what it holds in a finalizer.
         """
         if key not in self._shared:
@@ -81,6 +82,18 @@ class IWorkload(abc.ABC):
         raise NotImplementedError
 
 
+class IBackendProfilingContext:
+    """A backend's own measurements in one execution context. It exists only while profiling."""
+
+    def device_seconds(self, workload: IWorkload) -> float | None:
+        """How long the device spent on the workload's last `execute`, now finished, if known."""
+        return None
+
+    def counters(self) -> Mapping[str, float]:
+        """Running totals by name, such as cycles or bytes transferred."""
+        return {}
+
+
 class IWorkloadFactory(abc.ABC):
     """Makes the workloads of one execution context. A device queue belongs here."""
 
@@ -94,6 +107,10 @@ class IWorkloadFactory(abc.ABC):
     def create_tensor_handle(self, info: TensorInfo) -> ITensorHandle:
         """Make a Legacy handle, for a backend with no factories. By default, in host memory."""
         return ScopedTensorHandle(info)
+
+    def create_profiling_context(self) -> IBackendProfilingContext | None:
+        """Called only for a profiled context, before it gets its workloads. By default, none."""
+        return None
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all workloads executed so far have finished. By default, they have."""

@@ -32,7 +32,7 @@ def test_a_scoped_handle_starts_empty_and_allocates_once():
 
 def test_a_scoped_handle_copies_deeply_and_survives_assignment_to_itself():
     source = values()
-    handle = spec.ScopedTensorHandle(INFO, source)
+    handle = spec.ScopedTensorHandle(INFO, source=source)
     twin = handle.clone()
     source[...] = twin.get_tensor()[...] = -1
     handle.assign(handle)
@@ -60,7 +60,7 @@ def test_a_const_handle_cannot_be_filled():
 
 
 def test_typed_access_checks_the_type():
-    handle = spec.ScopedTensorHandle(INFO, values())
+    handle = spec.ScopedTensorHandle(INFO, source=values())
     assert handle.get_tensor(np.float32).sum() == 15
     for access in (handle.get_tensor, handle.get_const_tensor):
         with pytest.raises(TensorHandleError, match="cannot be accessed as int32"):

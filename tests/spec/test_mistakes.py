@@ -48,6 +48,11 @@ def test_numpys_integers_become_pythons_so_that_rules_and_files_can_hold_them():
         (lambda: declare(fusions=[Fusion("f", SOFTMAX, SOFTMAX)] * 2), '2 that are called "f"'),
         (lambda: Fusion(SOFTMAX, SOFTMAX, SOFTMAX), "name comes first"),
         (lambda: spec.BackendCapabilities(min_partition_layers="3"), "must be 1 or more"),
+        (lambda: Supports(spec.StandIn, domain=""), 'own is "ai.onnx"'),
+        (lambda: Supports(spec.Softmax, axis=([0], [1])), "does not fit its axes"),
+        (lambda: Supports(spec.Pooling2d, kernel=([1], [1], [1])), "does not fit its axes"),
+        (lambda: Supports(spec.Pooling2d, kernel=[([1, 2], 1), 3]), "a rule for each"),
+        (lambda: Supports(spec.Pooling2d, kernel=[spec.Between(1, 2), 5]), "a rule for each"),
         (lambda: spec.Between("1", 2), "takes numbers"),
     ],
 )

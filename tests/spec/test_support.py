@@ -41,7 +41,7 @@ ASYMMETRIC = convolution(weight_code=spec.Quantization(1, 3))
             convolution(constant=False),
             '"weights" is not a constant',
         ),
-        ({"dtypes": S8, "per_channel": False}, PER_CHANNEL, "per-channel scales"),
+        ({"dtypes": S8, "per_tensor": True}, PER_CHANNEL, "per-channel scales"),
         ({"dtypes": S8, "symmetric_weights": True}, ASYMMETRIC, "zero point other than 0"),
         ({"when": lambda node: "too small"}, convolution(), "too small"),
         ({"when": lambda node: Declined("too big")}, convolution(), "too big"),
@@ -74,7 +74,7 @@ def test_a_negative_axis_in_a_rule_counts_from_the_end():
 def test_a_rule_can_refuse_broadcasting():
     builder = spec.GraphBuilder()
     y = builder.add(ADD, builder.input("a", (2, 3)), builder.input("b", (3,)))
-    rule = Supports(spec.ElementwiseBinary, broadcast=False)
+    rule = Supports(spec.ElementwiseBinary, equal_shapes=True)
     reason = rule.is_layer_supported(builder.build({"y": y}).nodes[0]).reason
     assert reason == "it broadcasts [2, 3] with [3]"
 
@@ -140,3 +140,25 @@ def test_a_declaration_takes_any_iterable_but_not_a_bare_id():
     assert [option.name for option in declared.options] == ["a", "b"]
     with pytest.raises(spec.DeclarationError, match="takes a list"):
         attrs.evolve(declared, tensor_handle_factories=spec.HOST_FACTORY_ID)
+
+
+def test_a_verdict_is_true_only_if_it_accepts():
+    [node] = chain(spec.Softmax()).nodes
+    assert Supports(spec.Softmax).is_layer_supported(node)
+    assert not Supports(spec.Softmax, rank=5).is_layer_supported(node)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "padding", "verdict"),
+    [
+        ((5, 3), ((1, 0), (0, 0)), Accepted()),
+        ((3, 5), 0, Declined("kernel is (3, 5), not (1 to 8 by 1 or 3)")),
+        ((3, 3), (0, 1), Declined("padding is ((0, 0), (1, 1)), not (0 to 1 by 0)")),
+    ],
+)
+def test_a_tuple_of_constraints_has_one_for_each_axis(kernel, padding, verdict):
+    rule = Supports(spec.Pooling2d, kernel=(Between(1, 8), [1, 3]), padding=(Between(0, 1), 0))
+    builder = spec.GraphBuilder()
+    layer = spec.Pooling2d(spec.PoolingAlgorithm.MAX, kernel=kernel, padding=padding)
+    graph = builder.build({"y": builder.add(layer, builder.input("x", (1, 8, 8, 1)))})
+    assert rule.is_layer_supported(graph.nodes[0]) == verdict

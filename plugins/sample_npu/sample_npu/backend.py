@@ -60,13 +60,6 @@ class NpuBackend(IBackendInternal):
     def create_workload_factory(self, registry: ITensorHandleFactoryRegistry) -> IWorkloadFactory:
         return NpuQueue(self.device)
 
-    def create_profiling_context(
-        self, workload_factory: IWorkloadFactory
-    ) -> IBackendProfilingContext:
-        assert isinstance(workload_factory, NpuQueue)
-        workload_factory.profiler = NpuProfiler()
-        return workload_factory.profiler
-
 
 class NpuQueue(IWorkloadFactory):
     """The jobs that one execution context has in flight."""
@@ -74,18 +67,22 @@ class NpuQueue(IWorkloadFactory):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.jobs: dict[IWorkload, Job] = {}
-        self.profiler: NpuProfiler | None = None
+        self._profiler: NpuProfiler | None = None
 
     def create_workload(self, layer: Layer, info: WorkloadInfo) -> IWorkload:
         assert isinstance(layer, PreCompiled), "every part that the backend keeps is compiled"
         return NpuWorkload(self, layer.payload, info)
 
+    def create_profiling_context(self) -> IBackendProfilingContext:
+        self._profiler = NpuProfiler()
+        return self._profiler
+
     def synchronize(self) -> None:
         jobs, self.jobs = self.jobs, {}
         for workload, job in jobs.items():
             counters = job.result()
-            if self.profiler:
-                self.profiler.record(workload, counters)
+            if self._profiler:
+                self._profiler.record(workload, counters)
 
 
 class NpuWorkload(IWorkload):

@@ -40,7 +40,7 @@ RULES = [
         ElementwiseBinary,
         dtypes=INT8,
         operation=BinaryOperation.ADD,
-        broadcast=False,
+        equal_shapes=True,
         when=scales_are_close,
     ),
 ]

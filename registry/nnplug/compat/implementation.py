@@ -239,7 +239,11 @@ class Implementation(Inspection):
             return
         names = ["layer", *(str(getattr(item, "value", "")) for item in listed.elts)]
         own = parameters_of(node)
-        extras = [p.name for p in own if p.passing is Passing.KEYWORD and p.name in ("info", "out")]
+        extras = [
+            p.name
+            for p in own
+            if p.passing is Passing.KEYWORD and p.name in ("info", "setup", "out")
+        ]
         if mismatch := call_mismatch(own, len(names), extras):
             message = f"{node.name} {mismatch}, so it cannot run a {layer} of {self.api}"
             fix = f"Write `def {node.name}({', '.join(names)})`."

@@ -82,7 +82,7 @@ def _operands(dice: Dice) -> list[TensorInfo]:
     other = dice.tensor(_broadcastable(dice, x.shape))
     if dice.plain():
         other = x.with_shape(other.shape)
-    if not dice.given and dice.rule.broadcast and dice.vary("both broadcast", (0, 0, 0, 1)):
+    if not (dice.given or dice.rule.equal_shapes) and dice.vary("both broadcast", (0, 0, 0, 1)):
         pairs = zip(x.shape, (1,) * (x.rank - other.rank) + other.shape, strict=True)
         x = x.with_shape(1 if m > 1 and dice.rng.random() < 0.6 else n for n, m in pairs)
     return [other, x] if dice.vary("swap", (False, False, True)) else [x, other]
@@ -92,7 +92,7 @@ def _broadcastable(dice: Dice, shape: Shape) -> Shape:
     ones = tuple(dice.rng.choice((1, n)) for n in shape)
     column = (*shape[:-1], 1)[: len(shape)]
     shapes = (shape, shape, shape, shape[-1:], (), ones, ones[1:], column)
-    return dice.vary("broadcast", shapes) if dice.rule.broadcast else shape
+    return shape if dice.rule.equal_shapes else dice.vary("broadcast", shapes)
 
 
 @_recipe(spec.Cast)
@@ -119,7 +119,7 @@ def _dequantize(dice: Dice) -> Sketch:
 
 def _perhaps_per_channel(dice: Dice, x: TensorInfo) -> TensorInfo:
     code = x.quantization
-    if not (code and x.rank and dice.rule.per_channel and dice.vary("per channel", (0, 0, 1))):
+    if not (code and x.rank and not dice.rule.per_tensor and dice.vary("per channel", (0, 0, 1))):
         return x
     axis = dice.rng.randrange(x.rank)
     scales = [code.scale * dice.rng.choice((0.5, 1, 2)) for _ in range(x.shape[axis])]
@@ -134,7 +134,7 @@ def _parameters(dice: Dice, shape: Shape, axis: int = 0) -> list[TensorInfo]:
     filters, code = shape[axis], None
     if dtype.is_quantized:
         rule, unsigned = dice.rule, dtype is DataType.QASYMM_U8
-        per_channel = rule.per_channel and dice.vary(
+        per_channel = not rule.per_tensor and dice.vary(
             "per channel", (0, 1, 1) if not unsigned else (0, 0, 1)
         )
         step = math.sqrt(filters / math.prod(shape)) / 64

@@ -160,7 +160,7 @@ class ExecutionContext:
             self._factories[backend] = factory
             cleanup.callback(_guarded, backend.guard("closing a workload factory"), factory.close)
             with backend.guard("create_profiling_context"):
-                if profiled and (profiler := backend.instance.create_profiling_context(factory)):
+                if profiled and (profiler := factory.create_profiling_context()):
                     self.profilers[backend.id] = expect(profiler, IBackendProfilingContext)
         self.table = HandleTable(plan, registry, self._factories, cleanup)
         for done, step in enumerate(plan.steps, 1):

@@ -50,7 +50,10 @@ def offer(backend: Backend, partition: SubgraphView, names: set[str]) -> Answer:
             groups.append(nodes + links)
         ordered = in_running_order(groups)
         if ordered is None:
-            raise Error("a path leaves a substituted part and comes back into it, making a cycle")
+            raise Error(
+                "a path leaves a substituted part and comes back into it, making a cycle. "
+                "subgraph.without(nodes) gives parts that have none"
+            )
         return Answer([node for group in ordered for node in group], kept, failed)
 
 

@@ -22,7 +22,7 @@ import platformdirs
 from attrs import frozen
 
 from nnplug.services.digest import digest
-from nnplug_spec import Error, ICompileCache, SubgraphView
+from nnplug_spec import Error, ICompileCache
 
 DEFAULT_MAX_BYTES: Final = 2 << 30
 
@@ -141,7 +141,7 @@ class _ScopedCache(ICompileCache):
     backend_id: str
     identity: Callable[[], str]
 
-    def get_or_build(self, key: SubgraphView | str | bytes, build: Callable[[], bytes]) -> bytes:
+    def get_or_build(self, key: object, build: Callable[[], bytes]) -> bytes:
         full_key = digest(self.backend_id, self.identity(), key)
         return self.cache.fetch(self.backend_id, full_key, build)
 

@@ -22,7 +22,12 @@ class Layer(abc.ABC):
     Weights are inputs, and no input is optional. Inside a graph, axes count from 0.
 
     On quantized tensors a layer means: dequantize, compute exactly, then round to the output's
-    quantization and saturate. A backend may be one step away from that, without bias.
+    quantization and saturate. A backend may be one step away from that, favouring no side.
+
+    A quantized convolution, `FullyConnected` or `Lstm` has weights of the input's type, or
+    `QASYMM_S8` for `QSYMM_S16`, whose scales may follow the output channels. Its bias is
+    `SIGNED32`, or `SIGNED64` for `QSYMM_S16`, and carries no quantization: channel `c` stands for
+    `bias[c] * input scale * weight scale[c]`, so it adds straight to the integer sum.
     """
 
     input_names: ClassVar[tuple[str, ...] | None] = ("input",)

@@ -13,10 +13,12 @@ from nnplug_spec.tensors import TensorInfo
 class StandIn(Layer):
     """An operator known by name only, which any backend may claim.
 
-    In the domain `ai.onnx` it means what ONNX says at opset `version`. A TFLite custom operator
-    has the domain `tflite.custom`, with its options as the bytes `attributes["options"]`.
-    Attributes are numbers, strings, bytes, arrays and tuples of those. `omitted` lists the
-    positions of optional inputs that the node leaves out.
+    In the domain `ai.onnx` it means what ONNX says at opset `version`. The host gives each such
+    operator in one form, whichever opset or format it came from, and the manual lists those forms.
+    A TFLite custom operator has the domain `tflite.custom`, with its options as the bytes
+    `attributes["options"]`. Attributes are numbers, strings, bytes, arrays and tuples of those.
+    The node has only the inputs that are present: `omitted` lists the positions of absent ones
+    that come before a present one.
     """
 
     input_names = None

@@ -97,7 +97,7 @@ def test_a_model_split_with_the_reference_shares_every_crossing_tensor_by_addres
 def test_a_profiled_workload_reports_the_devices_time_once_it_has_run(kernels):
     bench, draft = Bench(make_backend(kernels=kernels)), Draft()
     (node,) = draft.case(draft.add(RELU6, draft.data((100_000,)))).graph.nodes
-    profiler = bench.backend.create_profiling_context(bench.workloads)
+    profiler = bench.workloads.create_profiling_context()
     handles = {node.inputs[0]: bench.handle(node.output.info, np.full(100_000, 7, np.float32))}
     workload = bench.workload(node, handles)
     bench.workloads.after_workloads_created()

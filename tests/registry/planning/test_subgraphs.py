@@ -2,11 +2,24 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import nnplug
 import nnplug_spec as spec
 from nnplug_spec import OptimizationViews
-from support.graphs import ADD, AS_WRITTEN, NEG, RELU, SUB, assert_computes, chain, placement
+from support.graphs import (
+    ADD,
+    AS_WRITTEN,
+    NEG,
+    RELU,
+    SUB,
+    assert_computes,
+    chain,
+    graphs,
+    placement,
+    quick_runtime,
+)
 from support.mocks import Memory, mock_backend
 
 NEG_ADD_RELU = spec.Fusion(
@@ -247,3 +260,30 @@ def test_the_host_turns_a_layer_that_only_a_fusion_takes():
         builder.build({"y": y}), mock_backend("F", layers=[], fusions=[fusion]), lazy=True
     ) as network:
         assert (placement(network)["pool"], placement(network)["relu"]) == ("F", "F")
+
+
+@given(graphs(), st.data())
+@settings(max_examples=60, deadline=None)
+def test_what_is_left_without_any_layers_can_be_compiled_part_by_part(graph, data):
+    refused = data.draw(st.sets(st.sampled_from(names(graph.nodes))))
+
+    def optimize(subgraph):
+        views, bad = OptimizationViews(), [n for n in subgraph.nodes if n.name in refused]
+        for part in subgraph.without(bad):
+            views.add_precompiled(part, None)
+        return views.add_failed(subgraph.part(bad), "no")
+
+    with quick_runtime(mock_backend("Picky", optimize=optimize)) as runtime:
+        network = runtime.load(graph, ["Picky"], optimizations=AS_WRITTEN)
+        assert all((id == "CpuRef") == (name in refused) for name, id in placement(network).items())
+        assert_computes(network, graph)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "parts"),
+    [("", ["abcd"]), ("a", ["bcd"]), ("ab", ["cd"]), ("b", ["a", "cd"]), ("d", ["abc"])],
+)
+def test_a_subgraph_is_cut_only_where_a_path_would_come_back(left_out, parts):
+    whole = spec.SubgraphView.of(graph := diamond(), graph.nodes)
+    found = whole.without(node for node in graph.nodes if node.name in left_out)
+    assert ["".join(names(part.nodes)) for part in found] == parts

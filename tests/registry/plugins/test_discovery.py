@@ -268,3 +268,11 @@ def test_load_passes_on_just_the_keywords_of_a_runtimes_load():
     )
     with pytest.raises(TypeError, match='Did you mean "strict"'):
         nnplug.PortableNetwork(b"", stirct=True)
+
+
+def test_a_named_project_must_declare_a_backend_and_its_neighbours_need_not(project, tmp_path):
+    project(SHORT)
+    other = tmp_path / project("", groups=())
+    assert [found.status for found in statuses(tmp_path)] == ["ready"]
+    with pytest.raises(nnplug.Error, match=r"pyproject\.toml declares no backend"):
+        nnplug.Runtime(plugin_folders=[other])

@@ -1,9 +1,10 @@
 import attrs
+import numpy as np
 import pytest
 
 import nnplug
 import nnplug_spec as spec
-from support.graphs import NEG, RELU, assert_computes, chain
+from support.graphs import ADD, NEG, RELU, assert_computes, chain
 from support.mocks import Backend, Factory, Memory, WorkloadFactory, mock_backend
 
 
@@ -115,3 +116,47 @@ def test_a_backends_own_strategy_is_used_and_validated(offsets, problem):
         with nnplug.load(graph, ["A"], plugins=plugins) as network:
             assert network.plan.memory.arena_bytes == 2 * 4096 + 64
             assert_computes(network, graph)
+
+
+class Remembering(spec.HostAllocator):
+    def __init__(self):
+        self.blocks = []
+
+    def allocate(self, size, alignment):
+        self.blocks.append(super().allocate(size, alignment))
+        return self.blocks[-1]
+
+
+def arrays_seen_through(factory):
+    """The input, the constant and the output of an addition, as its function gets them."""
+    backend, seen = spec.ArrayBackend("Acme"), []
+
+    @backend.implements(spec.ElementwiseBinary)
+    def add(layer, a, b, *, out):
+        seen.extend([a, b, np.add(a, b, out=out)])
+
+    [declared] = backend.nnplug_backends(None, spec.API_VERSION)
+    plugin = attrs.evolve(declared, tensor_handle_factories=[factory])
+    builder = spec.GraphBuilder()
+    odd = spec.HostAllocator().allocate(36, 64)[4:].view(np.float32)
+    odd[:] = range(8)
+    graph = builder.build({"y": builder.add(ADD, builder.input("x", (8,)), odd)})
+    with nnplug.load(graph, ["Acme"], plugins=[plugin], strict=True) as network:
+        assert network.run({"x": odd})["y"].tolist() == list(range(0, 16, 2))
+    return seen
+
+
+def test_a_host_factory_of_a_backends_own_keeps_its_alignment_when_it_imports():
+    class Paged(spec.HostTensorHandleFactory):
+        id, alignment = "Acme/Paged", 4096
+
+    assert [array.ctypes.data % 4096 for array in arrays_seen_through(Paged)] == [0, 0, 0]
+
+
+def test_a_host_factory_with_its_own_allocator_keeps_every_tensor_in_that_memory():
+    class Pinned(spec.HostTensorHandleFactory):
+        id, allocator, alignment = "Acme/Pinned", Remembering(), 4
+
+    seen = arrays_seen_through(Pinned)
+    inside = [any(np.shares_memory(a, block) for block in Pinned.allocator.blocks) for a in seen]
+    assert inside == [True] * 3

@@ -62,10 +62,6 @@ class Backend(IBackendInternal):
     def create_workload_factory(self, registry):
         return Queue(self.machine)
 
-    def create_profiling_context(self, workload_factory):
-        self.machine.profilers_made += 1
-        return self.machine.profiler
-
 
 class Queue(IWorkloadFactory):
     def __init__(self, machine):
@@ -74,6 +70,10 @@ class Queue(IWorkloadFactory):
     def create_workload(self, layer, info):
         info.outputs[0].map().fill(0)
         return Workload(self, COST_MS[info.node.name] / 1e3)
+
+    def create_profiling_context(self):
+        self.machine.profilers_made += 1
+        return self.machine.profiler
 
     def synchronize(self):
         self.machine.now += sum(self.pending)
