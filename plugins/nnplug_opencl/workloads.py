@@ -139,7 +139,7 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
     def synchronize(self) -> None:
         self.stream.finish()
 
-    def enable_profiling(self) -> IBackendProfilingContext:
+    def create_profiling_context(self) -> IBackendProfilingContext:
         """Time the workloads that are made from now on."""
         self.stream.enable_profiling()
         self.is_profiled = True
