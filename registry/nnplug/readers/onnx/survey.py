@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from onnx import defs
 
@@ -16,6 +16,10 @@ from nnplug.readers.stand_ins import STANDARD, gaps
 
 Functions: TypeAlias = Mapping[tuple[str, str, str], OnnxFunction]
 """A model's own functions, by domain, name and overload."""
+
+
+_RUNTIME_ADDITIONS: Final = ("LayerNormalization", "SimplifiedLayerNormalization")
+"""ONNX Runtime's optimizer writes these in the standard domain, at opsets that lack them."""
 
 
 class Reading(enum.Enum):
@@ -32,7 +36,8 @@ def choose_reading(node: OnnxNode, opset: int, functions: Functions) -> Reading:
     schema = find_schema(node.domain, node.type, opset)
     is_local = (node.domain, node.type, node.overload) in functions
     if (node.domain, node.type) in TRANSLATORS:
-        if node.domain != STANDARD and not is_local:
+        is_extension = node.domain != STANDARD or (not schema and node.type in _RUNTIME_ADDITIONS)
+        if is_extension and not is_local:
             return Reading.TRANSLATOR
         # A translator knows the versions that were current at some time between these opsets.
         oldest = find_schema(STANDARD, node.type, OLDEST_OPSET)

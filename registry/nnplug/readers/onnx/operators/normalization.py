@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from attrs import evolve
+
 from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, translates
@@ -87,11 +89,29 @@ def group_normalization(op: Operator, x: Tensor, scale: Tensor, bias: Tensor) ->
     return op.reshape(y, x.shape)
 
 
+def root_mean_square(op: Operator, x: Tensor, axis: int, scale: Tensor) -> Tensor:
+    """Give a mean square of 1 over the axes from `axis` on, then scale."""
+    wide = op.widen(x)
+    energy = op.reduce(ReduceOperation.MEAN, op.mul(wide, wide), range(axis, x.info.rank), True)
+    return op.mul(op.cast(op.mul(wide, _inverse_deviation(op, energy)), scale.dtype), scale)
+
+
+def _with_defaults(op: Operator) -> Operator:
+    """ONNX Runtime's own forms of layer normalization have no schema to give them."""
+    return evolve(op, attributes={"axis": -1, "epsilon": 1e-5, "stash_type": 1, **op.attributes})
+
+
+@translates("SimplifiedLayerNormalization")
+def simplified_layer_normalization(op: Operator, x: Tensor, scale: Tensor) -> Tensor:
+    op = _with_defaults(op)
+    return root_mean_square(op, x, normalize_axis(op["axis"], x.info.rank), scale)
+
+
 @translates("LayerNormalization")
 def layer_normalization(
     op: Operator, x: Tensor, scale: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    rank = x.info.rank
+    op, rank = _with_defaults(op), x.info.rank
     axis = normalize_axis(op["axis"], rank)
     if all(given is None or given.info.rank <= rank - axis for given in (scale, bias)):
         y = standardize(op, x, axis, scale, bias)

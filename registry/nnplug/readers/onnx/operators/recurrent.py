@@ -191,12 +191,15 @@ def _functions(op: Operator, names: Sequence[str]) -> list[_Function]:
     """Each function takes, from the two lists of parameters, only those that it has a use for."""
     lists = iter(op.get("activation_alpha", ())), iter(op.get("activation_beta", ()))
     return [
-        functools.partial(_activate, op, name, list(map(next, lists, _PARAMETERS.get(name, ()))))
+        functools.partial(
+            activate_by_name, op, name, list(map(next, lists, _PARAMETERS.get(name, ())))
+        )
         for name in names
     ]
 
 
-def _activate(op: Operator, name: str, parameters: Sequence[float], x: Tensor) -> Tensor:
+def activate_by_name(op: Operator, name: str, parameters: Sequence[float], x: Tensor) -> Tensor:
+    """Apply the activation that ONNX calls `name`, here in lower case."""
     match name, parameters:
         case "affine", (alpha, beta):
             return op.add(op.mul(x, alpha), beta)

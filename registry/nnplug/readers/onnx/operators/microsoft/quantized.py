@@ -1,26 +1,21 @@
-"""The operators of `com.microsoft` that ONNX Runtime's quantizer and optimizer commonly write."""
-
-import functools
-from typing import Final
+"""The operators that ONNX Runtime's 8-bit quantizers write."""
 
 from attrs import evolve
 
 from nnplug.readers.onnx.limits import require
-from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, filled, translates
+from nnplug.readers.onnx.operator import Operator, Value, as_tensor, filled
 from nnplug.readers.onnx.operators import quantization
-from nnplug.readers.onnx.operators.linear import gemm, matmul
-from nnplug.readers.onnx.operators.normalization import standardize
+from nnplug.readers.onnx.operators.linear import gemm
+from nnplug.readers.onnx.operators.microsoft.attention import self_attention
+from nnplug.readers.onnx.operators.microsoft.fused import embedded
+from nnplug.readers.onnx.operators.microsoft.registration import translates, translates_values
 from nnplug.readers.onnx.operators.quantization import between_codes, dequantize, dequantize_bias
+from nnplug.readers.onnx.operators.recurrent import recurrent
 from nnplug.readers.onnx.quantized import Coded
-from nnplug_spec import ActivationFunction, DataType, Tensor
+from nnplug_spec import DataType, Tensor
 
-_DOMAIN: Final = "com.microsoft"
-
-_translates = functools.partial(translates, domain=_DOMAIN)
-_translates_values = functools.partial(translates, domain=_DOMAIN, takes=Takes.VALUES)
-
-_translates_values("QuantizeLinear")(quantization.quantize)
-_translates_values("DequantizeLinear")(quantization.dequantize_linear)
+translates_values("QuantizeLinear")(quantization.quantize)
+translates_values("DequantizeLinear")(quantization.dequantize_linear)
 
 
 def _standard_name(op: Operator) -> str:
@@ -34,14 +29,14 @@ def _zero_point(op: Operator, given: Value, x: Value) -> Value:
     return op.constant(0, x.dtype if isinstance(x, Coded) else as_tensor(x).dtype)
 
 
-@_translates_values("QLinearAdd", "QLinearMul")
+@translates_values("QLinearAdd", "QLinearMul")
 def quantized_binary(op: Operator, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 8)
     real = [dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero)]
     return between_codes(op, _standard_name(op), real, scale, _zero_point(op, zero, a))
 
 
-@_translates_values("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax")
+@translates_values("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax")
 def quantized_unary(op: Operator, *inputs: Value) -> Value:
     x, x_scale, x_zero, scale, zero = filled(inputs, 5)
     return between_codes(
@@ -55,27 +50,27 @@ def quantized_unary(op: Operator, *inputs: Value) -> Value:
     )
 
 
-@_translates_values("QLinearAveragePool", "QLinearGlobalAveragePool")
+@translates_values("QLinearAveragePool", "QLinearGlobalAveragePool")
 def quantized_pool(op: Operator, *inputs: Value) -> Value:
     require(not op.get("channels_last"), "channels_last is not supported")
     # Unlike its float twin, ONNX Runtime's kernel takes what `ceil_mode` adds for padding.
     return quantized_unary(evolve(op, attributes={**op.attributes, "count_overhang": 1}), *inputs)
 
 
-@_translates_values("QLinearConcat")
+@translates_values("QLinearConcat")
 def quantized_concat(op: Operator, scale: Value, zero: Value, *inputs: Value) -> Value:
     triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
     return between_codes(op, "Concat", [dequantize(op, *triple) for triple in triples], scale, zero)
 
 
-@_translates_values("QLinearWhere")
+@translates_values("QLinearWhere")
 def quantized_where(op: Operator, condition: Value, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     real = [condition, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero)]
     return between_codes(op, "Where", real, scale, zero)
 
 
-@_translates_values("QGemm")
+@translates_values("QGemm")
 def quantized_gemm(op: Operator, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = filled(inputs, 9)
     real = [
@@ -90,7 +85,7 @@ def quantized_gemm(op: Operator, *inputs: Value) -> Value:
     return between_codes(op, "Gemm", real, scale, zero, attributes=attributes)
 
 
-@_translates("MatMulIntegerToFloat")
+@translates("MatMulIntegerToFloat")
 def integer_matmul_to_float(
     op: Operator, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *rest: Tensor | None
 ) -> Tensor:
@@ -100,7 +95,7 @@ def integer_matmul_to_float(
     return op.add(y, bias) if bias else y
 
 
-@_translates("DynamicQuantizeMatMul")
+@translates("DynamicQuantizeMatMul")
 def dynamic_matmul(
     op: Operator, a: Tensor, b: Tensor, b_scale: Tensor, *rest: Tensor | None
 ) -> Tensor:
@@ -108,36 +103,41 @@ def dynamic_matmul(
     return integer_matmul_to_float(op, stored, b, scale, b_scale, zero_point, *rest)
 
 
-@_translates("FusedMatMul")
-def fused_matmul(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    require(not op.get("transBatchA") and not op.get("transBatchB"), "transBatch is not supported")
-    a, b = (
-        op.move_axis(x, -1, -2) if op.get(flag) and x.info.rank > 1 else x
-        for x, flag in ((a, "transA"), (b, "transB"))
+@translates("QAttention")
+def quantized_attention(
+    op: Operator, x: Tensor, weights: Tensor, bias: Tensor, *rest: Tensor | None
+) -> tuple[Tensor, ...]:
+    x_scale, scale, mask, x_zero, zero, past = filled(rest, 6)
+    scales = as_tensor(x_scale), as_tensor(scale)
+    projected = integer_matmul_to_float(op, x, weights, *scales, x_zero, zero, bias)
+    return self_attention(op, projected, mask, past, None)
+
+
+@translates("QEmbedLayerNormalization")
+def quantized_embedding(
+    op: Operator, words: Tensor, segments: Tensor | None, *rest: Tensor | None
+) -> tuple[Tensor, ...]:
+    given = filled(rest, 16)
+    parameters = [
+        stored and as_tensor(dequantize(op, stored, scale, zero))
+        for stored, scale, zero in zip(given[:5], given[6:11], given[11:], strict=True)
+    ]
+    return embedded(op, words, segments, *parameters, given[5])
+
+
+@translates("DynamicQuantizeLSTM")
+def dynamic_lstm(op: Operator, x: Tensor, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    """Compute in floats, where ONNX Runtime also quantizes the input and each hidden state."""
+    given = filled(inputs, 11)
+
+    def real(stored: Value, *code: Value) -> Tensor:
+        # There is a scale for each direction, or for each of its columns.
+        scale, zero = (op.reshape(t, (t.shape[0], 1, -1)) for t in map(as_tensor, code))
+        steps = op.sub(op.cast(as_tensor(stored), scale.dtype), op.cast(zero, scale.dtype))
+        return op.transpose(op.mul(steps, scale), (0, 2, 1))
+
+    weights = real(given[0], *given[7:9]), real(given[1], *given[9:])
+    plain = evolve(
+        op, node=evolve(op.node, type="LSTM"), attributes={"input_forget": 0, **op.attributes}
     )
-    y, alpha = matmul(op, a, b), op.get("alpha", 1.0)
-    return y if alpha == 1 else op.mul(y, alpha)
-
-
-@_translates("Gelu", "BiasGelu", "FastGelu")
-def gelu(op: Operator, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    function = (
-        ActivationFunction.GELU_TANH if op.node.type == "FastGelu" else ActivationFunction.GELU
-    )
-    return op.activate(function, op.add(x, bias) if bias else x)
-
-
-@_translates("QuickGelu")
-def quick_gelu(op: Operator, x: Tensor) -> Tensor:
-    return op.mul(x, op.activate(ActivationFunction.SIGMOID, op.mul(x, op.get("alpha", 1.702))))
-
-
-@_translates("SkipLayerNormalization")
-def skip_layer_normalization(
-    op: Operator, x: Tensor, skip: Tensor, scale: Tensor, *rest: Tensor | None
-) -> tuple[Value, ...]:
-    require(not op.wants(1) and not op.wants(2), "its statistics are only for training")
-    shift, bias = filled(rest, 2)
-    total = op.add(op.add(x, bias) if bias else x, skip)
-    op = evolve(op, attributes={"epsilon": 1e-12, **op.attributes})
-    return standardize(op, total, total.info.rank - 1, scale, shift), None, None, total
+    return recurrent(plain, x, *weights, *given[2:7])
