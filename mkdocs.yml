@@ -1,5 +1,8 @@
 site_name: nnplug
 strict: true
+exclude_docs: |
+  /*.py
+  __pycache__
 theme:
   name: material
   font: false
@@ -8,6 +11,8 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
+  - toc:
+      toc_depth: 3
   - pymdownx.superfences
   - pymdownx.snippets:
       check_paths: true
@@ -18,11 +23,15 @@ plugins:
         python:
           paths: [spec, registry]
           options:
+            extensions: [docs/constructors.py]
             filters: public
-            heading_level: 2
+            heading_level: 3
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
             show_signature_annotations: true
             show_source: false
 nav:
@@ -48,7 +57,11 @@ nav:
       - onnxruntime.md
   - Reference:
       - operators.md
-      - reference/spec.md
+      - reference/declaring.md
+      - reference/workloads.md
+      - reference/memory.md
+      - reference/graphs.md
+      - reference/layers.md
       - reference/host.md
       - performance.md
       - limits.md
