@@ -1,4 +1,4 @@
-"""The plugin as an implementer: its subclasses, its hook and its short-form functions."""
+"""The plugin as an implementer: its subclasses and its short-form functions."""
 
 import ast
 import difflib
@@ -7,19 +7,27 @@ from collections.abc import Iterator
 
 from nnplug.api.annotations import parse_type
 from nnplug.api.signatures import call_mismatch, override_mismatch, spell_signature
-from nnplug.api.snapshot import HOOK_PREFIX, Kind, Parameter, Passing, Role, Symbol
-from nnplug.compat.findings import Finding, Severity
-from nnplug.compat.inference import Class, Foreign, Instance, Lineage, Named, Namespace
+from nnplug.api.snapshot import Kind, Parameter, Passing, Symbol
+from nnplug.compat.arguments import KERNEL_KEYWORDS
+from nnplug.compat.findings import Severity
 from nnplug.compat.inspection import Inspection
 from nnplug.compat.scopes import Function, Scope, Site
-from nnplug_spec.errors import did_you_mean
+from nnplug.compat.values import Class, Foreign, Lineage, Named, Value
 
 _PROPERTIES = ("property", "cached_property")
-_HARMLESS = ("abstractmethod", "classmethod", "final", "override", "staticmethod")
+_HARMLESS = {
+    "abstractmethod",
+    "cache",
+    "classmethod",
+    "final",
+    "lru_cache",
+    "override",
+    "staticmethod",
+}
 _NEAR_MISS = 0.85
 
 
-def parameters_of(function: Function) -> list[Parameter]:
+def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
     """A function's parameters, `self` included."""
     args = function.args
     positional = args.posonlyargs + args.args
@@ -52,55 +60,34 @@ class Implementation(Inspection):
 
     def check(self, site: Site) -> None:
         """Check one site."""
-        if isinstance(site.node, ast.ClassDef):
-            self._class(site, site.scope.module.definitions[site.node])
-        elif isinstance(site.node, Function):
-            function = site.scope.module.definitions[site.node]
-            self._hook(site, function, site.node)
-            for layer in filter(None, self.inference.implemented_layers(function)):
-                self._kernel(site, site.node, layer)
-
-    def check_entry_point(self) -> None:
-        """Check that the entry point leads to a hook or to an `ArrayBackend`."""
-        offer = self.program.offer
-        module = self.program.modules.get(offer.module)
-        if module is None:
-            return
-        wanted = offer.source.target.partition(":")[2].strip().partition(".")[0]
-        names = [wanted] if wanted else list(module.scope.names)
-        is_closed = not module.stars and "__getattr__" not in module.scope.names
-        if wanted and wanted not in module.scope.names and is_closed:
-            severity, problem = Severity.ERROR, f'the entry point\'s "{wanted}" is not defined here'
-        else:
-            values = [self.inference.in_module(module.name, name) for name in names]
-            if set(names) & set(self.snapshot.hooks) or any(map(self._declares, values)):
-                return
-            is_sure = is_closed and all(map(self._is_seen_through, values))
-            severity = Severity.ERROR if is_sure else Severity.UNSEEN
-            problem = "no hook and no ArrayBackend was found at the entry point"
-        fix = "Define nnplug_backends under @hookimpl, or `backend = ArrayBackend()`."
-        self.findings.append(Finding(severity, "missing-hook", problem, fix, module.file, 1))
-
-    def _declares(self, value: object) -> bool:
-        if isinstance(value, Instance):
-            lineage = self.inference.lineage_of(value)
-            has_hook = any(map(lineage.defines, self.snapshot.hooks))
-            return has_hook or "ArrayBackend" in lineage.contract
-        return isinstance(value, Scope) and Named("hookimpl") in self.inference.decorators(value)
-
-    def _is_seen_through(self, value: object) -> bool:
-        """Whether it is surely no `ArrayBackend` from somewhere out of sight."""
-        is_module = isinstance(value, Foreign) and "." not in value.path
-        return is_module or isinstance(value, Class | Named | Namespace | Scope)
+        inference = self.inference
+        match node := site.node:
+            case ast.ClassDef():
+                self._class(site, site.scope.module.definitions[node])
+            case ast.FunctionDef() | ast.AsyncFunctionDef():
+                function = site.scope.module.definitions[node]
+                layers = inference.implemented_layers(function)
+                # Any other decorator may change the signature.
+                if len(layers) + sum(map(_keeps_signature, inference.decorators(function))) == len(
+                    node.decorator_list
+                ):
+                    for layer in layers:
+                        self._kernel(site, node, layer)
+            case ast.Call(func=ast.Call() as rule, args=[given]):
+                if inference.value(rule.func, site.scope) == Named("ArrayBackend.implements"):
+                    match inference.value(given, site.scope):
+                        case (
+                            Scope(
+                                node=ast.Lambda() | ast.FunctionDef(decorator_list=[]) as plain
+                            ) as kernel
+                        ) if not kernel.outside.is_class:
+                            self._kernel(site, plain, inference.ruled_layer(rule, site.scope))
 
     def _class(self, site: Site, cls: Scope) -> None:
         lineage = self.inference.lineage(cls)
         for base in getattr(cls.node, "bases", ()):
             match self.inference.value(base, site.scope):
-                case Class(definition=str(name)) if self.snapshot.role(name) not in (
-                    Role.INTERFACE,
-                    Role.ERROR,
-                ):
+                case Class(definition=str(name)) if not self.snapshot.is_open(name):
                     message = f"{name} is not an interface, so a minor version may break {cls.name}"
                     fix = f"Hold a {name} instead of deriving from it."
                     self.report(site, "closed-class", message, fix, severity=Severity.WARNING)
@@ -110,7 +97,22 @@ class Implementation(Inspection):
             for name, symbol in self.snapshot.members(base).items()
             if symbol.overridable and name != "__init__"
         }
-        for name, bindings in cls.names.items():
+        for owner in lineage.own:
+            is_mixin = not self.inference.lineage(owner).contract and owner not in lineage.late
+            if (owner is cls or is_mixin) and isinstance(owner.node, ast.ClassDef):
+                earlier = lineage.own[: lineage.own.index(owner)]
+                names = [n for n in owner.names if not any(n in each.names for each in earlier)]
+                self._members(
+                    Site(owner.node, owner.outside, site.context), owner, names, lineage, inherited
+                )
+        if lineage.contract and self._is_concrete(cls):
+            self._required(site, cls, lineage, inherited)
+
+    def _members(
+        self, site: Site, cls: Scope, names: list[str], lineage: Lineage, inherited: dict[str, str]
+    ) -> None:
+        for name in names:
+            bindings = cls.names[name]
             member = bindings[-1] if isinstance(bindings[-1], Scope) else None
             line = getattr(member.node, "lineno", None) if member else None
             if name in inherited and (since := self._arrival(inherited[name])):
@@ -131,8 +133,6 @@ class Implementation(Inspection):
                     self.report(
                         site, "near-miss", message, fix, severity=Severity.WARNING, line=line
                     )
-        if lineage.contract and self._is_concrete(cls):
-            self._required(site, cls, lineage, inherited)
 
     def _arrival(self, path: str) -> str | None:
         """The minor version that brought a member, if that is later than the plugin's."""
@@ -145,19 +145,28 @@ class Implementation(Inspection):
     ) -> None:
         for name, path in inherited.items():
             symbol = self.snapshot.symbols[path]
-            if symbol.required and not lineage.defines(name):
+            if not symbol.required:
+                continue
+            # Python counts an abstract method as given only by a class that comes before its own.
+            owners = [owner for owner in lineage.own if name in owner.names]
+            is_given = set(owners) - set(lineage.late)
+            if not (lineage.defines(name) if symbol.kind is Kind.ATTRIBUTE else is_given):
+                fix = f"Add `{spell_member(name, symbol)}`."
                 unless = ", unless a base that was not read gives it" * lineage.open
                 self.report(
                     site,
                     "missing-method",
                     f"{cls.name} lacks {path}, which {self.api} requires{unless}",
-                    f"Add `{spell_member(name, symbol)}`.",
+                    f"List {owners[0].name} first among the bases." if owners else fix,
                     symbol=path,
                     severity=Severity.UNSEEN if lineage.open else Severity.ERROR,
                 )
 
     def _is_concrete(self, cls: Scope) -> bool:
-        """A base of the plugin's other classes, or one with abstract methods, may leave gaps."""
+        """A mere base of the plugin's other classes, or an abstract one, may leave gaps."""
+        calls = self.program.calls.get(cls.name, ())
+        if any(self.inference.value(site.call.func, site.scope) == Class(cls) for site in calls):
+            return True
         members = [b for bindings in cls.names.values() for b in bindings if isinstance(b, Scope)]
         is_abstract = any(self.inference.is_decorated(each, "abstractmethod") for each in members)
         return not is_abstract and cls not in self._bases
@@ -178,7 +187,7 @@ class Implementation(Inspection):
         decorators = inference.decorators(method)
         if inference.is_decorated(method, *_PROPERTIES):
             mismatch = None if symbol.parameters is None else "is a property, not a method"
-        elif not all(isinstance(d, Foreign) and d.name in _HARMLESS for d in decorators):
+        elif not all(map(_keeps_signature, decorators)):
             message = f"a decorator hides the signature of {where}"
             self.report(
                 site, "hidden-signature", message, severity=Severity.UNSEEN, line=node.lineno
@@ -201,55 +210,40 @@ class Implementation(Inspection):
             fix = f"Write `{spell_member(method.name, symbol)}`."
             self.report(site, "wrong-signature", message, fix, symbol=path, line=node.lineno)
 
-    def _hook(self, site: Site, function: Scope, node: Function) -> None:
-        hooks, name = self.snapshot.hooks, function.name
-        decorators = self.inference.decorators(function)
-        if Named("hookimpl") not in decorators:
-            if not decorators and name.startswith("nnplug_") and did_you_mean(name, hooks):
-                spelling = "" if name in hooks else did_you_mean(name, hooks)
-                self.report(
-                    site,
-                    "unmarked-hook",
-                    f"{name} lacks @hookimpl, so it is never called",
-                    f"Decorate it with nnplug_spec.hookimpl.{spelling}",
-                    severity=Severity.ERROR if name in hooks else Severity.WARNING,
-                )
-            return
-        marker = node.decorator_list[decorators.index(Named("hookimpl"))]
-        for keyword in getattr(marker, "keywords", ()):
-            if keyword.arg == "specname" and isinstance(keyword.value, ast.Constant):
-                name = str(keyword.value.value)
-        if name not in hooks:
-            fix = did_you_mean(name, hooks).strip() or f"The hooks are: {', '.join(hooks)}."
-            message = f"{name} is not a hook in {self.api}"
-            self.report(site, "unknown-hook", message, fix, symbol=HOOK_PREFIX + name)
-            return
-        self.note_use(site, HOOK_PREFIX + name)
-        offered = [parameter.name for parameter in hooks[name].parameters or ()]
-        for own in parameters_of(node)[int(function.outside.is_class) :]:
-            if not own.takes_position or (own.is_required and own.name not in offered):
-                message = f'the hook {name} takes "{own.name}", which {self.api} does not pass'
-                fix = f"Take any of ({', '.join(offered)}), as plain arguments."
-                self.report(site, "wrong-signature", message, fix, symbol=HOOK_PREFIX + name)
-
-    def _kernel(self, site: Site, node: Function, layer: str) -> None:
-        inputs = self.snapshot.members(layer).get("input_names")
+    def _kernel(self, site: Site, node: Function | ast.Lambda, layer: str | None) -> None:
+        inputs = self.snapshot.members(layer).get("input_names") if layer else None
         listed = parse_type((inputs and inputs.value) or "None")
-        if not isinstance(listed, ast.Tuple) or not self._is_only_registered(site, node):
+        if not isinstance(listed, ast.Tuple):
             return
         names = ["layer", *(str(getattr(item, "value", "")) for item in listed.elts)]
-        own = parameters_of(node)
-        extras = [
-            p.name
-            for p in own
-            if p.passing is Passing.KEYWORD and p.name in ("info", "setup", "out")
-        ]
+        own, name = parameters_of(node), getattr(node, "name", "the lambda")
+        extras = [p.name for p in own if p.passing is Passing.KEYWORD and p.name in KERNEL_KEYWORDS]
         if mismatch := call_mismatch(own, len(names), extras):
-            message = f"{node.name} {mismatch}, so it cannot run a {layer} of {self.api}"
-            fix = f"Write `def {node.name}({', '.join(names)})`."
+            message = f"{name} {mismatch}, so it cannot run {layer} in {self.api}"
+            fix = f"Have it take ({', '.join(names)}), and info, setup or out by keyword only."
             self.report(site, "wrong-signature", message, fix, symbol=f"{layer}.input_names")
 
-    def _is_only_registered(self, site: Site, node: Function) -> bool:
-        """Any other decorator may change the signature."""
-        function = site.scope.module.definitions[node]
-        return len(self.inference.implemented_layers(function)) == len(node.decorator_list)
+
+def _keeps_signature(decorator: Value) -> bool:
+    """Whether it returns its function, or a wrapper that hands on just what it is given."""
+    match decorator:
+        case Foreign():
+            return decorator.name in _HARMLESS
+        case Scope(
+            node=ast.FunctionDef(
+                args=ast.arguments(args=[wrapped]), body=[*_, ast.Return(ast.Name(result))]
+            )
+        ):
+            match decorator.names.get(result):
+                case [Scope(node=ast.FunctionDef(args=args) as wrapper)] if (
+                    args.vararg and args.kwarg
+                ):
+                    given = [
+                        *(a.arg for a in args.args),
+                        f"*{args.vararg.arg}",
+                        f"**{args.kwarg.arg}",
+                    ]
+                    return f"{wrapped.arg}({', '.join(given)})" in ast.unparse(wrapper)
+                case [_]:
+                    return result == wrapped.arg
+    return False

@@ -27,7 +27,7 @@ from nnplug.api.snapshot import Parameter, Role, Snapshot
 from nnplug.backends import PLUGIN_FAULTS, describe
 from nnplug.compat.findings import Finding, Severity
 from nnplug.compat.implementation import spell_member
-from nnplug.compat.program import CONTRACT, HOST
+from nnplug.compat.modules import CONTRACT, HOST
 from nnplug.compat.verdict import Verdict
 from nnplug.discovery import PluginSource
 from nnplug.loading import load_declaration
@@ -49,6 +49,10 @@ def settle(verdict: Verdict, timeout: float) -> Verdict:
         return verdict
     if verdict.api != API_VERSION:
         return verdict
+    if offer.source.folder and offer.home and offer.home.name != offer.module.partition(".")[0]:
+        problem = "its build renames a folder, so it cannot be imported where it lies"
+        finding = Finding(Severity.UNSEEN, "import", problem, "Install it, or give its wheel.")
+        return evolve(verdict, findings=(*verdict.findings, finding))
     found = [
         evolve(f, file=f.file and offer.shown(Path(f.file)))
         for f in _ask(evolve(offer.source, folder=offer.source.folder and offer.root), timeout)

@@ -7,96 +7,25 @@ import ast
 import builtins
 import importlib.util
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
-
-from attrs import frozen
 
 from nnplug.api.annotations import arguments, head, options, parse_type
-from nnplug.api.snapshot import Kind, Snapshot, Symbol
-from nnplug.compat.program import CONTRACT, Program
+from nnplug.api.snapshot import Kind, Role, Snapshot, Symbol
+from nnplug.compat.arguments import Arguments
+from nnplug.compat.modules import HOST, Module, is_contract
+from nnplug.compat.program import Program
 from nnplug.compat.scopes import (
     Annotated,
     Argument,
     Assigned,
     Binding,
-    Function,
     Imported,
-    Module,
     Scope,
 )
+from nnplug.compat.values import Class, Foreign, Instance, Items, Lineage, Named, Namespace, Value
 
-_SEQUENCES = {"Collection", "Iterable", "Iterator", "Sequence", "frozenset", "list", "set"}
+_SEQUENCES = {"collection", "frozenset", "iterable", "iterator", "list", "sequence", "set"}
+_COPIES = {"list", "reversed", "sorted", "tuple"}
 _EMPTY_BASES = {"ABC", "Generic", "Protocol", "object"}
-
-
-@frozen
-class Namespace:
-    """A module of the plugin or of the contract."""
-
-    module: str
-
-
-@frozen
-class Foreign:
-    """Something built in, or from another library."""
-
-    path: str
-
-    @property
-    def name(self) -> str:
-        """The last part of its path."""
-        return self.path.rpartition(".")[2]
-
-
-@frozen
-class Class:
-    """A class of the contract, by name, or one of the plugin's."""
-
-    definition: str | Scope
-
-
-@frozen
-class Instance:
-    """An object of this class or of a subclass. `super()` is one that looks past its class."""
-
-    definition: str | Scope
-    is_super: bool = False
-
-
-@frozen
-class Named:
-    """A function or an opaque constant of the contract, or one of its methods."""
-
-    path: str
-    is_bound: bool = True
-
-
-@frozen
-class Items:
-    """A collection."""
-
-    item: "Value"
-
-
-Value: TypeAlias = Namespace | Foreign | Class | Instance | Named | Items | Scope | None
-
-
-@frozen
-class Lineage:
-    """A class and its bases. It is `open` if one of them cannot be seen."""
-
-    own: tuple[Scope, ...] = ()
-    contract: tuple[str, ...] = ()
-    open: bool = False
-
-    def defines(self, name: str) -> bool:
-        """Whether one of the plugin's classes gives this member."""
-        return any(name in cls.names or name in cls.attributes for cls in self.own)
-
-
-def is_contract(module: str) -> bool:
-    """Whether this is the contract's package, or a name beneath it."""
-    return module.partition(".")[0] == CONTRACT
 
 
 def is_contract_module(module: str) -> bool:
@@ -115,6 +44,7 @@ class Inference:
         self.snapshot = snapshot
         self._values: dict[object, Value] = {}
         self._lineages: dict[Scope, Lineage] = {}
+        self._arguments = Arguments(self)
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
         """What the expression evaluates to."""
@@ -154,12 +84,15 @@ class Inference:
         if cls not in self._lineages:
             self._lineages[cls] = Lineage(open=True)  # In case it derives from itself.
             own, contract, is_open = [cls], list[str](), "__getattr__" in cls.names
+            late: list[Scope] = []
             for node in getattr(cls.node, "bases", ()):
                 base = self.value(
                     node.value if isinstance(node, ast.Subscript) else node, cls.outside
                 )
                 if isinstance(base, Class):
                     above = self.lineage_of(base)
+                    is_late = contract and not above.contract
+                    late += [c for c in above.own if c not in own] if is_late else above.late
                     own += above.own
                     contract += above.contract
                     is_open |= above.open
@@ -167,7 +100,9 @@ class Inference:
                     is_open |= not (isinstance(base, Foreign) and base.name in _EMPTY_BASES)
             # A class comes before its own bases, as in Python's order of resolution.
             contract.sort(key=lambda name: -len(self.snapshot.symbols[name].bases))
-            self._lineages[cls] = Lineage(tuple(dict.fromkeys(own)), tuple(contract), is_open)
+            self._lineages[cls] = Lineage(
+                tuple(dict.fromkeys(own)), tuple(contract), is_open, tuple(late)
+            )
         return self._lineages[cls]
 
     def inherited(self, lineage: Lineage, name: str) -> str | None:
@@ -203,6 +138,10 @@ class Inference:
                 return name
         return None
 
+    def of_type(self, written: str) -> Value:
+        """A value of a type as the snapshot spells it."""
+        return self._typed(parse_type(written), self._in_contract)
+
     def binder(self, name: str, scope: Scope) -> Scope | None:
         """The scope that binds a name. A class's body is hidden from the scopes within it."""
         found: Scope | None = scope
@@ -220,6 +159,8 @@ class Inference:
         match node:
             case ast.Name(id=name):
                 if binder := self.binder(name, scope):
+                    if tested := scope.module.narrowed.get(node):
+                        return self._bound(tested) if len(binder.names[name]) == 1 else None
                     return self._once((binder, name), lambda: self._agreed(binder.names[name]))
                 builtin = Foreign(name) if hasattr(builtins, name) else None
                 return self._starred(scope.module, name) or builtin
@@ -227,6 +168,12 @@ class Inference:
                 return self.attribute(self.value(node.value, scope), node.attr)
             case ast.Subscript() if isinstance(whole := self.value(node.value, scope), Items):
                 return whole if isinstance(node.slice, ast.Slice) else whole.item
+            case ast.Call() if module := scope.module.named_imports.get(node):
+                return self._bound(Imported(module))
+            case ast.BinOp(op=ast.Add()) if isinstance(left := self.value(node.left, scope), Items):
+                return left if left == self.value(node.right, scope) else None
+            case ast.Lambda():
+                return scope.module.definitions.get(node)
             case ast.Call():
                 return self._result(node, scope)
         return None
@@ -239,8 +186,15 @@ class Inference:
                 return self._typed_by(self.snapshot.symbols[path], path)
             case Foreign(path="super") if (cls := scope.enclosing_class) and not call.args:
                 return Instance(cls, is_super=True)
+            case Foreign(path=path) if path in _COPIES and call.args:
+                item = self._item(self.value(call.args[0], scope))
+                return item and Items(item)
             case Foreign(name="HookimplMarker") if "hookimpl" in self.snapshot.symbols:
-                return Named("hookimpl")
+                given = [*call.args, *(keyword.value for keyword in call.keywords)]
+                is_anothers = any(
+                    each.value != HOST for each in given if isinstance(each, ast.Constant)
+                )
+                return None if is_anothers else Named("hookimpl")
             case Scope(node=ast.FunctionDef(decorator_list=[], returns=ast.expr() as kind)) as made:
                 return self._annotated(kind, made.outside)
         return None
@@ -276,14 +230,22 @@ class Inference:
                 return self.in_module(binding.module, name)
             case Assigned(is_element=False):
                 return self.value(binding.value, binding.scope)
-            case Assigned() if isinstance(whole := self.value(binding.value, binding.scope), Items):
-                return whole.item
+            case Assigned():
+                return self._item(self.value(binding.value, binding.scope))
             case Annotated():
                 return self._annotated(binding.annotation, binding.scope)
             case Argument():
-                return self._argument(binding)
+                return self._arguments.value(binding)
             case Scope():
                 return Class(binding) if binding.is_class else binding
+        return None
+
+    def _item(self, whole: Value) -> Value:
+        match whole:
+            case Items():
+                return whole.item
+            case Class(definition=str(name)) if self.snapshot.role(name) is Role.ENUM:
+                return Instance(name)
         return None
 
     def _own_member(self, bindings: list[Binding]) -> Value:
@@ -292,31 +254,6 @@ class Inference:
             returns = getattr(member.node, "returns", None)
             return returns and self._annotated(returns, member.outside)
         return member
-
-    def _argument(self, argument: Argument) -> Value:
-        """The type of a parameter with no annotation, if it is the host that fills it."""
-        function, position = argument.function, argument.position
-        if layers := self.implemented_layers(function):
-            if position == 0 and len(layers) == 1 and layers[0]:
-                return Instance(layers[0])
-            is_info = (argument.name, position) == ("info", None)
-            return self._typed(parse_type("WorkloadInfo"), self._in_contract) if is_info else None
-        cls = function.outside
-        if not cls.is_class or not isinstance(function.node, Function):
-            return None
-        if function.name == "__new__" or self.is_decorated(function, "staticmethod", "classmethod"):
-            return None
-        if position == 0:
-            return Instance(cls)
-        path = self.inherited(self.lineage(cls), function.name)
-        symbol = self.snapshot.symbols[path] if path else None
-        for index, given in enumerate(
-            (symbol and symbol.overridable and symbol.parameters) or (), 1
-        ):
-            is_same = given.name == argument.name
-            if is_same or (index == position and function.name != "__init__"):
-                return self._typed(parse_type(given.type), self._in_contract)
-        return None
 
     def _of_symbol(self, path: str, *, is_bound: bool = True) -> Value:
         symbol = self.snapshot.symbols[path]
@@ -338,7 +275,7 @@ class Inference:
 
     def _typed_by(self, symbol: Symbol, path: str) -> Value:
         written = path.partition(".")[0] if symbol.type == "Self" else symbol.type
-        return self._typed(parse_type(written or "Any"), self._in_contract)
+        return self.of_type(written or "Any")
 
     def _annotated(self, annotation: ast.expr, scope: Scope) -> Value:
         return self._typed(annotation, lambda node: self.value(node, scope))
@@ -354,8 +291,9 @@ class Inference:
                 inner = arguments(generic)
                 if inner and kind.name in ("ClassVar", "Final", "Optional"):
                     return self._typed(inner[0], resolve)
-                is_tuple = kind.name == "tuple" and len(inner) == 2 and head(inner[1]) == "..."
-                if inner and (is_tuple or kind.name in _SEQUENCES):
+                name = kind.name.lower()  # `typing.List` is `list`.
+                is_tuple = name == "tuple" and len(inner) == 2 and head(inner[1]) == "..."
+                if inner and (is_tuple or name in _SEQUENCES):
                     return Items(self._typed(inner[0], resolve))
             case [only] if isinstance(cls := resolve(only), Class):
                 return Instance(cls.definition)

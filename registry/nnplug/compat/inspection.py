@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nnplug.compat.findings import Finding, Severity
 from nnplug.compat.inference import Inference
+from nnplug.compat.origins import guard_of
 from nnplug.compat.scopes import Guard, Site
 from nnplug_spec.errors import did_you_mean
 
@@ -32,7 +33,10 @@ class Inspection:
         """Add a finding. An error in code that may never run counts for less."""
         module = site.scope.module
         is_probed = symbol and symbol.rpartition(".")[2] in module.probed
-        if severity is Severity.ERROR and (guard := site.guard or (is_probed and Guard.PROBE)):
+        guard = severity is Severity.ERROR and (
+            guard_of(self.inference, site) or (is_probed and Guard.PROBE)
+        )
+        if guard:
             severity = Severity.WARNING if guard is Guard.TYPING else Severity.UNSEEN
             message += f", but it {guard.value}"
         line = line or site.node.lineno

@@ -1,18 +1,18 @@
 """The modules of a plugin that its entry point leads to, parsed and never run."""
 
 import ast
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from nnplug.compat.findings import Finding, Severity
-from nnplug.compat.scopes import Module
+from nnplug.compat.modules import CONTRACT, HOST, Module
+from nnplug.compat.scopes import Site, last_name
 from nnplug.compat.targets import Offer
 from nnplug.wording import size
 
-CONTRACT = "nnplug_spec"
-HOST = "nnplug"
 MAX_SOURCE_BYTES = 4 << 20
 
 
@@ -29,12 +29,39 @@ class Program:
         if offer.root is None:
             problem = f'the entry point\'s module "{offer.module}" was not found'
             fix = "Correct the entry point, or include the module in the distribution."
+            fix += " If the build makes it, give the wheel." * bool(offer.source.folder)
             self.findings.append(Finding(Severity.ERROR, "missing-module", problem, fix))
         waiting = [offer.module]
         while waiting:
             waiting += self._load_with_parents(waiting.pop())
         self.attribute_names = {name for m in self.modules.values() for name in m.attribute_names}
         self.read_names = {name for m in self.modules.values() for name in m.read_names}
+
+    @functools.cached_property
+    def calls(self) -> dict[str | None, list[Site]]:
+        """Every call, by the last name of what it calls."""
+        found: dict[str | None, list[Site]] = {}
+        for site in (site for module in self.modules.values() for site in module.sites):
+            if isinstance(site.node, ast.Call):
+                found.setdefault(last_name(site.node.func), []).append(site)
+        return found
+
+    def importers(self, module: Module) -> list[Site]:
+        """Where other modules import this one. The host itself imports the entry point's."""
+        inside = f"{module.name}."
+        if f"{self.offer.module}.".startswith(inside):
+            return []
+        others = (each for each in self.modules.values() if not f"{each.name}.".startswith(inside))
+        imports = (pair for other in others for pair in other.imports)
+        return [site for name, site in imports if f"{name}.".startswith(inside)]
+
+    def starred(self, module: Module) -> list[str]:
+        """The modules whose names reach this one through `import *`, however indirectly."""
+        found = list(dict.fromkeys(module.stars))
+        for name in found:
+            if name in self.modules:
+                found += [star for star in self.modules[name].stars if star not in found]
+        return found
 
     def owns(self, module: str) -> bool:
         """Whether the module is part of the plugin, readable or not."""
@@ -49,7 +76,7 @@ class Program:
                     self._own.add(name)
                     if path.is_file() and (module := self._parse(name, path)):
                         self.modules[name] = module
-                        yield from module.imports
+                        yield from (imported for imported, _ in module.imports)
             if name not in self._own:
                 return
 

@@ -6,26 +6,29 @@ import importlib.metadata
 import importlib.util
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from attrs import evolve, frozen
 
 from nnplug.compat.archives import unpack
+from nnplug.compat.projects import METADATA, Project, is_project
 from nnplug.discovery import PluginSource, discover
 from nnplug_spec import Error
 from nnplug_spec.errors import did_you_mean
 
 _COMPILED = (".so", ".pyd", ".pyc")
+_MAX_DEPTH = 3
+_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages"}
 
 
 @frozen(slots=False)
 class Offer:
-    """An entry point, with the folder that its module is imported from."""
+    """An entry point, with the place where its code lies."""
 
     source: PluginSource
-    root: Path | None
-    """None if the module is nowhere to be found."""
+    home: Path | None
+    """Its top package or module, less any suffix. None if the module is nowhere to be found."""
     shown_from: Path | None = None
     """For an unpacked archive, the folder whose name means nothing to the user."""
 
@@ -34,14 +37,19 @@ class Offer:
         """The module that the entry point names."""
         return _module_of(self.source)
 
+    @property
+    def root(self) -> Path | None:
+        """The folder that its module is imported from."""
+        return self.home and self.home.parent
+
     def locate(self, module: str) -> Path | None:
         """The file of one of the plugin's own modules, or the folder of a namespace package."""
-        parts = module.split(".")
-        if self.root is None or not all(part.isidentifier() for part in parts):
+        top, *rest = parts = module.split(".")
+        if self.home is None or not all(part.isidentifier() for part in parts):
             return None
-        if parts[0] != self.module.partition(".")[0] and not self._owns(parts[0]):
-            return None
-        return _locate(self.root, parts)
+        if top == self.module.partition(".")[0]:
+            return _locate(self.home.joinpath(*rest))
+        return _locate(self.home.parent.joinpath(*parts)) if self._owns(top) else None
 
     def shown(self, path: Path) -> str:
         """Name a file as the user would look for it."""
@@ -80,8 +88,8 @@ def find_offers(
         path = Path(target)
         if named := [source for source in known if source.id.lower() == target.lower()]:
             found = [_offer(source) for source in named]
-        elif path.is_dir() or (path.name == "pyproject.toml" and path.is_file()):
-            found = _in_projects(path if path.is_dir() else path.parent)
+        elif path.is_dir() or (path.name in METADATA and path.is_file()):
+            found = _in_projects((path if path.is_dir() else path.parent).resolve())
         elif path.is_file():
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nnplug-")))
             unpack(path, folder, whole=whole)
@@ -92,14 +100,29 @@ def find_offers(
         if not found:
             raise Error(
                 f'{target} holds no plugin: it has no entry point in a group "nnplug.api.X.Y". '
-                "If a setup.py declares them, build a wheel and give that."
+                "If its build computes them, give the wheel."
             )
         offers += found
     return list(dict.fromkeys(offers))
 
 
 def _in_projects(folder: Path) -> list[Offer]:
-    return [_offer(source) for source in discover([folder]) if source.folder]
+    """The folder is a project, or else each of its subfolders may be."""
+    places = [folder] if is_project(folder) else sorted(filter(is_project, _subfolders(folder)))
+    offers = []
+    for project in map(Project.read, places):
+        for source in project.sources:
+            if source.damage and source.folder == folder:
+                raise Error(source.damage)
+            offers.append(_offer(source, project.package_folders))
+    return offers
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_dir())
+    except OSError:
+        return []
 
 
 def _in_archive(folder: Path) -> list[Offer]:
@@ -107,17 +130,18 @@ def _in_archive(folder: Path) -> list[Offer]:
     patterns = ("*.dist-info", "*/*.egg-info", "*/*/*.egg-info")
     metadata = next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
     if metadata is None:
-        return _in_projects(folder) if any(folder.glob("*/pyproject.toml")) else []
+        return _in_projects(folder)
     try:
         distribution = importlib.metadata.Distribution.at(metadata)
         points = [p for p in distribution.entry_points if p.group.lower().startswith("nnplug")]
         name, version = distribution.name or "unnamed", distribution.version or ""
     except (TypeError, ValueError, KeyError, OSError) as error:
         raise Error(f"the archive's {metadata.name} is damaged: {error}") from None
+    top = folder / metadata.relative_to(folder).parts[0]
+    top = folder if top == metadata else top
+    moved = Project.read(top).package_folders if top != folder else {}
     return [
-        _offer(
-            PluginSource(p.name, p.group, p.value, name, version, metadata.parent, editable=True)
-        )
+        _offer(PluginSource(p.name, p.group, p.value, name, version, top, editable=True), moved)
         for p in points
     ]
 
@@ -126,30 +150,46 @@ def _module_of(source: PluginSource) -> str:
     return re.split(r"[:\s\[]", source.target.strip())[0]
 
 
-def _offer(source: PluginSource) -> Offer:
-    parts = _module_of(source).split(".")
+def _offer(source: PluginSource, moved: Mapping[str, str] | None = None) -> Offer:
+    top, *rest = parts = _module_of(source).split(".")
     if not all(part.isidentifier() for part in parts):
         return Offer(source, None)
-    if folder := source.folder:
-        roots = [folder / "src", folder, *sorted(p for p in folder.iterdir() if p.is_dir())]
-    else:
-        roots = _installed_roots(parts[0])
-    found = ((root, _locate(root, parts)) for root in roots)
-    return Offer(source, next((root for root, path in found if path and path.is_file()), None))
+    homes = (
+        _project_homes(source.folder, top, moved or {}) if source.folder else _installed_homes(top)
+    )
+    found = ((home, _locate(home.joinpath(*rest))) for home in homes)
+    return Offer(source, next((home for home, path in found if path and path.is_file()), None))
 
 
-def _installed_roots(package: str) -> list[Path]:
+def _project_homes(folder: Path, package: str, moved: Mapping[str, str]) -> Iterator[Path]:
+    """Where a package may lie. Each build tool has its own way to say, so the nearest is taken."""
+    if package in moved and (home := (folder / moved[package]).resolve()).is_relative_to(folder):
+        yield home
+    yield folder / "src" / package
+    level = [folder]
+    for _ in range(_MAX_DEPTH + 1):
+        yield from (root / package for root in level)
+        level = [
+            path
+            for root in level
+            for path in _subfolders(root)
+            if path.name not in _NOT_SOURCE and not path.name.startswith(".")
+            # What lies within a package is not imported by its own name.
+            if not (path / "__init__.py").exists()
+        ]
+
+
+def _installed_homes(package: str) -> list[Path]:
     try:
         spec = importlib.util.find_spec(package)  # For a name with no dot, this imports nothing.
     except (ImportError, ValueError):
         return []
     if spec and spec.submodule_search_locations:
-        return [Path(place).parent for place in spec.submodule_search_locations]
-    return [Path(spec.origin).parent] if spec and spec.origin else []
+        return [Path(place) for place in spec.submodule_search_locations]
+    return [Path(spec.origin).with_name(package)] if spec and spec.origin else []
 
 
-def _locate(root: Path, parts: list[str]) -> Path | None:
-    stem = root.joinpath(*parts)
+def _locate(stem: Path) -> Path | None:
     try:
         for base in (stem / "__init__", stem):
             if (source := base.with_suffix(".py")).is_file():

@@ -3,24 +3,17 @@
 import ast
 import builtins
 import importlib
+import sys
 
 from nnplug.api.signatures import call_mismatch, spell_signature
 from nnplug.api.snapshot import Kind, Role
 from nnplug.compat.findings import Severity
-from nnplug.compat.inference import (
-    Class,
-    Foreign,
-    Instance,
-    Named,
-    Namespace,
-    Value,
-    is_contract,
-    is_contract_module,
-)
+from nnplug.compat.inference import is_contract_module
 from nnplug.compat.inspection import Inspection
-from nnplug.compat.program import CONTRACT, HOST
+from nnplug.compat.modules import CONTRACT, HOST, is_contract
+from nnplug.compat.origins import keywords_of, origins
 from nnplug.compat.scopes import Site
-from nnplug_spec import BackendVersion
+from nnplug.compat.values import Class, Foreign, Instance, Named, Namespace, Value
 
 _RULE = "Supports.__init__"
 _DYNAMIC_CODE = {"__import__", "eval", "exec", "importlib.import_module"}
@@ -45,6 +38,17 @@ class Usage(Inspection):
                         self._name(site, module, alias.name, alias.lineno)
             case ast.Name():
                 self._starred(site, node.id)
+            case ast.Attribute(ctx=ast.Store()):
+                self._store(site, self.inference.value(node.value, site.scope), node.attr)
+            case ast.Subscript(slice=ast.Constant(value=str(name))):
+                match owner := self.inference.value(node.value, site.scope):
+                    case Class(definition=str(cls)) if self.snapshot.role(cls) is Role.ENUM:
+                        self._attribute(site, owner, name)
+            case ast.MatchClass():
+                match self.inference.value(node.cls, site.scope):
+                    case Class(definition=str()) as matched:
+                        for name in node.kwd_attrs:
+                            self._attribute(site, matched, name)
             case ast.Attribute():
                 self._attribute(site, self.inference.value(node.value, site.scope), node.attr)
             case ast.Call():
@@ -85,10 +89,42 @@ class Usage(Inspection):
             )
 
     def _starred(self, site: Site, name: str) -> None:
-        """Where the contract is all that is imported with `*`, a free name must be its."""
-        is_free = not self.inference.binder(name, site.scope) and not hasattr(builtins, name)
-        if is_free and set(site.scope.module.stars) == {CONTRACT}:
+        """A name that nothing else gives must be meant to come from the contract's `*`."""
+        if self.inference.binder(name, site.scope) or hasattr(builtins, name):
+            return
+        if self.program.owns(f"{site.scope.module.name}.{name}"):
+            return  # Importing a submodule binds it in its package.
+        stars, modules = self.program.starred(site.scope.module), self.program.modules
+        if CONTRACT not in stars or any(
+            name in modules[s].scope.names for s in stars if s in modules
+        ):
+            return
+        # A library is never imported for this, but numpy and `math` are at hand already.
+        others = [star for star in stars if star != CONTRACT and star not in modules]
+        unread = [star for star in others if star not in sys.modules or self.program.owns(star)]
+        if any(hasattr(sys.modules[star], name) for star in others if star not in unread):
+            return
+        if not unread or name in self.snapshot.members(""):
             self._name(site, CONTRACT, name)
+        elif name[0].isupper():
+            message = f"{name} is not in {self.api}, but may come from {unread[0]}"
+            self.report(site, "unknown-name", message, symbol=name, severity=Severity.UNSEEN)
+
+    def _store(self, site: Site, owner: Value, name: str) -> None:
+        if not isinstance(owner, Instance):
+            return
+        lineage = self.inference.lineage_of(owner)
+        path = self.inference.inherited(lineage, name)
+        if not path or lineage.open or any(name in cls.names for cls in lineage.own):
+            return
+        symbol, fix = self.snapshot.symbols[path], "Make a changed copy instead."
+        if self.snapshot.is_open(lineage.contract[0]):
+            # Unless its class is known, the object may be of a subclass that allows it.
+            if symbol.kind is not Kind.PROPERTY or not lineage.own:
+                return
+            fix = "Use another name" + ", or override the property" * symbol.overridable + "."
+        if not symbol.writable and symbol.parameters is None:
+            self.report(site, "read-only", f"{path} cannot be assigned to", fix, symbol=path)
 
     def _attribute(self, site: Site, owner: Value, name: str) -> None:
         if isinstance(owner, Namespace) and is_contract(owner.module):
@@ -104,7 +140,7 @@ class Usage(Inspection):
         base = lineage.contract[0]
         role = self.snapshot.role(base)
         is_exact = isinstance(owner, Instance) and owner.is_super
-        may_be_own = not is_exact and (lineage.own or role in (Role.INTERFACE, Role.ERROR))
+        may_be_own = not is_exact and (lineage.own or self.snapshot.is_open(base))
         if may_be_own and name in self.program.attribute_names:
             return
         # The object may be of a subclass, as after `isinstance`.
@@ -118,6 +154,8 @@ class Usage(Inspection):
 
     def _call(self, site: Site, call: ast.Call) -> None:
         match self.inference.value(call.func, site.scope), call.args:
+            case _ if module := site.scope.module.named_imports.get(call):
+                self._module(site, module)
             case Foreign(path=path), _ if path in _DYNAMIC_CODE:
                 message = f"{path} loads code that is named only at run time"
                 self.report(site, "dynamic-code", message, severity=Severity.UNSEEN)
@@ -141,51 +179,47 @@ class Usage(Inspection):
             self.report(site, "host-only", message, "Use the one that the host passes.")
         elif f"{name}.__init__" in self.snapshot.symbols:
             self._arguments(site, call, f"{name}.__init__")
+        for keyword in call.keywords:
+            if (path := f"{name}.{keyword.arg}") in self.snapshot.symbols and name != "Supports":
+                self.note_use(site, path, keyword.lineno)
         if name == "Supports":
             self._rule(site, call)
-        elif name == "BackendDeclaration":
-            self._declaration(site, {k.arg: k.value for k in call.keywords})
 
     def _arguments(self, site: Site, call: ast.Call, path: str, skip: int = 0) -> None:
         parameters = self.snapshot.symbols[path].parameters
         if parameters is None:
             return
         count = sum(not isinstance(argument, ast.Starred) for argument in call.args)
-        keywords = [keyword.arg for keyword in call.keywords if keyword.arg]
-        whole = count + len(keywords) == len(call.args) + len(call.keywords)
+        keywords = keywords_of(self.inference, call, site.scope)
+        whole = count == len(call.args) and all(keyword.arg for keyword in call.keywords)
         if mismatch := call_mismatch(parameters, max(count - skip, 0), keywords, whole=whole):
             name = path.removesuffix(".__init__")
             fix = f"Call it as {name}{spell_signature(parameters)}."
             self.report(site, "wrong-call", f"in {self.api}, {name} {mismatch}", fix, symbol=path)
 
     def _rule(self, site: Site, call: ast.Call) -> None:
-        """A rule's keywords are those of `Supports`, and its layer's fields."""
-        layer = self.inference.ruled_layer(call, site.scope)
-        if layer is None or _RULE not in self.snapshot.symbols:
+        """A rule's keywords are those of `Supports`, and the fields of one of its layers."""
+        keywords = keywords_of(self.inference, call, site.scope)
+        given = [*call.args[:1], *(k.value for k in call.keywords if k.arg == "layer")]
+        layers = []
+        for each in origins(self.inference, given[0], site.scope) if given else ():
+            match self.inference.value(each.value, each.scope):
+                case Class(definition=str(layer)):
+                    layers.append(layer)
+                case _:
+                    return
+        if not layers or _RULE not in self.snapshot.symbols:
             return
         general = [p.name for p in self.snapshot.symbols[_RULE].parameters or () if p.takes_keyword]
-        fields = [name for name, s in self.snapshot.members(layer).items() if s.kind is Kind.FIELD]
-        for keyword in call.keywords:
-            path = f"{layer}.{keyword.arg}"
-            if keyword.arg in fields:
-                self.note_use(site, path, keyword.lineno)
-            elif keyword.arg and keyword.arg not in general:
-                self.report_unknown(site, path, fields + general, keyword.lineno)
-
-    def _declaration(self, site: Site, given: dict[str | None, ast.expr]) -> None:
-        """The host refuses a declaration whose version is not that of the entry point."""
-        source = self.program.offer.source
-        version, promised = given.get("api_version"), source.api_version
-        if version is None or promised is None:
-            return
-        fix = "Pass on the hook's own api_version argument."
-        is_this_backend = getattr(given.get("id"), "value", None) == source.id
-        match version:
-            case ast.Call(args=[ast.Constant(value=int(major)), ast.Constant(value=int(minor))]):
-                declared = BackendVersion(major, minor)
-                if is_this_backend and declared != promised and not site.guard:
-                    message = f"it declares {declared.dotted}, its entry point {promised.dotted}"
-                    self.report(site, "declared-version", message, fix, line=version.lineno)
-            case ast.Name(id="API_VERSION") | ast.Attribute(attr="API_VERSION"):
-                message = "API_VERSION is the host's version, which moves on without the plugin"
-                self.report(site, "declared-version", message, fix, line=version.lineno)
+        fields = {
+            name: f"{layer}.{name}"
+            for layer in layers
+            for name, symbol in self.snapshot.members(layer).items()
+            if symbol.kind is Kind.FIELD
+        }
+        for name, argument in keywords.items():
+            line = argument.value.lineno if argument.scope.module is site.scope.module else None
+            if name in fields:
+                self.note_use(site, fields[name], line)
+            elif name not in general:
+                self.report_unknown(site, f"{layers[0]}.{name}", [*fields, *general], line)

@@ -1,6 +1,8 @@
 """Putting a plugin's declared version and its code together into one answer."""
 
+import contextlib
 import functools
+import gc
 from collections.abc import Iterable, Iterator
 
 from attrs import evolve, frozen
@@ -11,6 +13,7 @@ from nnplug.compat.findings import Finding, Severity
 from nnplug.compat.implementation import Implementation
 from nnplug.compat.inference import Inference
 from nnplug.compat.program import Program
+from nnplug.compat.registration import Registration
 from nnplug.compat.targets import Offer
 from nnplug.compat.usage import Usage
 from nnplug.discovery import GROUP_PREFIX
@@ -38,19 +41,34 @@ class Verdict:
 def inspect_program(program: Program, snapshot: Snapshot) -> list[Finding]:
     """Return all that the source shows under one version of the contract."""
     inference = Inference(program, snapshot)
-    usage, implementation = Usage(inference), Implementation(inference)
+    registration = Registration(inference)
+    checks = Usage(inference), Implementation(inference), registration
+    findings = list(program.findings)
     try:
         for module in program.modules.values():
             for site in module.sites:
-                usage.check(site)
-                implementation.check(site)
-        implementation.check_entry_point()
+                for each in checks:
+                    each.check(site)
+        registration.check_entry_point()
     except RecursionError:
         problem = "its definitions depend on each other too deeply to follow"
-        usage.findings.append(Finding(Severity.UNSEEN, "unread-module", problem))
-    return list(dict.fromkeys([*program.findings, *usage.findings, *implementation.findings]))
+        findings.append(Finding(Severity.UNSEEN, "unread-module", problem))
+    return list(dict.fromkeys(findings + [found for each in checks for found in each.findings]))
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Syntax trees are many small objects that all stay in use, so collecting only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def judge(
     offers: Iterable[Offer], versions: Iterable[BackendVersion], catalogue: Catalogue
 ) -> list[list[Verdict]]:

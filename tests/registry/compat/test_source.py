@@ -1,10 +1,13 @@
 """What reading a plugin's source finds, and what it rightly leaves alone."""
 
+import re
 from pathlib import Path
 
 import pytest
 
+from nnplug.compat.arguments import KERNEL_KEYWORDS
 from nnplug.scaffold import TEMPLATES, create_project
+from nnplug_spec import ArrayBackend
 from support.cli import nnplug
 from support.contracts import WITNESS
 from support.contracts.plugins import PROLOGUE, project, verdict
@@ -47,6 +50,17 @@ FAULTS = [
         "declared-version",
         "declares 1.3",
     ),
+    ("def f(s: spec.Softmax): s.axis = 0", "read-only", "changed copy"),
+    ("class H(spec.ITensorHandle):\n    def f(self): self.shape = ()", "read-only", "another name"),
+    ("backend.implements(spec.Softmax)(lambda x: x)", "wrong-signature", "(layer, input)"),
+    ("@backend.implements(spec.Softmax)\ndef f(x): x.clip(0)", "wrong-signature", "(layer, input)"),
+    ("@backend.implements(spec.Softmax)\ndef f(s, x, *, setup): setup.ram", "unknown-name", "ram"),
+    ("def f(n: spec.Node):\n    for a, b in zip(n.inputs, 'ab'): a.bits", "unknown-name", "bits"),
+    (
+        "try:\n    import fast\nexcept ImportError:\n    fast = None\nif fast: spec.Swish",
+        "unknown-name",
+        "Swish",
+    ),
     ("def f(:", "syntax", "cannot parse"),
 ]
 
@@ -57,6 +71,12 @@ SOUND = [
     "def f(n: spec.Node):\n    n = str(n)\n    return n.upper()",
     "x = spec.DataType.FLOAT32.name.lower(), spec.DataType.__members__",
     "def f(spec): return spec.anything",
+    "import pluggy\n@pluggy.HookimplMarker('pytest')\ndef pytest_configure(config): pass",
+    "def size(x): return x.nbytes\ndef f(n: spec.Node, a): return size(n), size(a)",
+    "def f(views: spec.OptimizationViews, h: spec.ITensorHandle): views.failed = h.strides = []",
+    "for c in (spec.Softmax, spec.Pad):\n    c is spec.Softmax and spec.Supports(c, axis=1)",
+    "from nnplug_spec import *\nx = [y := n for n in 'ab'], y\nmatch x:\n    case [*rest]: rest",
+    "K = {'note': ''}\nK.pop('note')\nspec.Supports(spec.Softmax, **K)",
 ]
 
 UNSEEN = [
@@ -66,6 +86,8 @@ UNSEEN = [
         "try:\n    from nnplug_spec import Swish\nexcept ImportError:\n    Swish = None",
         "unknown-name",
     ),
+    ("from nnplug_spec import *\nfrom vendor import *\nSwish", "unknown-name"),
+    ("NEW = spec.API_VERSION.minor > 90\nx = NEW and spec.Swish", "unknown-name"),
     ("if hasattr(spec, 'Swish'):\n    spec.Swish", "unknown-name"),
     ("import vendor\nclass W(vendor.Base, spec.IWorkload): pass", "missing-method"),
 ]
@@ -114,6 +136,11 @@ def test_names_are_followed_through_the_plugins_modules_but_its_tests_are_not_re
     (root / "parts/bases.py").write_text("from nnplug_spec import IWorkload as Base")
     (root / "test_it.py").write_text("from nnplug_spec import Nothing")
     assert [problem["symbol"] for problem in verdict(root)["problems"]] == ["IWorkload.execute"]
+
+
+def test_compat_knows_the_keywords_that_the_short_form_passes():
+    documented = re.findall(r"- `(\w+)`:", ArrayBackend.implements.__doc__)
+    assert sorted(documented) == sorted(KERNEL_KEYWORDS)
 
 
 def test_a_module_that_declares_nothing_is_an_error(tmp_path):

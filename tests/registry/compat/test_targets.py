@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from nnplug.compat import archives
-from support.cli import refusal
+from support.cli import nnplug, refusal
 from support.contracts.plugins import PROLOGUE, project, verdict
 
 FAULTY = PROLOGUE + "spec.Nothing\nraise SystemExit('it was run')\n"
@@ -72,6 +72,25 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     link.type, link.linkname = tarfile.SYMTYPE, str(outside)
     assert not verdict(sdist(tmp_path, SDIST, link))["compatible"]
     assert not list(outside.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("setup.cfg", "no section"), ("setup.py", "setup(:"), ("setup.py", "setup(entry_points=3)")],
+)
+def test_damaged_metadata_is_refused_but_hides_no_neighbour(name, text, tmp_path):
+    project(tmp_path)
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / name).write_text(text)
+    assert "cannot read the plugin project" in refusal("compat", tmp_path / "broken")
+    plugins = nnplug("compat", tmp_path, "--json").json["plugins"]
+    assert {p["id"]: p["compatible"] for p in plugins} == {"Acme": True, "broken": False}
+
+
+def test_a_setup_py_is_never_run(tmp_path):
+    (tmp_path / "setup.py").write_text(f"setup(entry_points=open({str(tmp_path / 'ran')!r}, 'w'))")
+    assert "give the wheel" in refusal("compat", tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_bad_targets_are_refused_with_the_cause(tmp_path, monkeypatch):

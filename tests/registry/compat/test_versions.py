@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.cli import nnplug
-from support.contracts import WITNESS, snapshot, version
+from support.cli import nnplug, refusal
+from support.contracts import READ_BY_WITNESS, WITNESS, snapshot, version
 from support.contracts.plugins import project, verdict
 
 
@@ -68,8 +68,8 @@ def test_the_matrix_shows_deprecations_and_what_a_port_must_change(every_version
     matrix = verdict(WITNESS, *every_version)["matrix"]
     assert [cell["compatible"] for cell in matrix.values()] == [True, True, True, False]
     assert {(p["kind"], p["symbol"]) for p in matrix[version(1)]["problems"]} == {
-        ("deprecated", "IWorkloadFactory.close"),
-        ("deprecated", "Tensor.is_constant"),
+        ("deprecated", path)
+        for path in ("IWorkloadFactory.close", "Tensor.is_constant", *READ_BY_WITNESS)
     }
     assert "IWorkload.cancel" in [problem["symbol"] for problem in matrix["2.0"]["problems"]]
     markdown = nnplug("compat", WITNESS, *every_version, "--markdown").stdout
@@ -77,6 +77,13 @@ def test_the_matrix_shows_deprecations_and_what_a_port_must_change(every_version
     assert "Witness witness 1 1.0 1.0 yes yes yes no" in " ".join(
         nnplug("compat", WITNESS, *every_version).stdout.split()
     )
+
+
+def test_flags_that_contradict_each_other_are_refused(tmp_path):
+    assert "not both" in nnplug("compat", "--markdown", "--json").stderr
+    other = tmp_path / "a,b.json"
+    other.write_text(snapshot(version(2)).read_text().replace("Node.cost", "Node.price"))
+    assert "both hold API" in refusal("compat", "--api", snapshot(version(2)), "--api", other)
 
 
 def test_a_version_with_no_snapshot_is_judged_by_the_rule_and_says_so():
