@@ -104,7 +104,7 @@ class Invocation:
         if self.debug:
             self.terminal.remark("".join(traceback.format_exception(error)))
         lines = [printable(line) for line in message.strip().split("\n")]
-        if len(lines) > _MAX_ERROR_LINES:
+        if len(lines) > _MAX_ERROR_LINES and not self.debug:
             lines[_MAX_ERROR_LINES:] = ["... (--debug shows the rest)"]
         self.terminal.remark(Text.assemble(("error: ", "bold red"), "\n".join(lines)))
         self._document = {"error": {"type": _type(error), "message": message}}

@@ -117,6 +117,12 @@ def test_an_error_s_type_is_one_of_the_documented_few(monkeypatch, model, fault,
     assert nnplug("run", model, "--json").json["error"]["type"] == kind
 
 
+def test_a_long_error_is_cut_only_without_debug(monkeypatch, model):
+    monkeypatch.setattr(Runtime, "load", Mock(side_effect=ModelError("log\n" * 50 + "the cause")))
+    assert nnplug("run", model).stderr.endswith("(--debug shows the rest)\n")
+    assert nnplug("run", model, "--debug").stderr.endswith("the cause\n")
+
+
 def test_the_version_is_a_document_too():
     release = importlib.metadata.version("nnplug")
     assert nnplug("--version").stdout == f"nnplug {release}, backend API {API_VERSION.dotted}\n"
