@@ -59,7 +59,23 @@ def seeded_model(name):
             module.running_mean.uniform_(-0.1, 0.1)
         if hasattr(module, "layer_scale"):
             module.layer_scale.uniform_(0.2, 0.4)
+    _calibrate(model)
     return model
+
+
+def _calibrate(model):
+    """Scale each batch norm to its input, lest biases drown the image and any answer pass."""
+
+    def scale(norm, inputs):
+        # To a power of two, so that every process makes the same model however it rounds.
+        norm.running_var *= 2 ** inputs[0].square().mean().log2().round()
+
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    hooks = [norm.register_forward_pre_hook(scale) for norm in norms]
+    if hooks:
+        model(torch.rand(1, 3, 224, 224))
+    for hook in hooks:
+        hook.remove()
 
 
 def export(name, example, folder):
