@@ -12,10 +12,12 @@ import pyopencl as cl
 
 from nnplug_spec import Array
 
+_FEWEST_STAGED_BYTES = 6 << 20
+"""Until there is work for a second thread, the driver's own staging is quicker."""
 _MOST_STAGING_BYTES = 32 << 20
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 _PIECES_WORTH_A_THREAD = 2
-_MOST_THREADS = min(4, os.cpu_count() or 1)
+_MOST_THREADS = min(8, os.cpu_count() or 1)
 
 
 class Transfers:
@@ -34,6 +36,9 @@ class Transfers:
 
     def upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array) -> None:
         """Copy a flat array of bytes to the device. The array is free again on return."""
+        if data.size < _FEWEST_STAGED_BYTES:
+            cl.enqueue_copy(queue, buffer, data, dst_offset=offset)
+            return
         for start in range(0, data.size, _MOST_STAGING_BYTES):
             self._upload(queue, buffer, offset + start, data[start : start + _MOST_STAGING_BYTES])
         if self.awaits_uploads:
@@ -41,6 +46,9 @@ class Transfers:
 
     def download(self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array) -> None:
         """Fill a flat array of bytes from the device."""
+        if data.size < _FEWEST_STAGED_BYTES:
+            cl.enqueue_copy(queue, data, buffer, src_offset=offset)
+            return
         for start in range(0, data.size, _MOST_STAGING_BYTES):
             self._download(queue, buffer, offset + start, data[start : start + _MOST_STAGING_BYTES])
 

@@ -10,6 +10,7 @@ from support.opencl import make_backend
 
 @pytest.mark.parametrize("sizes", [[1, 300, 5], [4096, 5000], [20000]])
 def test_bytes_arrive_whole_however_they_are_cut_up(monkeypatch, sizes):
+    monkeypatch.setattr(transfers, "_FEWEST_STAGED_BYTES", 4)
     monkeypatch.setattr(transfers, "_PIECE_BYTES", 256)
     monkeypatch.setattr(transfers, "_MOST_STAGING_BYTES", 8192)
     queue, staged = cl.CommandQueue(make_backend().context), transfers.Transfers()
