@@ -115,3 +115,13 @@ def test_random_numbers_are_drawn_anew_in_each_run(node, mean, deviation):
         first, second = (network.run({"x": np.float32([0])})["y"] for _ in range(2))
     assert not np.array_equal(first, second)
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=deviation / 10)
+
+
+@pytest.mark.parametrize("kind", ["RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"])
+def test_tflites_random_numbers_have_the_peers_distribution(kind):
+    table = litert.options("Random", seed=1, seed2=2)
+    data = litert.Graph(litert.Op(kind, [[100, 100]], litert.Tensor(), table)).file()
+    with load(data) as network:
+        (ours,), (theirs,) = network.run({}).values(), litert.LiteRt(data).run({}).values()
+    assert ours.shape == theirs.shape
+    assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=0.1)

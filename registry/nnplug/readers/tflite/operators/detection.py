@@ -1,5 +1,6 @@
 """The operators with which detectors end."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Final
 
@@ -10,10 +11,13 @@ from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     DYNAMIC,
+    ArgMinMax,
+    ArgMinMaxFunction,
     BinaryOperation,
     ComparisonOperation,
     Concat,
     DataType,
+    ElementwiseUnary,
     Gather,
     Reduce,
     ReduceOperation,
@@ -21,6 +25,7 @@ from nnplug_spec import (
     StandIn,
     Tensor,
     TensorInfo,
+    UnaryOperation,
 )
 
 _POST_PROCESS_OPTIONS: Final[Mapping[str, Any]] = {
@@ -72,16 +77,18 @@ def detection_post_process(op: Operation) -> tuple[Tensor, ...]:
 @reads(
     "NON_MAX_SUPPRESSION_V4",
     "NON_MAX_SUPPRESSION_V5",
-    note="as ONNX's NonMaxSuppression; not the soft form",
+    note="as ONNX's NonMaxSuppression; the soft form is unrolled",
 )
 def non_max_suppression(op: Operation) -> list[Tensor]:
     boxes, scores, limit = op.input(0), op.input(1), op.scalar(2)
     with_scores = op.kind.endswith("V5")
-    op.require(not with_scores or op.scalar(5) == 0, "soft suppression is not supported")
     op.require(
         scores.info.rank == 1 and boxes.shape == (*scores.shape, 4) and limit >= 0,
         f"it cannot take {limit} of boxes {list(boxes.shape)} with scores {list(scores.shape)}",
     )
+    if with_scores and (sigma := op.scalar(5)) != 0:
+        op.require(sigma > 0, "sigma is negative")
+        return _suppress_softly(op, boxes, scores, limit, sigma)
     inputs = [
         op.reshape(boxes, (1, *boxes.shape)),
         op.reshape(scores, (1, 1, *scores.shape)),
@@ -106,3 +113,49 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
         op.add(Select(), used, op.add(Gather(), spare, indices), op.like(scores, 0)),
         count,
     ]
+
+
+def _suppress_softly(
+    op: Operation, boxes: Tensor, scores: Tensor, limit: int, sigma: float
+) -> list[Tensor]:
+    """Take the best box `limit` times, each time lowering the scores of those that it overlaps."""
+    op.require(limit > 0 and scores.shape[0] > 0, "it needs a known number of boxes, and a slot")
+    mul, sub, add, least, most = (
+        functools.partial(op.binary, BinaryOperation[name])
+        for name in ("MUL", "SUB", "ADD", "MINIMUM", "MAXIMUM")
+    )
+    greater = functools.partial(op.compare, ComparisonOperation.GREATER)
+
+    def area(sides: Tensor) -> Tensor:
+        return op.add(Reduce(ReduceOperation.PROD, [1]), most(sides, 0))
+
+    corners = [op.slice(boxes, slice(None), slice(first, first + 2)) for first in (0, 2)]
+    low, high = least(*corners), most(*corners)
+    areas, positions = area(sub(high, low)), op.positions(scores.shape[0])
+    max_overlap, min_score, gone = op.input(3), op.input(4), op.like(scores, -np.inf)
+    taken, best_scores = [], []
+    for _ in range(limit):
+        scores = op.add(Select(), greater(scores, min_score), scores, gone)
+        best = op.add(ArgMinMax(ArgMinMaxFunction.MAX, 0), scores)
+        best = op.reshape(op.cast(best, DataType.SIGNED32), [1])
+        own_low, own_high, own_area, own_score = (
+            op.add(Gather(), x, best) for x in (low, high, areas, scores)
+        )
+        taken.append(best)
+        best_scores.append(own_score)
+        shared = area(sub(least(high, own_high), most(low, own_low)))
+        union = most(sub(add(areas, own_area), shared), np.finfo(np.float32).tiny)
+        overlap = op.binary(BinaryOperation.DIV, shared, union)
+        decay = op.add(
+            ElementwiseUnary(UnaryOperation.EXP), mul(mul(overlap, overlap), -0.5 / sigma)
+        )
+        stays = op.binary(
+            BinaryOperation.AND,
+            greater(max_overlap, overlap),
+            op.compare(ComparisonOperation.NOT_EQUAL, positions, best),
+        )
+        scores = op.add(Select(), stays, mul(scores, decay), gone)
+    indices, scores = (op.add(Concat(0), *parts) for parts in (taken, best_scores))
+    used = greater(scores, gone)
+    count = op.add(Reduce(ReduceOperation.SUM, [0]), op.cast(used, DataType.SIGNED32))
+    return [*(op.add(Select(), used, x, op.like(x, 0)) for x in (indices, scores)), count]

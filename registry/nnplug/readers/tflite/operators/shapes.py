@@ -10,6 +10,8 @@ from nnplug.readers.tflite.values import Complex
 from nnplug_spec import DYNAMIC, BroadcastTo, DataType, Reshape, Shape, Tensor, TensorInfo
 from nnplug_spec.layers.base import broadcast
 
+_ONNX_FLOAT32 = 1
+
 
 def _shaped(op: Operation) -> Tensor:
     """The input, where only its shape matters."""
@@ -97,6 +99,13 @@ def range_(op: Operation) -> Tensor:
     terms = np.full(count, step, dtype)
     terms[:1] = start
     return op.constant(np.cumsum(terms, out=terms))
+
+
+@reads("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", note="as ONNX's; the seeds are not used")
+def random_numbers(op: Operation) -> Tensor:
+    like = op.full(op.integers(0), op.constant(np.float32(0)))
+    name = "RandomUniformLike" if op.kind == "RANDOM_UNIFORM" else "RandomNormalLike"
+    return op.onnx(name, [like], [like.info], dtype=_ONNX_FLOAT32)[0]
 
 
 @reads("DENSIFY", note="at load")

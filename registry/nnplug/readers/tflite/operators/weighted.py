@@ -16,6 +16,7 @@ from nnplug_spec import (
     DataType,
     DepthwiseConvolution2d,
     FullyConnected,
+    Gather,
     Pad,
     Tensor,
     TransposeConvolution2d,
@@ -161,3 +162,28 @@ def conv_3d(op: Operation) -> Tensor:
     layer = Convolution2d(**window(op, images, (height, width)))
     y = activate(op, op.main(layer, images, weights, bias))
     return op.reshape(y, x.shape[:2] + y.shape[1:])
+
+
+@reads("CONV_3D_TRANSPOSE", note="as one 2-D one, with the kernel's depth among the channels")
+def conv_3d_transpose(op: Operation) -> Tensor:
+    x, weights, bias = _operands(op, op.input(2), bias_index=3, channel_axis=3)
+    dilations = [op.option(f"dilation_{axis}_factor", 1) for axis in "dhw"]
+    op.require(dilations == [1, 1, 1], "dilation is not supported")
+    *kernel, filters, channels = weights.shape
+    size, stride = op.integers(0)[1:4], [op.option(f"stride_{axis}") for axis in "dhw"]
+    before = [padding(op, *axis)[0] for axis in zip(size, kernel, stride, strict=True)]
+    batch, depth, height, width, _ = op.static_shape(x)
+
+    # The plane that each layer of the kernel brings to each plane of the result, or one of zeros.
+    op.translation.reserve(8 * size[0] * kernel[0], op.name)
+    plane, between = np.divmod(
+        np.arange(size[0])[:, None] + before[0] - range(kernel[0]), stride[0]
+    )
+    sources = np.where((between == 0) & (plane >= 0) & (plane < depth), plane, depth)
+    x = op.add(Gather(1), op.add(Pad([(0, 0), (0, 1), *[(0, 0)] * 3]), x), op.constant(sources))
+    images = op.transpose(x, (0, 1, 3, 4, 2, 5))
+    images = op.reshape(images, (batch * size[0], height, width, kernel[0] * channels))
+    weights = op.transpose(weights, (3, 1, 2, 0, 4))
+    weights = op.reshape(weights, (filters, *kernel[1:], kernel[0] * channels))
+    y = activate(op, spread(op, images, weights, bias, stride[1:], before[1:], size[1:]))
+    return op.reshape(y, (batch, *size, filters))

@@ -83,3 +83,11 @@ def test_non_max_suppression(version, threshold):
     inputs = [feed(boxes), feed(SCORES[0, :, 0].copy()), 8, 0.3, threshold, *[0.0] * (version - 4)]
     outputs = [Tensor(np.int32), *[Tensor()] * (version - 4), Tensor(np.int32)]
     assert_matches_litert(Op(f"NON_MAX_SUPPRESSION_V{version}", inputs, outputs))
+
+
+@pytest.mark.parametrize(("overlap", "threshold"), [(1.0, 0.1), (0.3, 0.1), (0.6, 0.9), (0.5, 2.0)])
+def test_soft_suppression_lowers_the_scores_of_overlapping_boxes(overlap, threshold):
+    boxes = np.concatenate([CENTRES - SIZES / 2, CENTRES + SIZES / 2], axis=1, dtype=np.float32)
+    inputs = [feed(boxes), feed(SCORES[0, :, 0].copy()), 20, overlap, threshold, 0.25]
+    outputs = [Tensor(np.int32), Tensor(), Tensor(np.int32)]
+    assert_matches_litert(Op("NON_MAX_SUPPRESSION_V5", inputs, outputs))

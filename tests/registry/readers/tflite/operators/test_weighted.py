@@ -99,6 +99,13 @@ def test_conv_3d(padding, stride, dilation):
     assert_matches_litert(Op("CONV_3D", inputs, Tensor(), table))
 
 
+@pytest.mark.parametrize(("padding", "size"), [(SAME, (6, 4, 10)), (VALID, (7, 5, 11))])
+def test_conv_3d_transpose(padding, size):
+    table = options("Conv3D", padding=padding, strideD=2, strideH=1, strideW=2)
+    inputs = [[2, *size, 4], noise(3, 2, 3, 4, 3), feed(noise(2, 3, 4, 5, 3)), noise(4)]
+    assert_matches_litert(Op("CONV_3D_TRANSPOSE", inputs, Tensor(), table))
+
+
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_fully_connected(kind, keep):
