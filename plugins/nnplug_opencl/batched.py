@@ -48,7 +48,7 @@ class _Batch:
         self._progress = np.zeros(_COUNTERS + most_items, np.uint32)
         self._addresses = self._table.ctypes.data, self._progress.ctypes.data
         self._workers = (min(cores, most_items),)
-        self._kernel = programs.batch_kernel(sources)
+        self._kernel = programs.batch_kernel(sources, len(launches))
         self.run()  # PoCL compiles at the first launch, which belongs to loading.
 
     def point(self, word: int, memory: ClMemory, offset: int) -> None:

@@ -17,11 +17,11 @@ from nnplug_spec import Error, ICompileCache
 from pyopencl._cl import _Program as Program  # isort: skip
 
 _WHOLE_NETWORK = 24
-"""The kernels from which a program for PoCL is cached as an executable, and not as an object.
+"""The launches from which a program for PoCL is cached as an executable, and not as an object.
 
 To give out an executable PoCL compiles everything a second time, but to link an object it loads its
-whole library. A network that is loaded again and again should pay the first price. The graphs of a
-few layers that tests build by the thousand should pay the second, once for the process.
+whole library, of 90 MB. A network that is loaded again and again should pay the first price. The
+graphs of a few layers that tests build by the thousand should pay the second, once for the process.
 """
 
 
@@ -66,13 +66,13 @@ class Programs:
         """Return a kernel object for one caller alone, since it holds its arguments."""
         return cl.Kernel(self._by_kernel[name], name)
 
-    def batch_kernel(self, sources: Sequence[KernelSource]) -> cl.Kernel:
-        """Return a kernel object that calls these functions as a table directs."""
+    def batch_kernel(self, sources: Sequence[KernelSource], launches: int) -> cl.Kernel:
+        """Return a kernel object that calls these functions as a table of so many rows directs."""
         names = tuple(source.name for source in sources)
         with self._lock:
             if names not in self._batches:
                 self._batches[names] = self._program(
-                    batch_text(sources), len(sources) >= _WHOLE_NETWORK
+                    batch_text(sources), launches >= _WHOLE_NETWORK
                 )
             return cl.Kernel(self._batches[names], "run_steps")
 

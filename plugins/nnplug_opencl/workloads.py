@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
+import numpy as np
 import pyopencl as cl
 from attrs import evolve, frozen
 
@@ -15,6 +16,7 @@ from nnplug_opencl.memory import ClAllocator, ClMemory, Stream
 from nnplug_opencl.programs import Programs
 from nnplug_opencl.target import VECTOR_ALIGNMENT, Target
 from nnplug_spec import (
+    Array,
     IBackendProfilingContext,
     IWorkload,
     IWorkloadFactory,
@@ -22,6 +24,8 @@ from nnplug_spec import (
     Tensor,
     WorkloadInfo,
 )
+
+_LARGE_CONSTANT_BYTES = 1 << 20
 
 
 @frozen
@@ -166,10 +170,16 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
                     arguments.append(Place(None, argument.offset))
                 case Part(tensor, start):
                     arguments.append(Place(tensor, start * tensor.dtype.numpy.itemsize))
+                case Tensor(value=np.ndarray() as value) if self._reads_in_place(value):
+                    arguments.append(ClMemory(self.stream.context, value))
                 case Tensor():
                     arguments.append(Place(argument, 0))
         source = render(kernel, self._target)
         return Launch(source, kernel.global_size, kernel.local_size, tuple(arguments))
+
+    def _reads_in_place(self, constant: Array) -> bool:
+        """Whether to spare a copy of, say, an embedding table. Small ones gain from alignment."""
+        return self._target.is_batched and constant.nbytes >= _LARGE_CONSTANT_BYTES
 
 
 class _ProfilingContext(IBackendProfilingContext):

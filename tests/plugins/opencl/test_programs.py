@@ -66,3 +66,25 @@ def test_a_failed_build_carries_the_log_and_the_source():
     with pytest.raises(programs.KernelBuildError, match="no_such_variable") as caught:
         builder.build([broken])
     assert broken.text in caught.value.source
+
+
+def test_a_long_network_of_few_kernels_is_cached_ready_to_run():
+    cache = MemoryCache()
+    backend = make_backend(cache)
+    if not backend.target.is_batched:
+        pytest.skip("needs PoCL on x86-64 Linux")
+    Bench(backend).run([single(spec.Softmax(), F32, (2, 5)) for _ in range(30)])
+    (key,) = cache.entries
+    assert "-DEXECUTABLE" in key
+
+
+def test_the_hosts_processor_reads_a_large_table_where_it_lies():
+    bench, draft, handles = Bench(make_backend()), Draft(), {}
+    if not bench.backend.target.is_batched:
+        pytest.skip("needs PoCL on x86-64 Linux")
+    table, rows = draft.constant(draft.draw((3000, 100), F32)), np.array([2999, 0, 17])
+    case = draft.case(draft.add(spec.Gather(0), table, draft.given(rows)))
+    bench.workload(case.graph.nodes[0], handles)
+    assert table not in handles
+    ((picked,),) = bench.run([case])
+    np.testing.assert_array_equal(picked, table.value[rows])
