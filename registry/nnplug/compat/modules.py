@@ -25,6 +25,7 @@ CONTRACT = "nnplug_spec"
 HOST = "nnplug"
 
 _PROBING_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
+_TYPE_PARAMETERS = {"ParamSpec", "TypeVar", "TypeVarTuple"}  # Python 3.11 has no such nodes.
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
@@ -135,6 +136,8 @@ class Module:
                 | ast.ExceptHandler(name=str(name))
             ):
                 self._bind(scope, name, None)
+            case _ if type(node).__name__ in _TYPE_PARAMETERS:
+                self._bind(self.scope, vars(node)["name"], None)
             case ast.Global() | ast.Nonlocal():
                 for name in node.names:
                     self._bind(self.scope, name, None)
@@ -248,8 +251,6 @@ class Module:
         if not isinstance(node, ast.Lambda):
             self._bind(scope, node.name, inner)
             self.sites.append(Site(node, scope, context))
-        for parameter in getattr(node, "type_params", ()):
-            self._bind(self.scope, parameter.name, None)
         if not isinstance(node, ast.ClassDef):
             args = node.args
             positional = args.posonlyargs + args.args

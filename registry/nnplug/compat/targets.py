@@ -4,10 +4,12 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from attrs import evolve, frozen
 
@@ -154,9 +156,8 @@ def _offer(source: PluginSource, moved: Mapping[str, str] | None = None) -> Offe
     top, *rest = parts = _module_of(source).split(".")
     if not all(part.isidentifier() for part in parts):
         return Offer(source, None)
-    homes = (
-        _project_homes(source.folder, top, moved or {}) if source.folder else _installed_homes(top)
-    )
+    folder = source.folder
+    homes = _project_homes(folder, top, moved or {}) if folder else _installed_homes(source, top)
     found = ((home, _locate(home.joinpath(*rest))) for home in homes)
     return Offer(source, next((home for home, path in found if path and path.is_file()), None))
 
@@ -179,14 +180,23 @@ def _project_homes(folder: Path, package: str, moved: Mapping[str, str]) -> Iter
         ]
 
 
-def _installed_homes(package: str) -> list[Path]:
-    try:
+def _installed_homes(source: PluginSource, package: str) -> Iterator[Path]:
+    with contextlib.suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(package)  # For a name with no dot, this imports nothing.
-    except (ImportError, ValueError):
-        return []
-    if spec and spec.submodule_search_locations:
-        return [Path(place) for place in spec.submodule_search_locations]
-    return [Path(spec.origin).with_name(package)] if spec and spec.origin else []
+        if spec and spec.submodule_search_locations:
+            yield from map(Path, spec.submodule_search_locations)
+        elif spec and spec.origin:
+            yield Path(spec.origin).with_name(package)
+    # An editable namespace package has no place until it is imported, but its project has one.
+    with contextlib.suppress(ImportError, ValueError, KeyError):
+        if source.editable:
+            record = importlib.metadata.distribution(source.distribution).read_text(
+                "direct_url.json"
+            )
+            from urllib.request import url2pathname  # Slow to import, and rarely needed.
+
+            folder = Path(url2pathname(urlsplit(json.loads(record or "")["url"]).path))
+            yield from _project_homes(folder, package, {})
 
 
 def _locate(stem: Path) -> Path | None:

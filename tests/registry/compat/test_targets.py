@@ -1,6 +1,7 @@
 """Wheels, sdists and installed plugins; and the import that must be asked for."""
 
 import io
+import json
 import tarfile
 import zipfile
 
@@ -54,6 +55,18 @@ def test_an_installed_plugin_is_read_without_importing_its_package(tmp_path, mon
     zipfile.ZipFile(wheel(tmp_path, WHEEL)).extractall(tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert places(verdict("acme")) == [(str(tmp_path / "site/acme/plugin.py"), 3)]
+
+
+def test_an_editable_plugin_that_only_a_finder_can_place_is_read_in_its_project(
+    tmp_path, monkeypatch
+):
+    zipfile.ZipFile(wheel(tmp_path, WHEEL)).extractall(tmp_path / "site")
+    (tmp_path / "my project").mkdir()
+    moved = (tmp_path / "site/acme").rename(tmp_path / "my project/acme")
+    origin = {"url": moved.parent.as_uri(), "dir_info": {"editable": True}}
+    (tmp_path / "site/acme-1.dist-info/direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert places(verdict("acme")) == [(str(moved / "plugin.py"), 3)]
 
 
 def test_a_compiled_module_is_unseen(tmp_path):
