@@ -119,6 +119,7 @@ class Lstm(Layer):
         require_parameters(x, weights, bias, axis=0)
         require_parameters(hidden, recurrent_weights, bias, axis=0)
         require_same_type(x, hidden)
+        require_per_tensor(cell)
         require(
             x.dtype is cell.dtype
             if x.dtype.is_float
