@@ -28,7 +28,7 @@ def specialize(
     The graph's inputs are the model's, then its states. So are its outputs. An input whose value
     is given stays in that list, though nothing reads it.
     """
-    builder = FoldingBuilder(evaluate, limits)
+    builder = FoldingBuilder(evaluate, limits, model.shared_constants)
     inputs = {}
     for spec, shape in zip(model.inputs, shapes, strict=True):
         inputs[spec.name] = tensor = builder.input(spec.name, shape, spec.dtype, spec.quantization)

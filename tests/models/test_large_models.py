@@ -1,4 +1,4 @@
-"""MiniLM and ResNet-50 agree with ONNX Runtime. They are downloaded on first use."""
+"""MiniLM, ResNet-50 and Piper agree with ONNX Runtime. They are downloaded on first use."""
 
 import subprocess
 import sys
@@ -59,6 +59,13 @@ def test_resnet50_agrees_and_sees_a_cat(backend):
     assert_runs_on(backend, plan)
     with load(hub.resnet50(), backend) as network:
         assert network.run(feeds[0])["logits"].argmax() in IMAGENET_CATS
+
+
+def test_a_piper_voice_agrees_when_its_noise_is_turned_off():
+    phonemes = np.random.default_rng(0).integers(1, 60, (1, 12))
+    feed = {"input": phonemes, "input_lengths": np.array([12]), "scales": np.float32([0, 1, 0])}
+    (plan,) = assert_matches(hub.piper(), feed, tolerance=1e-4)
+    assert "TransposeConvolution2d" in {layer.type for layer in plan.layers}
 
 
 PEAK_OF_LOADING = """

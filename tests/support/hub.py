@@ -34,6 +34,12 @@ def minilm(quantized=False):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}"))
 
 
+def piper():
+    """An English voice of Piper, a speech synthesiser that predicts the length of its sound."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", name))
+
+
 def resnet50():
     """ResNet-50 v1.5 with Microsoft's ImageNet weights."""
     return _cached("resnet50-1.onnx", _resnet50)

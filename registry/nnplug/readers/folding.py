@@ -1,6 +1,7 @@
 """The builder that readers translate into. It computes what it can as it goes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ from attrs import evolve
 from nnplug.arithmetic import count_operations
 from nnplug.errors import ModelError
 from nnplug.limits import Limits
+from nnplug.readers.sharing import SharedConstants
 from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import Array, GraphBuilder, Node, Tensor
 
@@ -30,8 +32,14 @@ class ValueNeededError(ModelError):
 class FoldingBuilder(GraphBuilder):
     """Turns a layer whose inputs are all constants into constants, so shapes are always known."""
 
-    def __init__(self, evaluate: Evaluate, limits: Limits | None = None) -> None:
+    def __init__(
+        self,
+        evaluate: Evaluate,
+        limits: Limits | None = None,
+        shared: SharedConstants | None = None,
+    ) -> None:
         super().__init__()
+        self._share = functools.cache((shared or SharedConstants()).share)
         self.limits = limits or Limits()
         self._layers = 0
         self._folded_bytes = 0
@@ -69,6 +77,8 @@ class FoldingBuilder(GraphBuilder):
         self._sources.update(dict.fromkeys(node.outputs, sources))
         if self._origin not in (None, node.origin):
             node = evolve(node, origin=self._origin)
+        if (inputs := tuple(map(self._share, node.inputs))) != node.inputs:
+            node = evolve(node, inputs=inputs)
         return super().append(node)
 
     def compute(self, node: Node) -> tuple[Tensor, ...] | None:

@@ -1,11 +1,13 @@
 """A model as read from a file, before its shapes are fixed."""
 
 import abc
+import functools
 from collections.abc import Mapping
 
 from attrs import field, frozen
 
 from nnplug.readers.folding import FoldingBuilder
+from nnplug.readers.sharing import SharedConstants
 from nnplug_spec import Array, DataType, Graph, Node, Quantization, Shape, Tensor, TensorInfo
 
 
@@ -52,6 +54,11 @@ class Model(abc.ABC):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     states: tuple[State, ...] = ()
+
+    @functools.cached_property
+    def shared_constants(self) -> SharedConstants:
+        """What its specialisations have in common."""
+        return SharedConstants()
 
     @abc.abstractmethod
     def translate(

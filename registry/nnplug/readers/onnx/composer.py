@@ -214,7 +214,13 @@ class Composer:
         if x.value is not None and (code := x.info.quantization) and code.axis is not None:
             moved = evolve(code, axis=order.index(code.axis))
             return self.constant(x.value.transpose(order), quantization=moved)
-        return self.emit(Transpose(order), x)
+        if x.value is None:
+            return self.emit(Transpose(order), x)
+        # Each turn of a loop, and each call of a function, may ask for the same weights.
+        key = x, tuple(order)
+        if key not in self.draft.transposed:
+            self.draft.transposed[key] = self.emit(Transpose(order), x)
+        return self.draft.transposed[key]
 
     def move_axis(self, x: Tensor, source: int, target: int) -> Tensor:
         """Put one axis in another place."""

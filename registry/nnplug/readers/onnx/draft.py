@@ -26,6 +26,7 @@ from nnplug_spec import (
     Node,
     Quantization,
     Reshape,
+    Shape,
     StandIn,
     StridedSlice,
     Tensor,
@@ -71,6 +72,8 @@ class Draft:
         self._elements: dict[Tensor, Array] = {}
         self.exact_floats: dict[Tensor, Tensor] = {}
         """For an integer tensor, a float32 tensor that holds the very same numbers."""
+        self.transposed: dict[tuple[Tensor, Shape], Tensor] = {}
+        """Each constant that has been transposed, by the permutation."""
 
     def add(
         self,

@@ -163,3 +163,33 @@ def test_a_plugin_claims_an_operator_of_its_own_domain():
         np.testing.assert_array_equal(network.run({"x": X})["y"], -2 * X)
     with pytest.raises(nnplug.PlanningError, match="Scale"):
         load(model, shapes={"x": X.shape})
+
+
+def weights_of(plan):
+    return {node.inputs[1] for node in blueprint_of(plan).graph.nodes if len(node.inputs) == 3}
+
+
+def test_plans_for_different_shapes_share_their_transposed_weights():
+    text = "(float[n, 40] x) => (float[n, 64] y) { y = MatMul(x, w) }"
+    model = make_model(text, w=np.resize(X, (40, 64)))
+    first, second = assert_matches(model, {"x": X.T}, {"x": X.T[:1]})
+    assert len(weights_of(first) | weights_of(second)) == 1
+
+
+def test_weights_that_differ_in_one_element_are_not_shared():
+    text = """(float[3, 40] x, int64 i) => (float[] y) {
+        axes = Mul(i, zeros) \n u = Unsqueeze(x, axes) \n w = Gather(both, i) \n y = MatMul(u, w)
+    }"""
+    both = np.ones((2, 40, 64), np.float32)
+    both[1, 1, 0] = 9
+    feeds = [{"x": X.T, "i": np.array(i)} for i in (0, 1)]
+    assert_matches(make_model(text, both=both, **NUMBERS), *feeds)
+
+
+def test_the_turns_of_a_loop_share_their_transposed_weights():
+    text = """(float[40, 3] x) => (float[] y) {
+        y = Loop(turns, "", x) <body = b (int64 i, bool c, float[] old)
+            => (bool more, float[] new) { more = Identity(c) \n new = MatMul(old, w) }>
+    }"""
+    (plan,) = assert_matches(make_model(text, w=X[:3], turns=4), {"x": X})
+    assert len(weights_of(plan)) == 1

@@ -1,0 +1,43 @@
+"""One copy of each large constant, however many plans of a model work it out."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Final
+
+import numpy as np
+
+from nnplug_spec import Array, Tensor
+
+_LARGE_BYTES: Final = 4096
+_SAMPLES: Final = 256
+_CHUNK_BYTES: Final = 2**20
+
+
+class SharedConstants:
+    """Remembers constants for as long as some plan holds them.
+
+    Each specialisation transposes and dequantizes the weights anew. A decoder gets a plan for every
+    length of its cache, and would otherwise hold a copy of its weights in each.
+    """
+
+    def __init__(self) -> None:
+        self._held: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """Return an earlier constant of the same name, type and bytes, or else this tensor."""
+        if tensor.value is None or tensor.info.nbytes < _LARGE_BYTES:
+            return tensor
+        data = _bytes(tensor)
+        key = tensor.name, tensor.info, data[:: len(data) // _SAMPLES | 1].tobytes()
+        earlier = self._held.setdefault(key, tensor)
+        return earlier if earlier is tensor or _equal(_bytes(earlier), data) else tensor
+
+
+def _bytes(tensor: Tensor) -> Array:
+    return tensor.require_value().reshape(-1).view(np.uint8)
+
+
+def _equal(a: Array, b: Array) -> bool:
+    """Compare a chunk at a time, so that no array of flags as long as the weights is made."""
+    chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(a), _CHUNK_BYTES))
+    return a.ctypes.data == b.ctypes.data or all(np.array_equal(a[c], b[c]) for c in chunks)
