@@ -36,12 +36,12 @@ def merge(partition: SubgraphView) -> OptimizationViews:
         groups += [group for group in _connected(_trimmed(run)) if _saves_a_pass(graph, group)]
 
     views = OptimizationViews()
-    for group in groups:
-        part = SubgraphView.of(graph, group)
-        layers = [layer for node in group for layer in _layers(node)]
+    parts = [part for group in groups if (part := SubgraphView.of(graph, group)).outputs]
+    for part in parts:
+        layers = [layer for node in part.nodes for layer in _layers(node)]
         views.add_precompiled(part, SubgraphView(layers, part.inputs, part.outputs))
-        taken.update(group)
-    rest = [node for node in partition.nodes if node not in taken]
+    merged = {node for part in parts for node in part.nodes}
+    rest = [node for node in partition.nodes if node not in merged]
     return views.add_untouched(SubgraphView.of(graph, rest)) if rest else views
 
 

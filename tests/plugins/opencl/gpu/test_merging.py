@@ -131,6 +131,13 @@ def test_layers_that_would_take_as_many_passes_together_stay_apart():
     assert merged(builder.build({"first": first, "second": second})) == []
 
 
+def test_layers_whose_results_nobody_reads_are_left_alone():
+    builder = GraphBuilder()
+    x = builder.input("x", (4, 6), F32)
+    builder.add(RELU6, builder.add(spec.Transpose((1, 0)), x))
+    assert merged(builder.build({"y": builder.add(spec.Softmax(), x)})) == []
+
+
 def test_a_kernel_does_not_grow_with_the_paths_through_its_layers():
     builder = GraphBuilder()
     y = builder.input("x", (4, 4), F32)
