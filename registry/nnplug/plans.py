@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from nnplug.backends import Backend
 from nnplug.errors import InputError, within_memory
 from nnplug.execution.pool import ContextPool
+from nnplug.passes.rewriting import run_passes
 from nnplug.passes.simplify import simplify
 from nnplug.planning.planner import make_plan
 from nnplug.planning.settings import Settings
@@ -131,6 +132,9 @@ class PlanCache:
         graph = specialize(self._model, shapes, values, self._evaluate, self.settings.limits)
         if self.settings.optimizations.simplify:
             graph = simplify(graph, self._evaluate)
+        else:
+            # Dead layers go even so, since a backend may count on each part having a result.
+            graph = run_passes(graph, ())
         blueprint, backends = make_plan(graph, self.settings)
         pool = ContextPool(blueprint, backends, self._max_contexts, self._progress)
         with self._lock:

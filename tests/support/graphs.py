@@ -108,6 +108,10 @@ def graphs(draw, max_layers=12):
         else:
             tensors.append(builder.add(RELU if kind == "relu" else NEG, x, name=name))
     outputs = [tensors[-1], *draw(st.lists(st.sampled_from(tensors), max_size=3))]
+    # The host drops dead layers, and tests pin every layer by name.
+    nodes = builder.build({}).nodes
+    read = {*outputs, *(tensor for node in nodes for tensor in node.inputs)}
+    outputs += [node.output for node in nodes if read.isdisjoint(node.outputs)]
     return builder.build({f"y{i}": tensor for i, tensor in enumerate(outputs)})
 
 

@@ -13,7 +13,7 @@ class Optimizations:
     """Switches for narrowing down a fault. All are on by default, and none changes the meaning."""
 
     simplify: bool = True
-    """Fold and drop layers before placing them."""
+    """Fold and merge layers before placing them. Those that nobody reads go in any case."""
     fusion: bool = True
     """Match the backends' declared fusions."""
     imports: bool = True

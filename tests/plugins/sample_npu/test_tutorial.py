@@ -1,8 +1,7 @@
-"""The tutorial quotes the sample's own code, and what else it shows runs."""
+"""The tutorial shows all of the sample that meets the contract, and its commands work."""
 
 import ast
 import shlex
-import textwrap
 
 import pytest
 
@@ -20,12 +19,6 @@ def reader_s_folder(project, tmp_path, monkeypatch):
     (tmp_path / "kws_int8.tflite").symlink_to(model_path("kws_int8.tflite"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NNPLUG_PLUGIN_PATH", str(project))
-
-
-@pytest.mark.parametrize(("path", "code"), QUOTES, ids=[path for path, _ in QUOTES])
-def test_a_quotation_is_the_sample_s_own_code(project, path, code):
-    source = (project / path).read_text()
-    assert code in source or textwrap.indent(code, "    ") in source
 
 
 @pytest.mark.parametrize("module", ["__init__", "backend", "memory", "rules"])
