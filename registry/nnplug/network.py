@@ -23,8 +23,8 @@ from nnplug.execution.pool import ContextPool, PoolClosedError
 from nnplug.plan import Plan
 from nnplug.planning.settings import Settings
 from nnplug.plans import PlanCache
-from nnplug.readers.folding import ValueNeededError
 from nnplug.readers.model import Model, TensorSpec
+from nnplug.readers.probe import ValueNeededError
 from nnplug_spec import Error, IBackendInternal, Shape
 
 

@@ -13,8 +13,9 @@ from nnplug.passes.rewriting import run_passes
 from nnplug.passes.simplify import simplify
 from nnplug.planning.planner import make_plan
 from nnplug.planning.settings import Settings
-from nnplug.readers.folding import Evaluate, ValueNeededError
+from nnplug.readers.folding import Evaluate
 from nnplug.readers.model import Model
+from nnplug.readers.probe import ValueNeededError
 from nnplug.specialize import check_shapes, specialize
 from nnplug_spec import Array, Error, Shape
 

@@ -11,6 +11,7 @@ from nnplug.execution.buffers import require_known
 from nnplug.limits import Limits
 from nnplug.readers.folding import Evaluate, FoldingBuilder
 from nnplug.readers.model import Model, TensorSpec
+from nnplug.readers.probe import ProbeNeededError
 from nnplug_spec import Array, Graph, Shape, Tensor, TensorInfo
 
 _FREE = "?"
@@ -26,18 +27,32 @@ def specialize(
     """Translate the model for a shape of each input, and for the values of some.
 
     The graph's inputs are the model's, then its states. So are its outputs. An input whose value
-    is given stays in that list, though nothing reads it.
+    is given stays in that list, whether or not anything reads it.
     """
-    builder = FoldingBuilder(evaluate, limits, model.shared_constants)
+    while True:
+        builder = FoldingBuilder(evaluate, limits, model.shared_constants, model.needs_probe)
+        try:
+            return _translate(model, shapes, values, builder)
+        except ProbeNeededError:
+            if builder.probe:
+                raise
+            model.needs_probe = True
+
+
+def _translate(
+    model: Model, shapes: Sequence[Shape], values: Mapping[str, Array], builder: FoldingBuilder
+) -> Graph:
     inputs = {}
     for spec, shape in zip(model.inputs, shapes, strict=True):
         inputs[spec.name] = tensor = builder.input(spec.name, shape, spec.dtype, spec.quantization)
         builder.reserve(tensor.info.nbytes, f'the input "{spec.name}"')
-        limits.require("rank", len(shape), f'the input "{spec.name}"')
+        builder.limits.require("rank", len(shape), f'the input "{spec.name}"')
         if spec.name in values:
             value = np.array(values[spec.name], spec.dtype.numpy)
-            inputs[spec.name] = constant = Tensor(spec.name, tensor.info, value)
-            builder.specialized[constant] = tensor
+            if builder.probe:
+                builder.probe.give(tensor, value)
+            else:
+                inputs[spec.name] = Tensor(spec.name, tensor.info, value)
     for state in model.states:
         info: TensorInfo = state.info
         inputs[state.input] = builder.input(state.input, info.shape, info.dtype, info.quantization)

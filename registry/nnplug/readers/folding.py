@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from attrs import evolve
@@ -10,23 +10,13 @@ from attrs import evolve
 from nnplug.arithmetic import count_operations
 from nnplug.errors import ModelError
 from nnplug.limits import Limits
+from nnplug.readers.probe import Probe, ProbeNeededError, unknown_value
 from nnplug.readers.sharing import SharedConstants
 from nnplug.readers.stand_ins import is_foldable
-from nnplug_spec import Array, GraphBuilder, Node, Tensor
+from nnplug_spec import Array, Graph, GraphBuilder, Node, Tensor
 
 Evaluate: TypeAlias = Callable[[Node], Sequence[Array] | None]
 """Computes a node whose inputs are all constants, or gives None if it cannot."""
-
-
-class ValueNeededError(ModelError):
-    """Translation needs the values of these network inputs, as they decide a shape or a branch."""
-
-    def __init__(self, inputs: Sequence[str]) -> None:
-        super().__init__(inputs)
-        self.inputs = tuple(inputs)
-
-    def __str__(self) -> str:
-        return f"the model's structure depends on the values of {', '.join(self.inputs)}"
 
 
 class FoldingBuilder(GraphBuilder):
@@ -37,6 +27,7 @@ class FoldingBuilder(GraphBuilder):
         evaluate: Evaluate,
         limits: Limits | None = None,
         shared: SharedConstants | None = None,
+        probing: bool = False,
     ) -> None:
         super().__init__()
         self._share = functools.cache((shared or SharedConstants()).share)
@@ -46,8 +37,10 @@ class FoldingBuilder(GraphBuilder):
         self._evaluate = evaluate
         self._origin: str | None = None
         self._sources: dict[Tensor, frozenset[Tensor]] = {}
-        self.specialized: dict[Tensor, Tensor] = {}
-        """For each constant that holds the value of a network input, that input."""
+        self._producers: dict[Tensor, Node] = {}
+        self.probe = Probe(self.compute) if probing else None
+        """With a probe, any value can be had and no length is dynamic."""
+        self.has_dynamic_lengths = False
 
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:
@@ -75,6 +68,12 @@ class FoldingBuilder(GraphBuilder):
             return results
         sources = frozenset().union(*map(self.sources, node.inputs))
         self._sources.update(dict.fromkeys(node.outputs, sources))
+        if self.probe:
+            self._producers.update(dict.fromkeys(node.outputs, node))
+        if any(tensor.info.is_dynamic for tensor in node.outputs):
+            if self.probe:
+                return tuple(self._probed(self.probe, tensor) for tensor in node.outputs)
+            self.has_dynamic_lengths = True
         if self._origin not in (None, node.origin):
             node = evolve(node, origin=self._origin)
         if (inputs := tuple(map(self._share, node.inputs))) != node.inputs:
@@ -94,6 +93,10 @@ class FoldingBuilder(GraphBuilder):
             for tensor, value in zip(node.outputs, values, strict=True)
         )
 
+    def refusal(self, message: str) -> ModelError:
+        """Return the error for an operator that cannot be read, unless a probe may yet help."""
+        return ProbeNeededError(message) if self.has_dynamic_lengths else ModelError(message)
+
     def sources(self, tensor: Tensor) -> frozenset[Tensor]:
         """The network inputs from which the tensor is computed."""
         return frozenset() if tensor.is_constant else self._sources.get(tensor, frozenset([tensor]))
@@ -101,11 +104,22 @@ class FoldingBuilder(GraphBuilder):
     def value(self, tensor: Tensor) -> Array:
         """Return the value of a tensor that decides a shape, a parameter or a branch.
 
-        If it depends on network inputs, the host translates again with those as constants. That
-        means a new plan for each new value, so for a large input prefer a layer that reads it.
+        If it depends on network inputs, the host translates again with their values. That means a
+        new plan for each new value, so for a large input prefer a layer that reads it.
         """
         if tensor.value is not None:
             return tensor.value
-        if sources := self.sources(tensor):
-            raise ValueNeededError(sorted(source.name for source in sources))
-        raise ModelError(f'"{tensor.name}" decides the structure, but cannot be computed at load')
+        if self.probe is None:
+            raise unknown_value(tensor, self.sources(tensor))
+        return self._probed(self.probe, tensor).require_value()
+
+    def build(self, outputs: Mapping[str, Tensor]) -> Graph:
+        graph = super().build(outputs)
+        if self.probe is None:
+            return graph
+        chosen = self.probe.choices
+        nodes = [evolve(n, inputs=[chosen.get(t, t) for t in n.inputs]) for n in graph.nodes]
+        return Graph(nodes, graph.inputs, {name: chosen.get(t, t) for name, t in outputs.items()})
+
+    def _probed(self, probe: Probe, tensor: Tensor) -> Tensor:
+        return probe.constant(tensor, self.sources(tensor), self._producers.__getitem__)

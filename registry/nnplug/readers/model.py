@@ -54,6 +54,8 @@ class Model(abc.ABC):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     states: tuple[State, ...] = ()
+    needs_probe = False
+    """Whether a translation has shown that its data decides lengths which layers must know."""
 
     @functools.cached_property
     def shared_constants(self) -> SharedConstants:
@@ -67,7 +69,7 @@ class Model(abc.ABC):
         """Add the model's layers, and return a tensor for each output and each state's output.
 
         `inputs` has a tensor of static shape for each input and each state's input. It is a
-        constant where the host has specialised on its value.
+        constant where the host has specialised on its value, unless the builder has a probe.
         """
 
 

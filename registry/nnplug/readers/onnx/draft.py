@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from nnplug.readers.folding import FoldingBuilder, ValueNeededError
+from nnplug.readers.folding import FoldingBuilder
 from nnplug.readers.onnx.limits import (
     MAX_RANK,
-    SMALL_INPUT,
     require,
 )
-from nnplug.readers.onnx.probe import Probe, ProbeNeededError
+from nnplug.readers.probe import SMALL_INPUT, Probe, unknown_value
 from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import (
     Array,
@@ -50,17 +49,11 @@ class Entry:
 
 
 class Draft:
-    """Collects layers, folds those of constants, and tracks what is known of the others.
+    """Collects layers, folds those of constants, and tracks what is known of the others."""
 
-    With a probe, any value can be had and no length is dynamic.
-    """
-
-    def __init__(
-        self, builder: FoldingBuilder, inputs: Sequence[Tensor], probe: Probe | None = None
-    ) -> None:
+    def __init__(self, builder: FoldingBuilder, inputs: Sequence[Tensor]) -> None:
         self.builder = builder
-        self._probe = probe
-        self.has_dynamic_lengths = False
+        self._probe = builder.probe
         self._labels: dict[Tensor, str] = {}
         self._entries: list[Entry] = []
         self._producers: dict[Tensor, Entry] = {}
@@ -106,7 +99,7 @@ class Draft:
         if any(tensor.info.is_dynamic for tensor in outputs):
             if self._probe:
                 return tuple(self._probed(self._probe, tensor) for tensor in outputs)
-            self.has_dynamic_lengths = True
+            self.builder.has_dynamic_lengths = True
         return entry.outputs
 
     def count_operator(self) -> None:
@@ -145,12 +138,9 @@ class Draft:
         """Return a value that the translation cannot do without."""
         if tensor.value is not None:
             return tensor.value
-        if self._probe:
-            return self.value(self._probed(self._probe, tensor))
-        sources = self._sources.get(tensor, frozenset())
-        if sources and all(source.info.size <= SMALL_INPUT for source in sources):
-            raise ValueNeededError(sorted(source.name for source in sources))
-        raise ProbeNeededError(f'"{tensor.name}" decides the structure, but depends on data')
+        if self._probe is None:
+            raise unknown_value(tensor, self._sources.get(tensor, ()))
+        return self._probed(self._probe, tensor).require_value()
 
     def known(self, tensor: Tensor) -> Array | None:
         """Return a value that layers could also read as they run, if it is worth a plan of its own.
@@ -204,9 +194,8 @@ class Draft:
         return {name: final.get(tensor, tensor) for name, tensor in outputs.items()}
 
     def _probed(self, probe: Probe, tensor: Tensor) -> Tensor:
-        if names := probe.lacks(self._sources.get(tensor, ())):
-            raise ValueNeededError(names)
-        return probe.constant(tensor, lambda written: self._producers[written].node)
+        sources = self._sources.get(tensor, ())
+        return probe.constant(tensor, sources, lambda written: self._producers[written].node)
 
     def _record(self, entry: Entry) -> None:
         self._entries.append(entry)

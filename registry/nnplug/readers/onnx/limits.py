@@ -10,9 +10,6 @@ NEWEST_OPSET: Final = 29
 
 MAX_RANK: Final = 32
 
-SMALL_INPUT: Final = 32
-"""The most elements that an input may have for a plan to be specialised on its value."""
-
 
 def require(condition: object, problem: str) -> None:
     """Refuse the node that is being translated, unless the condition holds."""

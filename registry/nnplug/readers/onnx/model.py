@@ -1,7 +1,7 @@
 """An ONNX file as a `Model`."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -14,7 +14,6 @@ from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug.readers.onnx.operator import as_tensor
-from nnplug.readers.onnx.probe import Probe, ProbeNeededError
 from nnplug.readers.onnx.structure import (
     OnnxGraph,
     domain_name,
@@ -70,7 +69,6 @@ class OnnxModel(Model):
         self._graph = graph
         self._opsets = opsets
         self._functions = functions
-        self._needs_probe = False
         self.inputs = tuple(self._spec("input", name) for name in graph.inputs)
         self.outputs = tuple(self._spec("output", name) for name in dict.fromkeys(graph.outputs))
 
@@ -78,23 +76,13 @@ class OnnxModel(Model):
         self, builder: FoldingBuilder, inputs: Mapping[str, Tensor]
     ) -> Mapping[str, Tensor]:
         tensors = [inputs[spec.name] for spec in self.inputs]
-        if not self._needs_probe:
-            try:
-                return self._translate(Draft(builder, tensors), tensors)
-            except ProbeNeededError:
-                self._needs_probe = True
-        # Were the inputs constants, the whole model would be folded and no backend would run any.
-        values = {builder.specialized[t]: t.value for t in tensors if t.value is not None}
-        tensors = [builder.specialized.get(tensor, tensor) for tensor in tensors]
-        return self._translate(Draft(builder, tensors, Probe(builder, values)), tensors)
-
-    def _translate(self, draft: Draft, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         symbols = {
             symbol: length
             for spec, tensor in zip(self.inputs, tensors, strict=True)
             for symbol, length in zip(spec.shape or (), tensor.shape, strict=False)
             if isinstance(symbol, str) and symbol != "?"
         }
+        draft = Draft(builder, tensors)
         scope = Scope(collections.ChainMap(), self._opsets, {})
         results = Translation(draft, self._functions, symbols).graph(scope, self._graph, tensors)
         values = dict(zip(self._graph.outputs, results, strict=True))

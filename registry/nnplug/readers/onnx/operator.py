@@ -10,10 +10,8 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 from attrs import frozen
 
-from nnplug.errors import ModelError
 from nnplug.readers.onnx.composer import Composer
 from nnplug.readers.onnx.limits import MAX_RANK, require
-from nnplug.readers.onnx.probe import ProbeNeededError
 from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
 from nnplug.readers.stand_ins import STANDARD, standard
 from nnplug_spec import Array, LayerValidationError, Tensor, TensorInfo
@@ -150,8 +148,7 @@ class Operator(Composer):
             with np.errstate(all="ignore"):
                 yield
         except _FAULTS as error:
-            kind = ProbeNeededError if self.draft.has_dynamic_lengths else ModelError
-            raise kind(
+            raise self.draft.builder.refusal(
                 f'cannot read the node "{self.name}" ({self.node.operator}): {error}'
             ) from error
 

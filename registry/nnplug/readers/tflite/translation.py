@@ -110,7 +110,7 @@ class Translation:
         # lacks, surfaces in their shape arithmetic.
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             problem = f"its inputs and options do not fit together ({error})"
-        raise ModelError(f'cannot read "{op.name}" ({op.kind}): {problem}')
+        raise self.builder.refusal(f'cannot read "{op.name}" ({op.kind}): {problem}')
 
 
 def _dispatch(op: Operation) -> Sequence[Value]:

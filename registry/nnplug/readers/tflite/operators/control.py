@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nnplug.readers.probe import ProbeNeededError
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.state import INITIALIZED, resource_of
 from nnplug.readers.tflite.table import reads
@@ -15,7 +16,8 @@ def _arguments(op: Operation, first: int = 0) -> list[Value]:
 
 def _follows_data(op: Operation, condition: Tensor) -> bool:
     """Whether the condition comes from real numbers, which are too many to plan for one by one."""
-    sources = op.translation.builder.sources(condition)
+    builder = op.translation.builder
+    sources = () if builder.probe else builder.sources(condition)
     return any(source.dtype.is_float or source.dtype.is_quantized for source in sources)
 
 
@@ -28,10 +30,8 @@ def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
     if a is b or (isinstance(a, Resource) and a == b):
         return a
     first, second = op.tensor(a), op.tensor(b)
-    op.require(
-        first.info == second.info,
-        f"the condition depends on data, and the branches give {first.info} and {second.info}",
-    )
+    if first.info != second.info:
+        raise ProbeNeededError(f'the branches of "{op.name}" give {first.info} and {second.info}')
     return op.add(Select(), op.reshape(condition, ()), first, second)
 
 
@@ -51,12 +51,11 @@ def if_(op: Operation) -> list[Value]:
     return [_choose(op, condition, a, b) for a, b in zip(first, second, strict=True)]
 
 
-@reads("WHILE", note="unrolled, so the number of turns must not follow real inputs")
+@reads("WHILE", note="unrolled, with a plan for each value of the inputs that decide its turns")
 def while_(op: Operation) -> list[Value]:
     values, options = _arguments(op), op.operator.options
     while True:
         condition = op.tensor(op.translation.call(options["cond_subgraph_index"], values)[0])
-        op.require(not _follows_data(op, condition), "the number of turns depends on data")
         if not _holds(op, condition):
             return values
         values = op.translation.call(options["body_subgraph_index"], values)

@@ -61,9 +61,8 @@ def test_while_is_unrolled_for_its_counter(start):
     assert_matches_litert(loop(feed(start), 4))
 
 
-def test_while_on_real_data_is_refused():
-    with pytest.raises(ModelError, match=r"WHILE.*number of turns depends on data"):
-        nnplug.load(Graph(loop(feed(0.0), 4.0, 1.0)).file(), backends=["CpuRef"])
+def test_while_on_real_data_is_unrolled_for_its_value():
+    assert_matches_litert(loop(feed(0.5), 4.0, 1.0))
 
 
 def test_an_endless_loop_is_refused():
