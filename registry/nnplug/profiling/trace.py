@@ -1,5 +1,6 @@
 """A profile in Chrome's trace event format, which Perfetto opens."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def _counter_tracks(runs: Sequence[Run]) -> Iterator[Event]:
                 yield {
                     "ph": "C",
                     "pid": _PROCESS,
-                    "ts": _nanoseconds(run.start_ms) / 1e3,
+                    "ts": _microseconds(_nanoseconds(run.start_ms)),
                     "name": f"{backend_id} {name}",
                     "args": {"per run": growth},
                 }
@@ -72,11 +73,18 @@ def _track_name(track: int, name: str) -> Event:
 def _slice(track: int, start_ms: float, ms: float) -> Event:
     # Rounding both ends, not the length, keeps neighbours from overlapping, which viewers reject.
     start, end = _nanoseconds(start_ms), _nanoseconds(start_ms + ms)
-    return {"ph": "X", "pid": _PROCESS, "tid": track, "ts": start / 1e3, "dur": (end - start) / 1e3}
+    times = {"ts": _microseconds(start), "dur": _microseconds(end - start)}
+    return {"ph": "X", "pid": _PROCESS, "tid": track, **times}
 
 
 def _nanoseconds(ms: float) -> int:
     return round(1e6 * ms)
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """Perfetto multiplies by 1,000, and may truncate. 1.001 would start a nanosecond too soon."""
+    value = nanoseconds / 1e3
+    return value if value * 1e3 >= nanoseconds else math.nextafter(value, math.inf)
 
 
 def _label(step: Step) -> Event:

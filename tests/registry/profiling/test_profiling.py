@@ -202,6 +202,21 @@ def test_the_trace_has_a_track_for_the_host_the_device_and_each_counter(machine,
     assert counters == [("Queued launches", ts, {"per run": 2}) for ts in (0, 7000)]
 
 
+@pytest.mark.parametrize("to_nanoseconds", [int, round])
+def test_slices_nest_as_perfetto_demands_however_it_rounds(machine, network, to_nanoseconds):
+    machine.profiler = Profiler(machine)
+    machine.profiler.device_seconds = lambda workload: workload.seconds * 1.0371771
+    open_slices = {}
+    for event in profile(network, INPUTS, runs=200).to_trace()["traceEvents"]:
+        assert event["ph"] in "MXC" and {"name", "pid"} <= set(event)
+        if event["ph"] == "X":
+            start, length = (to_nanoseconds(1e3 * event[key]) for key in ("ts", "dur"))
+            ends = [end for end in open_slices.get(event["tid"], []) if end > start]
+            assert length >= 0 and all(start + length <= end for end in ends)
+            open_slices[event["tid"]] = [*ends, start + length]
+    assert len(open_slices) == 2
+
+
 def test_neither_timing_nor_profiling_advances_state():
     with nnplug.load(model_path("mnist_lstm_f32.tflite"), ["CpuRef"]) as network:
         inputs = {spec.name: noise(1, *spec.shape[1:]) / 8 for spec in network.inputs}
