@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.fail(f"{metafunc.definition.name} checks nothing: {_USAGE}", pytrace=False)
     from nnplug.conformance.request import DEFAULT_FOLDER, Request
     from nnplug.conformance.session import Session
-    from nnplug_spec import BackendUnavailableError
+    from nnplug_spec import BackendUnavailableError, Error
 
     config = metafunc.config
     arguments: dict[str, Any] = {"reproducers": DEFAULT_FOLDER, **marker.kwargs}
@@ -67,6 +67,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     except BackendUnavailableError as error:
         skip = pytest.mark.skip(reason=str(error))
         cases = [pytest.param(None, id="unavailable", marks=skip)]
+    except Error as error:  # Such as a mistyped id. The other tests can still run.
+        cases = [pytest.param(error, id="error")]
     session.pause()  # Other tests may run first, and need the device.
     metafunc.parametrize(_NAME, cases, indirect=True)
 
@@ -76,6 +78,8 @@ def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]
     """Call it to run one subject's cases. It fails the test, or skips it if there are none."""
     if not hasattr(request, "param"):
         pytest.fail(_USAGE, pytrace=False)
+    if isinstance(request.param, Exception):
+        pytest.fail(str(request.param), pytrace=False)
     from nnplug.conformance.report import describe_failure
 
     session: Session = request.param[0]

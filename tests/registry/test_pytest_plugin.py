@@ -17,6 +17,10 @@ def test_the_kit_is_not_imported_until_a_test_asks():
 @pytest.mark.nnplug_check("Acme", plugin_folders="Acme", only=["rule", "chains", "exiting"])
 def test_conformance(nnplug_check):
     nnplug_check()
+
+@pytest.mark.nnplug_check("Acmi", plugin_folders="Acme")
+def test_with_a_mistyped_id(nnplug_check):
+    nnplug_check()
 """
 
 
@@ -36,6 +40,7 @@ def test_each_subject_is_a_test_that_passes_fails_or_is_skipped(tmp_path):
     module.write_text(module.read_text().replace("x.clip(0)", "x.clip(0, 6)"))
     (tmp_path / "test_acme.py").write_text(TESTS)
     done = run_pytest(tmp_path)
-    assert "1 failed, 2 passed, 1 skipped" in done.stdout, done.stdout + done.stderr
+    assert "1 failed, 2 passed, 1 skipped, 1 error" in done.stdout, done.stdout + done.stderr
+    assert 'Did you mean "Acme"?' in done.stdout
     assert "test_conformance[rule Activation]" in done.stdout
     assert "nnplug replay nnplug-failures" in done.stdout

@@ -47,7 +47,7 @@ class UnitResult:
     backend: str
     verdict: str
     """`agrees`; `drifts`, for a subgraph that is off by more than one layer may be though each
-    layer is right; `wrong`; or `skipped`, where the reference lacks a layer."""
+    layer is right; `wrong`; or `skipped`, where the reference lacks a layer or one is random."""
     relative_error: float | None
     """The relative L2 error that it makes itself, on the same inputs as the reference."""
     relative_drift: float | None

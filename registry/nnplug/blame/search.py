@@ -27,6 +27,7 @@ from nnplug.network import Network, settings_of, side_context
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
+from nnplug.readers.stand_ins import is_random
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import Accepted, Array, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape
@@ -152,12 +153,12 @@ class _Search:
         for done, unit in enumerate(self._units, start=1):
             names = tuple(node.name for node in unit.nodes)
             result = functools.partial(UnitResult, layers=names, backend=unit.backend.id)
-            if not all(isinstance(reference.judge(node), Accepted) for node in unit.nodes):
+            if obstacle := self._obstacle(unit):
                 self._pure |= {tensor: self._actual[tensor] for tensor in unit.outputs}
-                self._results.append(
-                    result(verdict="skipped", relative_error=None, relative_drift=None)
-                )
-                self._notes.append(f"{reference.id} lacks a layer among {', '.join(names)}.")
+                if unit.backend is not reference:
+                    skipped = result(verdict="skipped", relative_error=None, relative_drift=None)
+                    self._results.append(skipped)
+                    self._notes.append(f"{obstacle}, so it was not compared.")
                 continue
             pure = self._oracle.values(unit.nodes, {t: self._pure[t] for t in unit.inputs})
             self._pure |= {tensor: pure[tensor] for tensor in unit.outputs}
@@ -175,6 +176,9 @@ class _Search:
 
     def compare_outputs(self, inputs: Mapping[str, Any]) -> None:
         """Run the model as users do. It must give what it gave with no memory shared."""
+        if any(is_random(node.layer) for unit in self._units for node in unit.nodes):
+            self._notes.append("The model draws random numbers, so its outputs were not compared.")
+            return
         is_changed = False
         copies = {
             name: np.array(value) if isinstance(value, np.ndarray) else value
@@ -207,6 +211,15 @@ class _Search:
             outputs=tuple(self._drifts),
             notes=tuple(self._notes),
         )
+
+    def _obstacle(self, unit: Unit) -> str | None:
+        reference = self._oracle.reference.backend
+        for node in unit.nodes:
+            if is_random(node.layer):
+                return f"{node} draws random numbers"
+            if not isinstance(reference.judge(node), Accepted):
+                return f"{reference.id} lacks {node}"
+        return None
 
     def _error(self, unit: Unit, values: _Values) -> float:
         return max(relative_error(self._actual[t], values[t], t.info) for t in unit.outputs)

@@ -18,7 +18,7 @@ from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import OutputFile
 from nnplug.files import writing
 from nnplug.profiling import Profile, Timing, WorkloadTime, profile, time_runs
-from nnplug.wording import counted, printable, size
+from nnplug.wording import counted, printable, shortened, size
 
 _MOST_PROFILED_RUNS = 20
 _LONGEST_NAME = 48
@@ -143,10 +143,7 @@ def _title(what: str, shown: int, total: int) -> str:
 
 
 def _short(name: str) -> str:
-    """Converters join the names of all that they fused with ";", and paths differ at the end."""
-    if len(name) > _LONGEST_NAME:
-        name = name.partition(";")[0]
-    return printable(name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}")
+    return printable(shortened(name, _LONGEST_NAME))
 
 
 def _ms(value: float | None) -> str:

@@ -57,7 +57,7 @@ reproducers_option = click.option(
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="Chooses the cases.")
 @click.option(
     "--effort",
-    type=click.Choice([effort.value for effort in Effort]),
+    type=click.Choice([effort.value for effort in Effort], case_sensitive=False),
     default=Effort.NORMAL.value,
     help="How many cases to draw.",
 )
@@ -119,7 +119,10 @@ def _line(result: SubjectResult) -> Text:
 def _verdict(report: CheckReport) -> Text:
     counts = f"{counted(report.passed, 'case')} passed, {report.failed} failed"
     counts += f", {report.skipped} left until the failures are mended" if report.skipped else ""
-    verdict = ("does not conform", "bold red") if report.failed else ("conforms", "bold green")
-    if not report.passed and not report.failed:
-        verdict = ("was not tested", "bold yellow")
+    rules = [result for result in report.subjects if result.subject.startswith("rule ")]
+    if untested := sum(not (result.passed or result.failed) for result in rules):
+        counts += f", {counted(untested, 'rule')} not tested"
+    verdict = ("conforms", "bold green") if report.conforms else ("was not tested", "bold yellow")
+    if report.failed:
+        verdict = ("does not conform", "bold red")
     return Text.assemble(f"{report.backend} ", verdict, f": {counts} (seed {report.seed}).")

@@ -19,8 +19,9 @@ from nnplug.cli.options import (
 )
 from nnplug.cli.terminal import table
 from nnplug.conformance.report import describe_tensor, replay_command
-from nnplug.wording import counted, printable
+from nnplug.wording import counted, printable, shortened
 
+_LONGEST_NAME = 60
 _STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "skipped": "dim"}
 
 
@@ -81,16 +82,19 @@ def _show_units(cli: Invocation, report: DiffReport) -> None:
         errors = (
             "-" if n is None else f"{n:.1e}" for n in (unit.relative_error, unit.relative_drift)
         )
-        rows.add_row(printable(unit.layers[0]) + more, unit.backend, verdict, *errors)
+        rows.add_row(_short(unit.layers[0]) + more, unit.backend, verdict, *errors)
     cli.print(rows)
     cli.print()
 
 
 def _show_divergence(cli: Invocation, found: Divergence, report: DiffReport) -> None:
-    title = f"{printable(found.layer)} ({printable(found.type)}) on {found.backend}"
+    title = f"{_short(found.layer)} ({printable(found.type)}) on {found.backend}"
     cli.print(Text.assemble(("First wrong layer: ", "bold red"), (title, "bold")))
     facts = table()
-    facts.add_row(found.kind, found.message)
+    message = found.message
+    for name in sorted({found.layer, *(t.name for t in found.outputs)}, key=len, reverse=True):
+        message = message.replace(name, _short(name))
+    facts.add_row(found.kind, printable(message))
     if found.parameters:
         facts.add_row("parameters", ", ".join(f"{k}={v}" for k, v in found.parameters.items()))
     facts.add_row("inputs", "\n".join(map(describe_tensor, found.inputs)))
@@ -105,7 +109,14 @@ def _show_divergence(cli: Invocation, found: Divergence, report: DiffReport) -> 
         cli.print(f"  {replay_command(found.reproducer, cli.plugin_folders)}")
 
 
+def _short(name: str) -> str:
+    """Converters join the names of all that they fused. `--json` has the whole name."""
+    return printable(shortened(name, _LONGEST_NAME))
+
+
 def _show_outputs(cli: Invocation, report: DiffReport) -> None:
+    if not report.outputs:
+        return
     if not any(output.largest_drift for output in report.outputs):
         cli.print("The outputs are the same as the reference's.")
         return

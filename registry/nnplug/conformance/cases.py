@@ -51,6 +51,7 @@ class Kind(enum.StrEnum):
     UNREPEATABLE = "unrepeatable"
     REFUSED = "refused"
     BROKEN_PROMISE = "broken-promise"
+    UNREACHABLE = "unreachable"
     ERROR = "error"
     CRASH = "crash"
     HANG = "hang"

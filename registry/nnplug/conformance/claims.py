@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from nnplug.conformance.bench import Bench
-from nnplug.conformance.dice import Dice
+from nnplug.conformance.dice import Dice, constraints_of
 from nnplug.conformance.drafting import Draft, refusal
 from nnplug.conformance.recipes import RECIPES
 from nnplug.conformance.stand_ins import operators_in
@@ -69,6 +69,26 @@ class Claims:
         reference = self._bench.oracle.reference.backend
         return (reason := refusal(reference.judge(node))) and f"{reference.id} lacks it: {reason}"
 
+    def impossibility(self, rule: Supports) -> str | None:
+        """Say why no model can hold a layer of this rule, whatever its sizes and its predicate."""
+        if rule.layer is StandIn:
+            return None
+        rng, members = random.Random(0), list(family_members(rule))
+        dice = Dice(Supports(rule.layer, dtypes=DataType), rng)
+        valid = [
+            dtype
+            for dtype in DataType
+            if any(
+                Draft(self._bench, rng).add(dice, lambda _: None, dtype=dtype, pinned=member)
+                for member in members
+            )
+        ]
+        if not valid or set(valid).intersection(rule.dtypes):
+            return None
+        alike = [d for d in valid if d.numpy in [dtype.numpy for dtype in rule.dtypes]]
+        hint = f"Did you mean {OneOf(*alike)}?" if alike else f"It takes {OneOf(*valid)}."
+        return f"no such {rule.layer.__name__} takes {OneOf(*rule.dtypes)}. {hint}"
+
     def _sample(self, layer: type[Layer]) -> Supports | None:
         fields: dict[str, Any] = (
             {"data_layout": DataLayout} if issubclass(layer, SpatialLayer) else {}
@@ -90,9 +110,10 @@ class Claims:
 
 def edges(rule: Supports) -> Iterator[tuple[str, int]]:
     """Yield the lowest and highest whole number that the rule allows of each size in a layer."""
-    constraints = {name: rule.fields.get(name) for name in _SIZES if hasattr(rule.layer, name)}
-    is_image = issubclass(rule.layer, SpatialLayer)
-    for name, constraint in (constraints if is_image else {"rank": rule.rank}).items():
+    sizes = _SIZES if issubclass(rule.layer, SpatialLayer) else ("rank",)
+    for name, constraint in constraints_of(rule).items():
+        if name.partition("[")[0] not in sizes or name.startswith("padding["):
+            continue
         numbers: list[Any] = list(constraint.values) if isinstance(constraint, OneOf) else []
         numbers = [constraint.low, constraint.high] if isinstance(constraint, Between) else numbers
         whole = [int(n) for n in numbers if isinstance(n, int | float) and math.isfinite(n)]

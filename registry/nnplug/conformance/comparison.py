@@ -41,7 +41,10 @@ def compare(
     )
     share = f"{int(wrong.sum())} of {wrong.size} elements"
     if poison is not None and (np.ascontiguousarray(actual[wrong]).view(np.uint8) == poison).all():
-        message = f"{where} has {share} left unwritten{when}, such as {list(index)}"
+        message = (
+            f"{where} has {share} left unwritten{when}, such as {list(index)}. It looks the same "
+            "if synchronize returns early, or if scratch is read before it is written"
+        )
         raise CaseFailedError(Kind.UNWRITTEN, message, worst)
     raise CaseFailedError(
         Kind.WRONG,

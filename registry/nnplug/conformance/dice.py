@@ -11,6 +11,7 @@ from attrs import frozen
 
 from nnplug_spec import (
     Between,
+    Constraint,
     DataType,
     LayerValidationError,
     OneOf,
@@ -19,6 +20,7 @@ from nnplug_spec import (
     Supports,
     TensorInfo,
 )
+from nnplug_spec.constraints import PerAxis
 from nnplug_spec.layers.base import require
 
 _T = TypeVar("_T")
@@ -44,6 +46,24 @@ class Stretch:
     length: int
 
 
+@frozen
+class Room:
+    """Makes all of a layer's lengths fairly long at once, which is when kernels take fast paths."""
+
+    lengths: tuple[int, ...]
+    channels: tuple[int, ...]
+
+
+def constraints_of(rule: Supports) -> dict[str, Constraint]:
+    """A rule's constraints by name. One on a single axis of a field is also under `kernel[0]`."""
+    found = {"rank": rule.rank} if rule.rank else {}
+    for name, constraint in rule.fields.items():
+        found[name] = constraint
+        if isinstance(constraint, PerAxis):
+            found |= {f"{name}[{axis}]": each for axis, each in enumerate(constraint.axes)}
+    return found
+
+
 class Dice:
     """Draws the parts of one layer after another for a rule.
 
@@ -53,8 +73,9 @@ class Dice:
     def __init__(self, rule: Supports, rng: random.Random) -> None:
         self.rule = rule
         self.rng = rng
+        self._constraints = constraints_of(rule)
         self._decks: dict[Hashable, list[int]] = {}
-        self.stretch: Stretch | None = None
+        self.sizing: Stretch | Room | None = None
         self.start(rule.dtypes[0], {}, None, 0)
 
     def start(
@@ -87,7 +108,7 @@ class Dice:
 
     def options(self, name: str, usual: Sequence[_T]) -> list[_T]:
         """Return the usual values that the rule allows for a field, and the rule's own edges."""
-        constraint = self.rule.rank if name == "rank" else self.rule.fields.get(name)
+        constraint = self._constraints.get(name)
         if constraint is None:
             return list(usual)
         edges: Sequence[Any] = constraint.values if isinstance(constraint, OneOf) else ()
@@ -105,6 +126,8 @@ class Dice:
 
     def pair(self, name: str, usual: Sequence[int]) -> Any:
         """Choose a height and a width, which mostly differ."""
+        if isinstance(self._constraints.get(name), PerAxis) and name not in self.pinned:
+            return tuple(self.field(f"{name}[{axis}]", usual) for axis in (0, 1))
         first: Any = self.field(name, usual)
         if isinstance(first, tuple):
             return first
@@ -122,11 +145,11 @@ class Dice:
 
     def length(self) -> int:
         """Choose a short length."""
-        return self._stretched("length") or self.rng.choice(_SHORT)
+        return self._sized("length") or self.rng.choice(_SHORT)
 
     def channels(self) -> int:
         """Choose a length of the kind that kernels vectorise over."""
-        if length := self._stretched("channels"):
+        if length := self._sized("channels"):
             return length
         if self._build == "long" and self.rng.random() < 0.4:
             return self.rng.choice(_LONG)
@@ -135,19 +158,28 @@ class Dice:
     def extent(self) -> int:
         """Choose how far a window travels along a side of an image."""
         usual = (1, 2, 18, 35, 67) if self._build == "long" else _SHORT
-        return self._stretched("length") or self.rng.choice(usual)
+        return self._sized("length") or self.rng.choice(usual)
+
+    @property
+    def least_elements(self) -> int:
+        """The size that a layer's largest tensor must reach."""
+        return self.sizing.length if isinstance(self.sizing, Stretch) else 1
 
     @property
     def most_elements(self) -> int:
         """The bound on the size of each tensor."""
-        return max(MOST_ELEMENTS, 4 * self.stretch.length if self.stretch else 0)
+        return max(MOST_ELEMENTS, 4 * self.least_elements)
 
-    def _stretched(self, kind: str) -> int | None:
-        if self.stretch is None:
+    def _sized(self, kind: str) -> int | None:
+        if self.sizing is None:
             return None
+        if isinstance(self.sizing, Room):
+            return self.rng.choice(
+                self.sizing.lengths if kind == "length" else self.sizing.channels
+            )
         self._drawn[kind] += 1
-        is_due = (kind, self._drawn[kind]) == (self.stretch.kind, self.stretch.turn)
-        return self.stretch.length if is_due else self.rng.choice((1, 1, 2, 3))
+        is_due = (kind, self._drawn[kind]) == (self.sizing.kind, self.sizing.turn)
+        return self.sizing.length if is_due else self.rng.choice((1, 1, 2, 3))
 
     def shape(self, least_rank: int = 0) -> Shape:
         """Choose a shape of a rank that the rule allows."""
@@ -159,7 +191,7 @@ class Dice:
         )
         require(rank >= least_rank, "the layer needs more axes")
         lengths = [self.channels() if axis == 0 else self.length() for axis in range(rank)][::-1]
-        if self.stretch:
+        if self.sizing:
             return tuple(lengths)
         if rank and self._build == "long" and max(lengths) < _LONG[0]:
             lengths[self.rng.randrange(rank)] = self.rng.choice(_LONG)

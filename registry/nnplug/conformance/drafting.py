@@ -199,7 +199,7 @@ def _require_small(
 ) -> None:
     sizes = [info.size for info in (*inputs, *outputs)]
     require(0 < min(sizes) <= max(sizes) <= dice.most_elements, "it is empty or large")
-    require(not dice.stretch or max(sizes) >= dice.stretch.length, "it has no such length")
+    require(max(sizes) >= dice.least_elements, "it has no such length")
     if "weights" in (layer.input_names or ()):
         terms = inputs[1].size // inputs[-1].shape[-1]
     else:

@@ -12,10 +12,13 @@ from nnplug.conformance.cases import Trial
 from nnplug_spec import (
     Array,
     Cast,
+    Concat,
+    DataType,
     Graph,
     Layer,
     LayerValidationError,
     Node,
+    Quantization,
     Quantize,
     StandIn,
     Tensor,
@@ -72,11 +75,12 @@ def lookalikes(node: Node, rng: np.random.Generator) -> Iterator[Node]:
         touched.flat[spot] = touched.min() if is_high else touched.max()
         for value in (shuffled, touched):
             changes.append(({tensor: evolve(tensor, value=value)}, node.layer))
-    for tensor in (node.inputs[node.layer.data_input], node.output):
-        if (code := tensor.info.quantization) and len(node.outputs) == 1:
-            coarser = evolve(code, scales=np.multiply(code.scales, 2))
-            twin = evolve(tensor, info=evolve(tensor.info, quantization=coarser))
+    for tensor in (*node.inputs[:2], node.output) if len(node.outputs) == 1 else ():
+        for code in _other_codes(tensor):
+            twin = evolve(tensor, info=evolve(tensor.info, quantization=code))
             changes.append(({tensor: twin}, node.layer))
+    if swap := swapping(node):
+        changes.append((swap, node.layer))
     if not isinstance(node.layer, StandIn | Cast | Quantize):
         for name, value in attrs.asdict(node.layer, recurse=False).items():
             if (other := _another(name, value)) not in (None, value):
@@ -88,6 +92,23 @@ def lookalikes(node: Node, rng: np.random.Generator) -> Iterator[Node]:
             continue
         if [t.shape for t in other.outputs] == [t.shape for t in node.outputs]:
             yield other
+
+
+def swapping(node: Node) -> dict[Tensor, Tensor]:
+    """What `rewired` needs to exchange a layer's first and last operands, if it has such."""
+    if node.layer.input_names != ("a", "b") and not isinstance(node.layer, Concat):
+        return {}
+    first, last = node.inputs[0], node.inputs[-1]
+    return {} if first is last else {first: last, last: first}
+
+
+def _other_codes(tensor: Tensor) -> Iterator[Quantization]:
+    if (code := tensor.info.quantization) is None:
+        return
+    yield evolve(code, scales=np.multiply(code.scales, 2))
+    if tensor.dtype is not DataType.QSYMM_S16:
+        is_low = max(code.zero_points) < np.iinfo(tensor.dtype.numpy).min + 240
+        yield evolve(code, zero_points=np.add(code.zero_points, 9 if is_low else -9))
 
 
 def _another(name: str, value: Any) -> Any:

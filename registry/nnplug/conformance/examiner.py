@@ -50,6 +50,8 @@ class Suite:
     cases: list[tuple[Case, list[str]]]
     """Each with the subjects of the rules that its layers fall under."""
     untried: list[str]
+    defect: Finding | None = None
+    """What is wrong with the declaration itself."""
 
 
 @frozen
@@ -110,6 +112,8 @@ class Examiner:
             )
             drawn = LayerCases(bench, claims, rule, effort.scale(share * weight(rule)), rng)
             cases, notes = list(drawn.cases()), drawn.untried
+            if not cases and (why := claims.impossibility(rule)):
+                return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
         elif kind == "fusion":
             networks, fusions = NetworkCases(bench, claims, rng), bench.backend.fusions
             count = effort.scale(max(4, _FUSED_CHAINS_IN_ALL / len(fusions)))

@@ -11,6 +11,7 @@ import nnplug_spec as spec
 from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.claims import Claims, edges, family_members
+from nnplug.conformance.corners import Corner, corners
 from nnplug.conformance.dice import FURTHEST_EDGE, Dice, Stretch
 from nnplug.conformance.drafting import Draft, make_trial
 from nnplug.conformance.editing import lookalikes
@@ -62,6 +63,7 @@ class LayerCases:
         """What the rule allows, yet no case reaches."""
         if members := list(family_members(rule)):
             self._draw_all(members)
+        self._draw_corners()
         self._usual = list(self._trials)
         self._draw_stretched()
         if rule.layer is spec.StandIn and (others := operators_beyond(rule)):
@@ -130,7 +132,9 @@ class LayerCases:
 
             def reaches(node: spec.Node, name: str = name, edge: int = edge) -> bool:
                 rank = node.inputs[node.layer.data_input].info.rank
-                return edge in np.ravel(getattr(node.layer, name, rank))
+                field, _, axis = name.removesuffix("]").partition("[")
+                numbers = np.ravel(getattr(node.layer, field, rank))
+                return bool(numbers[int(axis)] == edge) if axis else edge in numbers
 
             if any(reaches(trial.nodes[0]) for trial in self._trials):
                 continue
@@ -140,14 +144,45 @@ class LayerCases:
             if not reaches(self._trials[-1].nodes[0]):
                 self.untried.append(f"{name} {edge}: no small layer was found at that edge")
 
+    def _draw_corners(self) -> None:
+        by_kind: dict[bool, list[_Target]] = {}
+        for target in self._reached:
+            by_kind.setdefault(target[0].is_quantized, []).append(target)
+        wanted = [
+            (corner, targets)
+            for quantized, targets in by_kind.items()
+            for corner in corners(self._rule, quantized=quantized)
+        ]
+        self._rng.shuffle(wanted)
+        # Where the quota allows, each is drawn twice: a fault may need a second thing to show.
+        for corner, targets in (2 * wanted)[: max(1, self._quota // 2)]:
+            self._draw_corner(corner, self._dice.deal("corner", targets))
+
+    def _draw_corner(self, corner: Corner, target: _Target) -> None:
+        numbers = np.random.default_rng(self._rng.getrandbits(64))
+
+        def objection(node: spec.Node) -> str | None:
+            try:
+                edited = corner.edit(node, numbers)
+            except spec.LayerValidationError as error:
+                return str(error)
+            if (reason := self._claims.objection(self._rule, edited)) is None:
+                self._trials.append(make_trial([edited], (), numbers))
+            return reason
+
+        pinned = {**target[1], **corner.pinned}
+        draft, self._dice.sizing = Draft(self._bench, self._rng), corner.room
+        draft.add(self._dice, objection, dtype=target[0], pinned=pinned, attempts=20)
+        self._dice.sizing = None
+
     def _draw_stretched(self) -> None:
         kinds = dict.fromkeys(_kind(dtype) for dtype, _ in self._reached)
         wanted = list(itertools.product(_STRETCHES, kinds))[: max(1, self._quota // 3)]
         for stretch, kind in [*wanted, *((_BULK, kind) for kind in list(kinds)[:1])]:
-            self._dice.stretch = stretch
+            self._dice.sizing = stretch
             targets = [target for target in self._reached if _kind(target[0]) == kind]
             self._draw(self._dice.deal("stretched", targets), attempts=30, only_if_new=False)
-        self._dice.stretch = None
+        self._dice.sizing = None
 
     def _reach(self, target: _Target, missed: dict[str, str]) -> bool:
         draft = self._draw(target, attempts=120, only_if_new=False)

@@ -17,7 +17,7 @@ from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.claims import Claims
 from nnplug.conformance.dice import Dice
 from nnplug.conformance.drafting import Draft, make_trial, refusal
-from nnplug.conformance.editing import rewired
+from nnplug.conformance.editing import rewired, swapping
 from nnplug.conformance.tolerances import JUMPS, operation_of
 from nnplug_spec import (
     BinaryOperation,
@@ -171,11 +171,19 @@ class NetworkCases:
             yield Case(Probe.CALLER_BUFFERS, (Trial(graph, feeds, elsewhere),))
 
     def two_networks(self) -> Iterator[Case]:
-        """Networks that are alike but for their weights, beside one that is unlike them."""
+        """Networks that are alike but for their weights or their wiring, and one that is unlike."""
         first, second = self._chain(2) or self._chain(1), self._chain(1)
         if first and second:
             trials = first.finish(), self._with_other_constants(first.nodes), second.finish()
             yield Case(Probe.NETWORKS, trials)
+        if draft := self._led(lambda node: bool(swapping(node))):
+            lead, last = draft.nodes
+            with contextlib.suppress(Error):
+                nodes = [lead, *rewired([last], swapping(last))]
+                if self._claims.name_for(nodes[1]):
+                    yield Case(
+                        Probe.NETWORKS, (draft.finish(), make_trial(nodes, (), self._numbers))
+                    )
 
     def threads(self) -> Iterator[Case]:
         """A chain, run by several threads."""

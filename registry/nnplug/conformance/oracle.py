@@ -13,6 +13,8 @@ from nnplug.reference import Reference
 from nnplug_spec import Array, DataType, Graph, Node, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
 
+_HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
+
 
 @frozen(eq=False)
 class Expectation:
@@ -35,7 +37,10 @@ class Oracle:
     def __init__(self, reference: Reference, float_tolerance: float | None = None) -> None:
         self.reference = reference
         self.relative = dict(RELATIVE)
+        self._narrow: list[DataType] = []
+        """The types in which the backend may keep float32 tensors, by the tolerance it states."""
         if float_tolerance is not None:
+            self._narrow = [dtype for dtype in _HALVES if RELATIVE[dtype] <= float_tolerance]
             self.relative = {dtype: max(n, float_tolerance) for dtype, n in RELATIVE.items()}
             self.relative[DataType.FLOAT32] = float_tolerance
 
@@ -72,6 +77,7 @@ class Oracle:
             is_quantized = any(tensor.dtype.is_quantized for tensor in node.outputs)
             exact = self.unrounded(node, inputs) if is_quantized else None
             shaken = [self.reference.run(node, arrays) for arrays in _shake(node, inputs, loose)]
+            narrowed = [self._narrowed(node, inputs, dtype) for dtype in self._narrow]
             expectations = []
             for index, (tensor, stored) in enumerate(zip(node.outputs, results, strict=True)):
 
@@ -80,6 +86,7 @@ class Oracle:
 
                 own = tolerance(node, tensor, inputs, stored, compute, self.relative)
                 slack = own + _inherited(node, stored, [other[index] for other in shaken], loose)
+                slack = slack + _furthest(stored, [other[index] for other in narrowed])
                 real = stored.astype(np.float64) if exact is None else exact[index]
                 slack = np.where(np.isfinite(real) & ~np.isnan(slack), slack, np.inf)
                 steps = None
@@ -109,6 +116,14 @@ class Oracle:
             return reals
         outputs = [Tensor("exact", info) for info in infer_outputs(node.name, layer, tensors)]
         return self.reference.run(evolve(node, inputs=tensors, outputs=outputs), reals)
+
+    def _narrowed(self, node: Node, inputs: Sequence[Array], dtype: DataType) -> list[Array]:
+        """Compute a layer whose float32 inputs and outputs are kept in a narrower type."""
+
+        def kept(x: Array) -> Array:
+            return x.astype(dtype.numpy).astype(x.dtype) if x.dtype == np.float32 else x
+
+        return list(map(kept, self.reference.run(node, list(map(kept, inputs)))))
 
 
 def _keeps_elements_apart(node: Node) -> bool:
@@ -142,14 +157,19 @@ def _moved(array: Array, by: Array) -> Array:
     return np.asarray(moved).astype(array.dtype)
 
 
+def _furthest(stored: Array, others: Sequence[Array]) -> Array:
+    """How far from each element the other results lie, at most."""
+    moved = np.zeros(stored.shape)
+    for other in (other for other in others if other.shape == stored.shape):
+        moved = np.maximum(moved, np.abs(other.astype(np.float64) - stored.astype(np.float64)))
+    return moved
+
+
 def _inherited(
     node: Node, stored: Array, shaken: Sequence[Array], loose: Mapping[Tensor, Array]
 ) -> Array:
     """How far the output moves when the inputs are shaken."""
-    moved = np.zeros(stored.shape)
-    for other in shaken:
-        if other.shape == stored.shape:
-            moved = np.maximum(moved, np.abs(other.astype(np.float64) - stored.astype(np.float64)))
+    moved = _furthest(stored, shaken)
     if not _keeps_elements_apart(node):
         # A few patterns of signs cannot find each element's worst, so all get the worst found.
         moved = np.full(stored.shape, moved.max(initial=0))

@@ -35,6 +35,7 @@ def run_in_rig(bench: Bench, case: Case) -> None:
         constants = {
             t: t.value.copy() for n in trial.nodes for t in n.inputs if t.value is not None
         }
+        news = ", whose weights are not those of run 1" if _feeds_weights(trial) else ""
         with bench.rig(trial, case.probe) as rig:
             for turn, run in enumerate([*range(len(trial.feeds)), 0]):
                 feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
@@ -43,13 +44,24 @@ def run_in_rig(bench: Bench, case: Case) -> None:
                 rig.inspect(feed, poison)
                 for tensor, value in constants.items():
                     _require_unchanged(tensor.value, value, f'the constant "{tensor.name}"')
-                scorer.score(run, results, f" in run {turn + 1}" if turn else "", poison)
+                scorer.score(
+                    run, results, f" in run {turn + 1}{news if run else ''}" if turn else "", poison
+                )
         for name, tensor in outputs.items():
             # Floats may differ: a device is free to add in any order.
             if not tensor.dtype.is_float and (results[name] != scorer.first(0, tensor)).any():
                 message = f'the same inputs gave another "{name}" on a later run'
                 raise CaseFailedError(Kind.UNREPEATABLE, message)
         scorer.score_bias()
+
+
+def _feeds_weights(trial: Trial) -> bool:
+    """Whether weights change from run to run, as they may unless a rule asks for constants."""
+    return len(trial.feeds) > 1 and any(
+        "weights" in name and not tensor.is_constant
+        for node in trial.nodes
+        for name, tensor in zip(node.layer.input_names or (), node.inputs, strict=False)
+    )
 
 
 class _CallerBuffer:

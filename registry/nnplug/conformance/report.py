@@ -96,8 +96,9 @@ class CheckReport:
 
     @property
     def conforms(self) -> bool:
-        """Whether some cases ran, and none failed."""
-        return self.passed > 0 and not self.failures
+        """Whether no case failed, and some ran: some with layers, if any rule was asked for."""
+        claims = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
+        return any(result.passed for result in claims or self.subjects) and not self.failures
 
     @property
     def passed(self) -> int:

@@ -58,9 +58,10 @@ class Session:
         texts = {name: f"{name} {text or ''}".lower() for name, text in survey.subjects.items()}
         for word in words:
             if not word or not any(word.lower() in text for text in texts.values()):
+                kinds = ", ".join(dict.fromkeys(name.split()[0] for name in texts))
                 raise Error(
-                    f'nothing that {survey.backend} declares matches "{word}". Try a layer\'s '
-                    "type, a factory's id, or one of: rule, factory, fusion, contract."
+                    f'nothing that {survey.backend} declares matches "{word}". Try the type of a '
+                    f"layer that it takes, or one of: {kinds}."
                 )
         return [name for name, text in texts.items() if any(w.lower() in text for w in words)]
 
@@ -101,6 +102,9 @@ class Session:
             suite = self._worker.call("suite", subject, self.request.seed, self.request.effort)
         except (CaseFailedError, BackendError) as error:
             return SubjectResult(subject=subject, failures=(_failure_of(subject, error),))
+        if defect := suite.defect:
+            failure = Failure(subject=subject, kind=defect.kind.value, message=defect.message)
+            return SubjectResult(subject=subject, failures=(failure,))
         return self._run_suite(subject, suite)
 
     def _run_suite(self, subject: str, suite: Suite) -> SubjectResult:

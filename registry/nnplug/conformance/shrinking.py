@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 from attrs import evolve
@@ -10,7 +11,7 @@ from attrs import evolve
 from nnplug.conformance.cases import Case, Finding, Probe, Trial
 from nnplug.conformance.editing import cut, rewired
 from nnplug.conformance.oracle import Oracle
-from nnplug_spec import Error, Graph, Layer, Node, Quantization, StandIn, Tensor
+from nnplug_spec import Error, Graph, Layer, Node, Quantization, StandIn, Tensor, WindowLayer
 
 _Axis = tuple[Tensor, int]
 _MOST_LINKED_AXES = 6
@@ -68,14 +69,22 @@ def _fewer_layers(case: Case, oracle: Oracle) -> Iterator[Case]:
 def _plainer_layers(case: Case, _: Oracle) -> Iterator[Case]:
     for trial in case.trials if len(case.trials) == 1 else ():
         for node in (node for node in trial.nodes if not isinstance(node.layer, StandIn)):
-            for field in attrs.fields(type(node.layer)):
-                default = field.default
-                is_plain = default is attrs.NOTHING or isinstance(default, attrs.Factory)  # type: ignore[arg-type]
-                if is_plain or field.name == "axis" or getattr(node.layer, field.name) == default:
-                    continue
+            for changes in _plainer_fields(node.layer):
                 with contextlib.suppress(Error):
-                    layer = evolve(node.layer, **{field.name: default})
+                    layer = evolve(node.layer, **changes)
                     yield evolve(case, trials=(_edited(trial, (), 0, {node: layer}),))
+
+
+def _plainer_fields(layer: Layer) -> Iterator[dict[str, Any]]:
+    for field in attrs.fields(type(layer)):
+        default = field.default
+        is_plain = default is attrs.NOTHING or isinstance(default, attrs.Factory)  # type: ignore[arg-type]
+        if not (is_plain or field.name == "axis" or getattr(layer, field.name) == default):
+            yield {field.name: default}
+    if isinstance(layer, WindowLayer) and max(layer.dilation) > 2:
+        # A wide dilation keeps the image large, and needs its padding.
+        padding = [[side // 2 for side in sides] for sides in layer.padding]
+        yield {"dilation": [max(step // 2, 1) for step in layer.dilation], "padding": padding}
 
 
 def _shorter(case: Case, _: Oracle) -> Iterator[Case]:

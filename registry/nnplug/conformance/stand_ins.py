@@ -6,14 +6,12 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from nnplug.conformance.dice import Dice
+from nnplug.readers.stand_ins import STANDARD, standard
 from nnplug_spec import Array, DataType, OneOf, StandIn, Supports, TensorInfo
 from nnplug_spec.layers.base import require
 
 _Parts: TypeAlias = tuple[dict[str, Any], Sequence[TensorInfo | Array], Sequence[TensorInfo]]
 """The attributes, the inputs (an array is a constant), and the outputs."""
-
-_DOMAIN: Final = "ai.onnx"
-_OPSET: Final = 18
 
 
 def _function(dice: Dice) -> _Parts:
@@ -67,7 +65,7 @@ _OPERATORS: Final[Mapping[str, Callable[[Dice], _Parts]]] = {
 def operators_in(rule: Supports) -> list[str]:
     """The names that the rule allows, and that there is a recipe for."""
     domain, name = rule.fields.get("domain"), rule.fields.get("name")
-    if domain is not None and not domain.allows(_DOMAIN):
+    if domain is not None and not domain.allows(STANDARD):
         return []
     return [known for known in _OPERATORS if name is None or name.allows(known)]
 
@@ -86,8 +84,8 @@ def draw_stand_in(dice: Dice) -> tuple[StandIn, Sequence[TensorInfo | Array]]:
     name = dice.field("name", operators_in(dice.rule))
     require(name in _OPERATORS, "there is no recipe")
     attributes, inputs, outputs = _OPERATORS[name](dice)
-    version = dice.field("version", (_OPSET,))
-    layer = StandIn(
-        domain=_DOMAIN, name=name, version=version, attributes=attributes, outputs=outputs
-    )
-    return layer, inputs
+    infos = [
+        x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
+        for x in inputs
+    ]
+    return standard(name, infos, outputs, attributes), inputs

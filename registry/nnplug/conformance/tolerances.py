@@ -1,5 +1,6 @@
 """How far one layer's result may lie from the reference's. `docs/checking.md` gives the reasons."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
@@ -43,6 +44,9 @@ _FUNCTION_FLOOR: Final = 0.05
 """A function's tail, such as a sigmoid's, has absolute accuracy only: 1e-6 in float32."""
 _INPUT_SHARE: Final = 1 / 16
 """The part of the tolerance, some ten roundings, that a layer may magnify by its conditioning."""
+_SHORT_SUM: Final = 1000
+_ERROR_PER_TERM: Final = 2e-8
+"""A plain loop in float32 loses up to this much of a long sum for each term, where signs agree."""
 _CELL_ERROR: Final = 2.0**-6
 """What one step of error in an LSTM's 8-bit hidden state can do to its cell state."""
 
@@ -83,6 +87,7 @@ def tolerance(
     if not output.dtype.is_float:
         return 0.0
     size = np.abs(expected.astype(np.float64))
+    rate, drift = relative[output.dtype], _drift(node)
     if isinstance(layer, _SUMS):
         terms = compute([np.asarray(np.abs(x)) for x in inputs]).astype(np.float64)
         terms = np.where(np.isfinite(terms), np.abs(terms), size)
@@ -91,7 +96,8 @@ def tolerance(
         x, scale, bias = (array.astype(np.float64) for array in inputs)
         # Taking the mean away loses the digits that the elements have in common.
         spread = np.sqrt(x.var(-1, keepdims=True) + layer.epsilon)
-        lost = np.abs(x).max(-1, keepdims=True, initial=0) / spread * _INPUT_SHARE
+        share = max(_INPUT_SHARE, drift / (rate + drift))
+        lost = np.abs(x).max(-1, keepdims=True, initial=0) / spread * share
         size = (size + np.abs(scale) + np.abs(bias)) * (1 + lost)
     elif isinstance(layer, spec.Softmax | spec.LogSoftmax):
         # An error in a score is a relative error in its probability.
@@ -107,7 +113,21 @@ def tolerance(
         size = size + max(1.0, _mean(size))
     is_narrow = output.dtype is DataType.FLOAT16
     smallest = np.finfo(np.float16 if is_narrow else np.float32).smallest_normal
-    return np.asarray(relative[output.dtype] * size + float(smallest))
+    return np.asarray((rate + drift) * size + float(smallest))
+
+
+def _drift(node: Node) -> float:
+    """The relative error that a long sum of like terms may gather, beyond the usual."""
+    layer, x = node.layer, node.inputs[0].info if node.inputs else node.output.info
+    if isinstance(layer, spec.Softmax | spec.LogSoftmax | spec.LayerNormalization):
+        terms = x.shape[getattr(layer, "axis", -1)]
+    elif operation_of(layer) in (spec.ReduceOperation.SUM, spec.ReduceOperation.MEAN):
+        terms = x.size // max(node.output.info.size, 1)
+    elif getattr(layer, "algorithm", None) is spec.PoolingAlgorithm.AVERAGE:
+        terms = math.prod(getattr(layer, "kernel", ()))
+    else:
+        return 0.0
+    return 0.0 if x.dtype is DataType.FLOAT64 else max(terms - _SHORT_SUM, 0) * _ERROR_PER_TERM
 
 
 def _mean(values: Array) -> float:

@@ -10,6 +10,7 @@ import nnplug_spec as spec
 from nnplug.blame import diff
 from nnplug.conformance import replay
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.readers.stand_ins import standard
 from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID
 from support.faulty.parts import declare
@@ -217,6 +218,15 @@ def test_a_folder_that_cannot_be_written_costs_the_file_and_not_the_verdict():
 def test_a_tolerance_that_would_decide_the_verdict_by_itself_is_refused(tolerance):
     with pytest.raises(nnplug.Error, match="between 0 and 1"):
         diff(chain(CLIP), ["CpuRef"], float_tolerance=tolerance)
+
+
+def test_a_layer_that_draws_random_numbers_is_skipped_and_its_readers_are_compared():
+    builder = spec.GraphBuilder()
+    x = builder.input("x", [50])
+    noise = builder.add(standard("RandomNormalLike", [x.info], [x.info], {}), x)
+    report = diff_on(mimic(), builder.build({"y": builder.add(CLIP, noise)}))
+    assert report.first_divergence is None
+    assert [unit.verdict for unit in report.units] == ["skipped", "agrees"]
 
 
 def test_with_every_layer_on_the_reference_it_says_that_nothing_was_compared():

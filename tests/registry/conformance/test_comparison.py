@@ -6,7 +6,7 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, Kind
-from nnplug.conformance.comparison import compare, compare_bias
+from nnplug.conformance.comparison import BIAS_LIMIT, compare, compare_bias
 from nnplug.conformance.oracle import Oracle
 from nnplug.runtime import reference_of
 from nnplug_spec import DataType, Quantization
@@ -35,6 +35,12 @@ def verdict(actual, expected):
     except CaseFailedError as failed:
         return failed.finding.kind
     return None
+
+
+def test_no_tolerance_is_tighter_than_the_manual_promises(oracle):
+    promised = {"FLOAT64": 1e-11, "FLOAT32": 2e-5, "FLOAT16": 4e-3, "BFLOAT16": 3e-2}
+    assert all(oracle.relative[DataType[name]] >= share for name, share in promised.items())
+    assert BIAS_LIMIT >= 0.25
 
 
 def half_away(x):

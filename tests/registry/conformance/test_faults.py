@@ -1,16 +1,24 @@
 """`check` catches each faulty backend, blames the right thing, and passes the sound ones."""
 
+from collections.abc import Callable
+
 import pytest
 
 from nnplug.conformance import check
 from support import blind_faults
-from support.faulty import FAULTS, ID, compilers, devices
-from support.faulty.parts import Make
+from support.faulty import FAULTS, ID, compilers, devices, subtle, unusual
+from support.faulty.parts import Fault, Make
 
 # These come to light only after much else has passed.
 LATE = ("contract", "rule BatchMatMul", "rule Quantize", "rule Softmax")
+
+
+def _is_late(fault: Fault) -> bool:
+    return fault.subject.startswith(LATE) or fault in subtle.FAULTS
+
+
 FLAWS = [
-    pytest.param(flaw, marks=[pytest.mark.slow] if fault.subject.startswith(LATE) else [])
+    pytest.param(flaw, marks=[pytest.mark.slow] if _is_late(fault) else [])
     for flaw, fault in FAULTS.items()
 ]
 SOUND = list(dict.fromkeys(fault.make for fault in FAULTS.values()))
@@ -27,6 +35,11 @@ def test_a_fault_is_the_first_thing_that_check_reports(flaw: str) -> None:
     assert fault.kind in [failure.kind for failure in report.failures], str(report.failures[0])
 
 
+def test_many_inputs_show_a_wrong_order_by_themselves() -> None:
+    plugin = FAULTS["inputs_bound_in_order_of_name"].plugin
+    assert check(ID, plugins=[plugin], only="the order of inputs").failures
+
+
 @pytest.mark.parametrize("make", EVERY_FORM)
 def test_each_form_of_backend_can_pass(make: Make) -> None:
     report = check(ID, plugins=[make(None)], effort="quick")
@@ -37,10 +50,26 @@ def test_each_form_of_backend_can_pass(make: Make) -> None:
 @pytest.mark.slow
 @pytest.mark.parametrize("make", SOUND)
 def test_the_same_backends_pass_without_their_faults(make: Make) -> None:
-    blamed = [fault.subject for fault in FAULTS.values() if fault.make is make]
+    subjects = [fault.subject for fault in FAULTS.values() if fault.make is make]
+    blamed = [subject for subject in subjects if not subject.startswith("rule")]
     report = check(ID, plugins=[make(None)], only=[*blamed, "rule"])
     assert [str(failure) for failure in report.failures] == []
     assert report.passed > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [*unusual.NARROW, *unusual.FULL])
+def test_a_backend_that_is_right_in_an_unusual_way_passes(make: Callable[[], object]) -> None:
+    tolerance = 4e-3 if make in unusual.NARROW else None
+    report = check(ID, plugins=[make()], float_tolerance=tolerance, only=["rule", "chains"])
+    assert [str(failure) for failure in report.failures] == []
+    assert all(result.passed for result in report.subjects)
+
+
+@pytest.mark.parametrize("flaw", ["beta_ignored", "broadcasts_by_repeating", "dilation_ignored"])
+def test_the_tolerance_for_float16_hides_no_plain_fault(flaw: str) -> None:
+    fault = FAULTS[flaw]
+    assert check(ID, plugins=[fault.plugin], only=fault.subject, float_tolerance=4e-3).failures
 
 
 @pytest.mark.slow

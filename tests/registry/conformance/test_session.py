@@ -171,6 +171,41 @@ def test_the_edges_of_a_rule_are_reached():
     assert "the edge was reached" in failure.message
 
 
+def test_each_axis_of_a_rule_is_drawn_apart_and_up_to_its_own_edge():
+    rule = spec.Supports(spec.Pooling2d, kernel=(spec.Between(1, 9), [1, 9, 10]), dilation=1)
+    examiner = Examiner(Request(ID, plugins=[declare(layer_support=[rule], create=Idle)]), None)
+    suite = examiner.suite("rule Pooling2d", 0, Effort.QUICK)
+    examiner.close()
+    heights, widths = zip(*(case.nodes[0].layer.kernel for case, _ in suite.cases), strict=True)
+    assert (min(heights), max(heights), set(widths), suite.untried) == (1, 9, {1, 9, 10}, [])
+
+
+def test_a_rule_that_no_layer_can_ever_meet_fails():
+    rule = spec.Supports(spec.Convolution2d, dtypes=spec.DataType.SIGNED8)
+    (failure,) = check(
+        ID, plugins=[declare(layer_support=[rule], create=Idle)], only="rule"
+    ).failures
+    assert failure.kind == "unreachable" and "Did you mean QASYMM_S8?" in failure.message
+
+
+def test_a_backend_none_of_whose_layers_ran_does_not_conform():
+    backend = spec.ArrayBackend(ID)
+    backend.implements(spec.StandIn, domain="acme", name="Frobnicate")(lambda layer, x: x)
+    report = check(ID, plugins=[backend])
+    assert report.passed and not report.failed and not report.conforms
+
+
+def test_weights_that_were_packed_once_are_said_to_have_changed():
+    backend = spec.ArrayBackend(ID)
+
+    @backend.implements(spec.FullyConnected)
+    def dense(layer, x, weights, bias, *, info):
+        return x @ info.shared("packed", weights.T.copy) + bias
+
+    (failure,) = check(ID, plugins=[backend], only="rule", effort="quick").failures
+    assert "weights are not those of run 1" in failure.message
+
+
 def test_a_float_tolerance_admits_narrower_arithmetic_and_is_reported():
     plugin = FAULTS["float16_operands"].plugin
     report = check(ID, plugins=[plugin], only="rule", effort="quick", float_tolerance=4e-3)
