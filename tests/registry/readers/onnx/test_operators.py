@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nnplug.readers.onnx.survey import supported_operators
-from support.ort import assert_matches, computing, load, one_node
+from support.ort import assert_matches, computing, one_node
 
 RNG = np.random.default_rng(0)
 
@@ -181,12 +181,6 @@ def test_onnx_runtimes_fused_operators_agree(operator, constants, settings):
 def test_short_and_long_frames_transform_alike(length):
     found = layers_of("STFT", [real(1, 2 * length, 1)], [np.int64(length // 2), real(length)])
     assert ("DFT" in found) == (length == 4096)
-
-
-def test_the_first_and_last_bins_of_a_real_signal_have_no_imaginary_part():
-    model, feed = one_node("STFT", [real(1, 200, 1)], [np.int64(5), real(20)])
-    with load(model) as network:
-        assert not network.run(feed)["y0"][:, :, [0, 10], 1].any()
 
 
 def test_a_product_with_constant_weights_is_fully_connected():

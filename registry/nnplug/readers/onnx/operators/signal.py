@@ -47,8 +47,6 @@ def stft(
     bins = size // 2 + 1 if op["onesided"] else size
     spectra = np.fft.fft(units)[:, :bins]
     matrix = np.stack([spectra.real, spectra.imag], -1).reshape(len(units), 2 * bins)
-    # The sign of a part that should be exactly 0 would decide the side on which a phase falls.
-    matrix[abs(matrix) < 1e-12] = 0
     rows = op.reshape(frames, (*frames.shape[:2], len(units)))
     return op.reshape(dense(op, rows, op.constant(matrix.T, x.dtype)), (*rows.shape[:2], bins, 2))
 
