@@ -147,8 +147,9 @@ class Backend:
         with self.guard("device_identity"):
             self.device = expect(backend.device_identity, str)
         with self.guard("create_backend_context"):
+            context = backend.create_backend_context()
             self.context = expect(
-                backend.create_backend_context() or IBackendContext(), IBackendContext
+                IBackendContext() if context is None else context, IBackendContext
             )
 
     def guard(self, call: str, node: Node | None = None) -> Guard:

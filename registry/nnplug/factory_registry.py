@@ -35,9 +35,11 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         self._managers: list[tuple[IMemoryManager, Backend | None]] = []
         self._acquired = contextlib.ExitStack()
         self._registering: Backend | None = None
+        self._is_complete = False
         self.register_factory(HostTensorHandleFactory())
 
     def register_factory(self, factory: ITensorHandleFactory) -> None:
+        self._require_incomplete()
         factory_id = expect(getattr(expect(factory, ITensorHandleFactory), "id", None), str)
         newcomer = _name(self._registering)
         if factory_id in _RESERVED:
@@ -56,9 +58,11 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         self._owners[factory_id] = self._registering
 
     def register_copy_and_import_pair(self, copy_id: FactoryId, import_id: FactoryId) -> None:
+        self._require_incomplete()
         self._pairs[copy_id] = import_id
 
     def register_memory_manager(self, manager: IMemoryManager) -> None:
+        self._require_incomplete()
         if all(manager is not known for known, _ in self._managers):
             self._managers.append((expect(manager, IMemoryManager), self._registering))
 
@@ -66,7 +70,9 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         self, factory_id: FactoryId, source: MemorySource | None = None
     ) -> ITensorHandleFactory | None:
         factory = self._factories.get(factory_id)
-        return factory if factory and (source is None or source in factory.import_flags) else None
+        if factory is None or (source is not None and source not in factory.import_flags):
+            return None
+        return factory
 
     def resolve(self, factory_id: FactoryId) -> ITensorHandleFactory:
         if factory_id in self._factories:
@@ -100,6 +106,12 @@ class TensorHandleFactoryRegistry(ITensorHandleFactoryRegistry):
         """Release what was acquired, last first."""
         self._acquired.close()
 
+    def _require_incomplete(self) -> None:
+        if self._is_complete:
+            raise TensorHandleError(
+                "it is too late to register anything. Do so in register_tensor_handle_factories."
+            )
+
 
 class BackendFactories(TensorHandleFactoryRegistry):
     """A registry that some backends have filled, with the questions that the host asks of it."""
@@ -114,12 +126,12 @@ class BackendFactories(TensorHandleFactoryRegistry):
                         self.register_memory_manager(manager)
             with backend.guard("register_tensor_handle_factories"):
                 backend.instance.register_tensor_handle_factories(self)
-        self._registering = None
+        self._registering, self._is_complete = None, True
 
     def importers(self, factory_id: FactoryId) -> list[ITensorHandleFactory]:
         """The factories that may resolve a Deferred slot with this fallback: it, or its partner."""
         candidates = [self.get(factory_id), self.get(self._pairs.get(factory_id, ""))]
-        return [factory for factory in candidates if factory and factory.import_flags]
+        return [factory for factory in candidates if factory is not None and factory.import_flags]
 
     def reports(
         self, factory_id: FactoryId, kind: CapabilityClass, layer: Node, connected: Node | None

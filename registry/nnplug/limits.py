@@ -34,10 +34,11 @@ class Limits:
             if not (isinstance(bound, int | float) and bound >= 0):
                 raise Error(f"the limit {name} must be a number, 0 or more, not {bound!r}.")
 
-    def require(self, limit: str, amount: int, what: str) -> None:
-        """Raise if `what` needs more than the field called `limit` allows."""
-        if amount > (allowed := getattr(self, limit)):
-            raise ModelError(
-                f"{what} needs {amount:,}, over the limit {limit}={allowed:,}. If the model is "
-                "sound, raise the limit."
-            )
+
+def require_within(limits: Limits, limit: str, amount: int, what: str) -> None:
+    """Raise if `what` needs more than the field called `limit` allows."""
+    if amount > (allowed := getattr(limits, limit)):
+        raise ModelError(
+            f"{what} needs {amount:,}, over the limit {limit}={allowed:,}. If the model is "
+            "sound, raise the limit."
+        )

@@ -19,7 +19,6 @@ import pluggy
 
 from nnplug.discovery import PluginSource
 from nnplug_spec import (
-    API_VERSION,
     ArrayBackend,
     BackendDeclaration,
     BackendVersion,
@@ -49,11 +48,6 @@ def load_declaration(source: PluginSource, api_version: BackendVersion) -> Backe
     if len(matches) != 1:
         ids = ", ".join(declaration.id for declaration in declared) or "nothing"
         raise DeclarationError(f"its entry point says {source.id}, but it declares {ids}. {stale}")
-    if matches[0].api_version is API_VERSION:
-        raise DeclarationError(
-            "it declares API_VERSION, which is the host's and will change. Write "
-            f"BackendVersion({api_version.major}, {api_version.minor})."
-        )
     if matches[0].api_version != api_version:
         raise DeclarationError(
             f"its entry point says API {api_version}, but it declares {matches[0].api_version}. "

@@ -86,7 +86,8 @@ class Network:
     def import_buffer(self, name: str, buffer: Any) -> ImportedBuffer:
         """Import a buffer once, to pass for this input or output in many runs.
 
-        Raises `InputError`, with the reason, if it would have to be copied.
+        It must have the shape that `plan` is for. Raises `InputError`, with the reason, if it would
+        have to be copied.
         """
         specs = {spec.name: spec for spec in self.outputs + self.inputs}
         require_known(list(specs.values()), {name: buffer}, "input or output")

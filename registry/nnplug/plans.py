@@ -53,7 +53,7 @@ class PlanCache:
         self._loaded: list[Backend] = []
         self._closed = False
         self.latest: ContextPool | None = None
-        """The pool last bound or run. It may have been closed since."""
+        """The pool last bound or run. Another thread may close it at any time."""
 
     def pool(
         self, shapes: Sequence[Shape], value_of: Callable[[str], Array] | None, *, bind: bool
@@ -142,6 +142,8 @@ class PlanCache:
             self._pools[_key(shapes, values)] = pool
             is_full = len(self._pools) > self._max_plans
             evicted = self._pools.popitem(last=False)[1] if is_full else None
+            if evicted is self.latest:
+                self.latest = None
         if evicted:
             evicted.close()
         if not values and all(spec.static_shape is not None for spec in self._inputs):

@@ -24,6 +24,8 @@ from nnplug_spec import (
 from nnplug_spec.errors import did_you_mean
 
 _HOST_PROJECT = "nnplug"
+_UNSTATED_VERSION = BackendVersion(1, 0)
+"""For a plugin with no entry point. With the host's, it would be offered every later layer."""
 
 
 class BackendStatus(enum.StrEnum):
@@ -88,7 +90,7 @@ class BackendRegistry:
             declarations = [plugin]
         else:
             try:
-                declarations = call_hook(plugin, backend_id, API_VERSION)
+                declarations = call_hook(plugin, backend_id, _UNSTATED_VERSION)
             except Error:
                 raise
             except PLUGIN_FAULTS as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnplug.errors import InputError, ModelError
 from nnplug.execution.buffers import require_known
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug.readers.folding import Evaluate, FoldingBuilder
 from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.probe import ProbeNeededError
@@ -46,7 +46,7 @@ def _translate(
     for spec, shape in zip(model.inputs, shapes, strict=True):
         inputs[spec.name] = tensor = builder.input(spec.name, shape, spec.dtype, spec.quantization)
         builder.reserve(tensor.info.nbytes, f'the input "{spec.name}"')
-        builder.limits.require("rank", len(shape), f'the input "{spec.name}"')
+        require_within(builder.limits, "rank", len(shape), f'the input "{spec.name}"')
         if spec.name in values:
             value = np.array(values[spec.name], spec.dtype.numpy)
             if builder.probe:

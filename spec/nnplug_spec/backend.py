@@ -65,7 +65,7 @@ class IBackendContext:
         """The network's workloads and handles are about to go."""
 
     def after_unload_network(self, network_id: int) -> None:
-        """Nothing of the network is left."""
+        """The network's workloads, handles and shared values are gone."""
 
 
 class IBackendInternal(abc.ABC):

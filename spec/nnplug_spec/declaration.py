@@ -12,7 +12,7 @@ from nnplug_spec.errors import DeclarationError, Error
 from nnplug_spec.factories import FactoryId, ITensorHandleFactory
 from nnplug_spec.subgraphs import Fusion
 from nnplug_spec.support import ILayerSupport, RuleSupport, Supports
-from nnplug_spec.version import BackendVersion
+from nnplug_spec.version import API_VERSION, BackendVersion
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -126,6 +126,11 @@ class BackendDeclaration:
             for twice, count in Counter(item.name for item in named).items():
                 if count > 1:
                     raise DeclarationError(f'{name} holds {count} that are called "{twice}".')
+        if self.api_version is API_VERSION:
+            raise DeclarationError(
+                "it declares API_VERSION, which is the host's and will change. Write "
+                f"BackendVersion({API_VERSION.major}, {API_VERSION.minor})."
+            )
         if not callable(self.create):
             raise DeclarationError("create must be the backend's class, not an instance of it.")
         for factory in self.tensor_handle_factories:

@@ -134,10 +134,11 @@ class ITensorHandleFactory(abc.ABC):
         connected_layer: IConnectableLayer | None,
         capability_class: CapabilityClass,
     ) -> Sequence[Capability]:
-        """Answer for the tensor between `layer`, which is the backend's, and `connected_layer`.
+        """Answer for the tensor between `layer` and `connected_layer`. By default, with nothing.
 
-        There is no connected layer at the network's ends. By default, nothing is reported. Report
-        nothing for a class that you do not know, as later versions may ask more.
+        There is no connected layer at the network's ends. Either may be another backend's, and of
+        a class that a later version brought. Report nothing for a `capability_class` that you do
+        not know.
         """
         return ()
 

@@ -132,7 +132,10 @@ class ITensorHandle:
         """Hand the bytes back to the backend, with whatever was written to the array."""
 
     def copy_in_from(self, source: Array) -> None:
-        """Fill the tensor from an array that is the caller's again on return. By default, maps."""
+        """Fill the tensor from an array, and finish before returning. By default, maps.
+
+        Any queue or backend may read the tensor next, and the array is the caller's again.
+        """
         target = self.map()
         try:
             np.copyto(target, source, casting="equiv")

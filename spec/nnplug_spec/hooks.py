@@ -25,6 +25,6 @@ def nnplug_backends(
     Args:
         backend_id: The id in the entry point that led here. It is None for a plugin that was
             registered in the process without one.
-        api_version: The version in that entry point's group, or else the host's.
+        api_version: The version in that entry point's group, or else 1.0.
     """
     raise NotImplementedError

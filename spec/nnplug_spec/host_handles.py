@@ -197,9 +197,10 @@ class HostTensorHandleFactory(ITensorHandleFactory):
     To share the host's instance, name `HOST_FACTORY_ID` among a backend's factories. It imports any
     dense array, so its tensors are sure to be aligned only to their elements.
 
-    For more, subclass this with another `id`. A subclass imports only what has its `alignment`. One
-    whose class sets an `allocator` imports nothing, unless it sets `import_flags`, so that all its
-    tensors and constants lie in that allocator's memory.
+    For more, subclass this with another `id`. A subclass imports only what has its `alignment`, but
+    a view may start at any element unless `supports_sub_tensors` is off. One whose class sets an
+    `allocator` imports nothing, unless it sets `import_flags`, so that all its tensors and
+    constants lie in that allocator's memory.
     """
 
     id = HOST_FACTORY_ID

@@ -18,7 +18,10 @@ class MemorySource(enum.Flag):
     DMA_BUF_PROTECTED = 4
     GRALLOC = 8
     DEVICE = 16
-    """An array of some device API, such as pyopencl's. A handle imports only its own kind."""
+    """A caller's array of some device API, such as pyopencl's. A handle imports only its own kind.
+
+    Tensors do not pass between backends in this form: those on one device share a factory.
+    """
 
 
 class ICustomAllocator(abc.ABC):

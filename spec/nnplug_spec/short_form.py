@@ -33,7 +33,7 @@ class ArrayBackend:
     ...     return np.maximum(x, 0)
 
     The id and the API version come from the entry point. Give `id` only for a backend that is
-    registered in the process.
+    registered in the process, which counts as written for API 1.0.
     """
 
     def __init__(

@@ -99,7 +99,8 @@ class Fused(_Substitute):
 class PreCompiled(_Substitute):
     """The layers in `subgraph`, with whatever the backend compiled them to as `payload`.
 
-    The payload lives as long as the plan, so free what it holds in a finalizer.
+    The payload lives as long as the plan, which a caller may keep after the backend has closed. So
+    let it be plain data, and load it on the device through `WorkloadInfo.shared`.
     """
 
     payload: Any

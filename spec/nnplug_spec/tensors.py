@@ -23,7 +23,8 @@ DYNAMIC: Final = -1
 class DataType(enum.Enum):
     """The type of a tensor's elements. The `Q` types carry a `Quantization`.
 
-    A quantized model's int8 is `QASYMM_S8`. `SIGNED8` is for plain integers.
+    A quantized model's int8 is `QASYMM_S8`. `SIGNED8` is for plain integers. Despite its
+    name, `QSYMM_S16` may have a zero point: TFLite gives a Softmax's 16-bit output -32768.
     """
 
     FLOAT16 = "float16"

@@ -54,7 +54,8 @@ class WorkloadInfo:
 
         Use it for packed weights and compiled programs. Threads share the result, so only read it.
         Weights are constants only where the rule's `constant_inputs` says so.
-        The host lets go of it when the plan is closed: free what it holds in a finalizer.
+        The host lets go of it, and of the workloads, before the backend hears that the network is
+        unloaded. Free what it holds in a finalizer.
         """
         if key not in self._shared:
             with self._lock:

@@ -30,7 +30,7 @@ class _EmptyBackend(spec.IBackendInternal):
 
 _EMPTY = spec.BackendDeclaration(
     id="Empty",
-    api_version=spec.API_VERSION,
+    api_version=spec.BackendVersion(1, 0),
     layer_support=[spec.Supports(spec.Activation)],
     tensor_handle_factories=[spec.HOST_FACTORY_ID],
     create=_EmptyBackend,

@@ -253,7 +253,7 @@ def mock_backend(
     )
     return spec.BackendDeclaration(
         id=id,
-        api_version=spec.API_VERSION,
+        api_version=spec.BackendVersion(1, 0),
         layer_support=rules,
         tensor_handle_factories=[getattr(memory, "id", memory) for memory in memories],
         create=create,

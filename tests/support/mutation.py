@@ -22,6 +22,7 @@ import numpy as np
 import onnx
 
 import nnplug
+from nnplug.limits import require_within
 
 MEMORY_CAP = 2 << 30
 SECONDS_CAP = 10
@@ -126,7 +127,9 @@ def try_model(runtime, data, backend):
                 value = np.array(1, spec.dtype.numpy)
                 if spec.name == "sr":
                     value = np.array(16000).astype(spec.dtype.numpy)
-                LIMITS.require("tensor_bytes", math.prod(guess) * value.itemsize, "an input")
+                require_within(
+                    LIMITS, "tensor_bytes", math.prod(guess) * value.itemsize, "an input"
+                )
                 inputs[spec.name] = np.broadcast_to(value, spec.default_shape or guess)
             network.run(inputs)
     except nnplug.BackendError as error:

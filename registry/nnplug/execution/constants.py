@@ -38,7 +38,7 @@ class Constants:
     def handle(self, tensor: Tensor, value: Array, backend: Backend) -> ITensorHandle:
         """Return the constant in the backend's favourite memory that the host can write."""
         factories = (self._registry.get(factory_id) for factory_id in backend.preferences)
-        factory = next((f for f in factories if f and is_reachable(f)), None)
+        factory = next((f for f in factories if f is not None and is_reachable(f)), None)
         if factory is None:
             raise PlanningError(f"{backend.id} has no factory that the host can put constants in")
         key = tensor, factory.id
@@ -50,6 +50,8 @@ class Constants:
 
     def close(self) -> None:
         """Release every constant."""
+        for values in self.prepared.values():
+            values.clear()  # Workloads refer to these, and may wait long for the collector.
         self.prepared.clear()
         self._handles.clear()
         self._cleanup.close()

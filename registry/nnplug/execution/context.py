@@ -20,11 +20,13 @@ from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug_spec import (
     Array,
     Error,
+    Fused,
     IBackendProfilingContext,
     ITensorHandle,
     IWorkload,
     IWorkloadFactory,
     Node,
+    PreCompiled,
     Tensor,
     WorkloadInfo,
 )
@@ -64,6 +66,9 @@ class ExecutionContext:
         self._rebinds: dict[Node, Callable[[], None]] = {}
         self._legacy_constants: dict[tuple[Tensor, Backend], ITensorHandle] = {}
         self._guards: list[Guard] = []
+        self._inputs: list[tuple[int, Port]] = []
+        self._outputs: list[tuple[str, Port]] = []
+        self._parking: list[Port] = []
         self._cleanup = contextlib.ExitStack()
         try:
             self._bind(profiled, progress)
@@ -145,6 +150,7 @@ class ExecutionContext:
             self.calls.clear()
             self.workloads.clear()
             self._rebinds.clear()
+            self._inputs, self._outputs, self._parking = [], [], []
 
     @within_memory("a run")
     def _bind(self, profiled: bool, progress: Callable[[int, int], None] | None) -> None:
@@ -160,7 +166,8 @@ class ExecutionContext:
             self._factories[backend] = factory
             cleanup.callback(_guarded, backend.guard("closing a workload factory"), factory.close)
             with backend.guard("create_profiling_context"):
-                if profiled and (profiler := factory.create_profiling_context()):
+                profiler = factory.create_profiling_context() if profiled else None
+                if profiler is not None:
                     self.profilers[backend.id] = expect(profiler, IBackendProfilingContext)
         self.table = HandleTable(plan, registry, self._factories, cleanup)
         for done, step in enumerate(plan.steps, 1):
@@ -206,6 +213,11 @@ class ExecutionContext:
         handles = self.table.handles
         variable = [tensor for tensor in node.inputs + node.outputs if not tensor.is_constant]
         slots = {tensor: self.plan.slot(tensor, backend.id) for tensor in variable}
+        if isinstance(node.layer, Fused | PreCompiled):
+            # Inside a substitution, the node's tensors are not those that its subgraph names.
+            view = node.layer.subgraph
+            pairs = zip(view.inputs + view.outputs, node.inputs + node.outputs, strict=True)
+            slots |= {inner: slots[outer] for inner, outer in pairs if outer in slots}
 
         def handle(tensor: Tensor) -> ITensorHandle:
             if tensor in slots:

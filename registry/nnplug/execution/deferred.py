@@ -14,7 +14,7 @@ from nnplug.execution.handles import HandleTable, Tree, aligned_array
 from nnplug.factory_registry import is_copyable, needs_mapping
 from nnplug.planning.edges import Slot
 from nnplug.planning.ends import End
-from nnplug_spec import Array, ITensorHandleFactory, MemorySource
+from nnplug_spec import HOST_FACTORY_ID, Array, ITensorHandleFactory, MemorySource
 
 
 @frozen
@@ -67,7 +67,7 @@ class Port:
     def new_output(self) -> Array:
         """Return an array that this output can be written into directly, if it can at all."""
         factory = self._importers[MemorySource.MALLOC]
-        if factory is None or (factory.coherent and not self._own.imports):
+        if factory is None or (factory.id == HOST_FACTORY_ID and not self._own.imports):
             return np.empty(self._info.shape, self._info.dtype.numpy)
         return aligned_array(self._info, factory.alignment)
 

@@ -164,7 +164,8 @@ class HandleTable:
                         importer = self._registry.resolve(member.factory)
                         handle = self.create(member, importer, managed=False)
                         tree.imports[member] = link
-                        tree.guarded += [member] if needs_mapping(importer) else []
+                        if link.is_on_host and needs_mapping(importer):
+                            tree.guarded.append(member)
             tree.handles[member] = handle
         return tree
 
@@ -215,7 +216,7 @@ class HandleTable:
 
     def _fill(self, arena: Arena) -> None:
         factory = self._registry.resolve(arena.factory)
-        allocator = factory.allocator or HostAllocator()
+        allocator = HostAllocator() if factory.allocator is None else factory.allocator
         with self._registry.guard(factory.id, f"allocating {arena.size} bytes"):
             block = allocator.allocate(max(arena.size, 1), arena.alignment)
         self._cleanup.callback(self._free, factory.id, allocator.free, block)
@@ -252,7 +253,10 @@ class HandleTable:
 
     def _adopt(self, slot: Slot, root: ITensorHandle) -> None:
         factory = self._registry.get(slot.factory)
-        tree = self.grow(slot, root, factory) if factory else Tree(root, {slot: root}, self.guard)
+        if factory is None:
+            tree = Tree(root, {slot: root}, self.guard)
+        else:
+            tree = self.grow(slot, root, factory)
         tree.release_with(self._cleanup, list(tree.handles)[1:])
         if refuser := tree.connect():
             error = TensorHandleError(

@@ -13,7 +13,7 @@ from attrs import frozen
 
 from nnplug.errors import InputError
 from nnplug.feeds.wav import Sound, read_wav
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug_spec import Array, Error
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ Content: TypeAlias = Tensors | Picture | Sound | Raw
 def read_file(path: Path, limits: Limits) -> Content:
     """Decode a file as far as can be done without knowing which input it is for."""
     try:
-        limits.require("file_bytes", path.stat().st_size, "the file")
+        require_within(limits, "file_bytes", path.stat().st_size, "the file")
         data = path.read_bytes()
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file. Check the path.") from None
@@ -118,7 +118,7 @@ def _read_npy(file: IO[bytes], limits: Limits) -> Array:
         raise InputError("it holds pickled objects, which could run code. Save plain numbers.")
     if dtype.kind not in "biuf":
         raise InputError(f"it holds {dtype}, not real numbers. Save an array of numbers.")
-    limits.require("tensor_bytes", math.prod(shape) * dtype.itemsize, "its array")
+    require_within(limits, "tensor_bytes", math.prod(shape) * dtype.itemsize, "its array")
     file.seek(0)
     return np.asarray(header.read_array(file, allow_pickle=False))
 
@@ -129,7 +129,9 @@ def _read_npz(data: bytes, limits: Limits) -> dict[str, Array]:
         members = archive.infolist()
         if not all(member.filename.endswith(".npy") for member in members):
             raise InputError("it is a zip archive, but not of arrays. Save them with numpy.savez.")
-        limits.require("file_bytes", sum(member.file_size for member in members), "unpacking it")
+        require_within(
+            limits, "file_bytes", sum(member.file_size for member in members), "unpacking it"
+        )
         for member in members:
             with archive.open(member) as file:
                 arrays[member.filename.removesuffix(".npy")] = _read_npy(file, limits)
@@ -157,6 +159,6 @@ def _read_image(data: bytes, limits: Limits) -> Picture | None:
             return None
         except Image.DecompressionBombError:
             raise InputError("it has too many pixels to decode. Shrink it first.") from None
-    limits.require("tensor_bytes", image.width * image.height * 4, "its image")
+    require_within(limits, "tensor_bytes", image.width * image.height * 4, "its image")
     image.load()
     return Picture(image)

@@ -18,7 +18,7 @@ from nnplug.feeds.formats import Content, Picture, Raw, Tensors, read_file
 from nnplug.feeds.media import fit_picture, fit_sound
 from nnplug.feeds.seeded import assumed_shape, seeded_array
 from nnplug.feeds.wav import Sound
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug.readers.model import TensorSpec
 from nnplug.specialize import check_shapes, known_shapes
 from nnplug_spec import Shape
@@ -65,7 +65,7 @@ def gather_feeds(
         if spec.name not in feeds:
             shape = assumed_shape(spec, symbols) if known is None else known
             nbytes = math.prod(shape) * spec.dtype.numpy.itemsize
-            limits.require("tensor_bytes", nbytes, f'the input "{spec.name}"')
+            require_within(limits, "tensor_bytes", nbytes, f'the input "{spec.name}"')
             if sources.get(spec.name, (_RANDOM,))[0] == _ZEROS:
                 source, array = _ZEROS, np.zeros(shape, spec.dtype.numpy)
             else:
@@ -192,7 +192,9 @@ def _fit(
 ) -> Feed:
     steps: list[str] = []
     lengths = [length for length in spec.shape or () if isinstance(length, int)]
-    limits.require("tensor_bytes", math.prod(lengths) * spec.dtype.numpy.itemsize, spec.name)
+    require_within(
+        limits, "tensor_bytes", math.prod(lengths) * spec.dtype.numpy.itemsize, spec.name
+    )
     try:
         match content:
             case None:

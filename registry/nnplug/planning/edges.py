@@ -111,10 +111,11 @@ class Router:
         if not wanted:
             return [_Memory(LEGACY_FACTORY_ID, backend)]
         # A backend may list another's factory, to use it when that backend is in the plan too.
-        if usable := [_Memory(id) for id in wanted if self._registry.get(id)]:
+        if usable := [_Memory(id) for id in wanted if self._registry.get(id) is not None]:
             return usable
         raise PlanningError(
-            f"{backend} prefers {', '.join(wanted)}, but none of them is registered"
+            f"{backend} prefers {', '.join(wanted)}, but none of them is registered. Another "
+            "backend's factory is there only when that backend has layers, so list one more"
         )
 
     def _route(self, tensor: Tensor) -> Route:
@@ -175,10 +176,12 @@ class Router:
         exporter = self._registry.get(home.factory)
         if exporter is None or not self._optimizations.imports:
             return
+        # Whether two factories mean one device's arrays cannot be known before there are any.
+        exported = exporter.export_flags & ~MemorySource.DEVICE
         producer = self._graph.producer(home.tensor)
         for memory in self._memories[backend]:
             importer = self._registry.get(memory.factory)
-            if importer is None or not (common := exporter.export_flags & importer.import_flags):
+            if importer is None or not (common := exported & importer.import_flags):
                 continue
             if not is_pooled(exporter) and exporter.alignment % importer.alignment:
                 continue  # Only in an arena can the host align a tensor for its importer.

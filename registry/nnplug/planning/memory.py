@@ -64,7 +64,7 @@ def plan_memory(
     unpooled = []
     for root, used in steps.items():
         factory, info = registry.get(root.factory), root.tensor.info
-        if factory and is_pooled(factory) and not info.is_dynamic:
+        if factory is not None and is_pooled(factory) and not info.is_dynamic:
             pooled.setdefault(factory.id, {})[root] = MemBlock(info.nbytes, min(used), max(used))
         else:
             unpooled.append(root)
@@ -82,7 +82,8 @@ def _pack(
     sharers = {slot.factory for root in roots for slot in storage.family(root)}
     alignment = math.lcm(*(registry.resolve(id).alignment for id in sharers))
     blocks: Sequence[MemBlock] = tuple(roots.values())
-    strategy = (registry.resolve(factory_id).memory_strategy or LowestFit()) if reuse else NoReuse()
+    own = registry.resolve(factory_id).memory_strategy
+    strategy = NoReuse() if not reuse else LowestFit() if own is None else own
     with registry.guard(factory_id, "memory_strategy"):
         offsets = list(map(operator.index, strategy.optimize(blocks, alignment)))
         validate(blocks, offsets, alignment)

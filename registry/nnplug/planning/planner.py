@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from nnplug.arithmetic import count_operations
 from nnplug.backends import Backend
 from nnplug.factory_registry import BackendFactories
+from nnplug.limits import require_within
 from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.edges import Route, Router, Slot
 from nnplug.planning.ends import End, EndPlanner
@@ -20,7 +21,7 @@ from nnplug_spec import Cast, DataType, EdgeStrategy, Graph, Node, Tensor, Tenso
 def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend]]:
     """Return the plan for a graph, and the backends that it uses."""
     switches = settings.optimizations
-    settings.limits.require("operations", sum(map(count_operations, graph.nodes)), "a run")
+    require_within(settings.limits, "operations", sum(map(count_operations, graph.nodes)), "a run")
     placement = place(graph, settings)
     placed = placement.graph
     backends = list(dict.fromkeys(placement.backends[node] for node in placed.nodes))
@@ -47,7 +48,7 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
         memory=plan_memory(uses, storage, registry, reuse=switches.reuse),
     )
     working = plan.memory.arena_bytes + plan.memory.unpooled_bytes
-    settings.limits.require("memory_bytes", working, "a run")
+    require_within(settings.limits, "memory_bytes", working, "a run")
     return plan, backends
 
 

@@ -14,7 +14,7 @@ from nnplug.factory_registry import BackendFactories, needs_mapping
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.storage import Import, Storage
-from nnplug_spec import EdgeStrategy, Node, Tensor
+from nnplug_spec import EdgeStrategy, MemorySource, Node, Tensor
 
 
 @frozen
@@ -72,7 +72,8 @@ def schedule(
     # An importer of plain host memory is mapped whenever someone writes that memory.
     watchers: dict[Slot, list[Slot]] = {}
     for slot, link in storage.links.items():
-        if isinstance(link, Import) and is_guarded(slot) and not is_guarded(link.parent):
+        on_host = isinstance(link, Import) and link.is_on_host
+        if on_host and is_guarded(slot) and not is_guarded(link.parent):
             watchers.setdefault(storage.root(slot), []).append(slot)
 
     steps: list[Step] = []
@@ -84,7 +85,7 @@ def schedule(
         refreshed: list[Slot] = []
         for tensor in dict.fromkeys(t for node in nodes for t in node.inputs if not t.is_constant):
             home, read = routes[tensor].home, routes[tensor].reads[backend.id]
-            if read.strategy is EdgeStrategy.EXPORT_TO_TARGET and is_guarded(home):
+            if read.source is MemorySource.MALLOC and is_guarded(home):
                 mapped.append(home)
                 # Mapping the exporter is what writes the bytes, so its importer is mapped for that.
                 refreshed += [read.slot] if is_guarded(read.slot) else []

@@ -32,6 +32,11 @@ class Import:
     parent: Slot
     source: MemorySource
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the bytes are shared as host memory, which is what mapping hands over."""
+        return self.source is MemorySource.MALLOC
+
 
 Link: TypeAlias = Alias | SubTensor | Import
 

@@ -229,7 +229,9 @@ class _Sharer:
             return None
         factory = self._registry.get(slots[0].factory)
         # The host reaches the tensors of an import-only factory through whole blocks that it lends.
-        return factory if factory and (factory.allocator or is_copyable(factory)) else None
+        if factory is None or (factory.allocator is None and not is_copyable(factory)):
+            return None
+        return factory
 
     def _read_by(self, node: Node, tensor: Tensor) -> Slot:
         return self._routes[tensor].reads[self._placement.backends[node].id].slot

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nnplug.errors import ModelError, within_memory
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug.readers.model import GraphModel, Model
 from nnplug_spec import Graph
 
@@ -59,7 +59,7 @@ def read_model(
 
 def _read_file(path: Path, limits: Limits) -> bytes:
     try:
-        limits.require("file_bytes", path.stat().st_size, "the file")
+        require_within(limits, "file_bytes", path.stat().st_size, "the file")
         return path.read_bytes()
     except FileNotFoundError:
         raise ModelError("there is no such file. Check the path.") from None

@@ -9,7 +9,7 @@ from attrs import evolve
 
 from nnplug.arithmetic import count_operations
 from nnplug.errors import ModelError
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug.readers.probe import Probe, ProbeNeededError, unknown_value
 from nnplug.readers.sharing import SharedConstants
 from nnplug.readers.stand_ins import is_foldable
@@ -57,13 +57,15 @@ class FoldingBuilder(GraphBuilder):
 
     def reserve(self, nbytes: int, what: str) -> None:
         """Call this before making an array whose size the file dictates."""
-        self.limits.require("tensor_bytes", nbytes, what)
+        require_within(self.limits, "tensor_bytes", nbytes, what)
 
     def append(self, node: Node) -> tuple[Tensor, ...]:
         self._layers += 1
-        self.limits.require("layers", self._layers, "the model")
+        require_within(self.limits, "layers", self._layers, "the model")
         self.reserve(max((t.info.nbytes for t in node.outputs), default=0), str(node))
-        self.limits.require("rank", max((t.info.rank for t in node.outputs), default=0), str(node))
+        require_within(
+            self.limits, "rank", max((t.info.rank for t in node.outputs), default=0), str(node)
+        )
         if is_foldable(node.layer, node.inputs) and (results := self.compute(node)) is not None:
             return results
         sources = frozenset().union(*map(self.sources, node.inputs))
@@ -83,8 +85,8 @@ class FoldingBuilder(GraphBuilder):
     def compute(self, node: Node) -> tuple[Tensor, ...] | None:
         """Return the results of a node whose inputs are constants, if they can be computed."""
         size = sum(tensor.info.nbytes for tensor in node.outputs)
-        self.limits.require("operations", count_operations(node), f"folding {node}")
-        self.limits.require("folded_bytes", self._folded_bytes + size, "folding")
+        require_within(self.limits, "operations", count_operations(node), f"folding {node}")
+        require_within(self.limits, "folded_bytes", self._folded_bytes + size, "folding")
         if (values := self._evaluate(node)) is None:
             return None
         self._folded_bytes += size

@@ -1,5 +1,7 @@
 """Matrix products, and the recurrent layer made of them."""
 
+import math
+
 from attrs import field, frozen
 
 from nnplug_spec.layers.base import (
@@ -92,7 +94,7 @@ class Lstm(Layer):
     positive `cell_clip` bounds the cell state.
 
     The quantized form is TFLite's: `QASYMM_S8` input and hidden state, and a `QSYMM_S16` cell
-    state whose scale is a power of two.
+    state whose scale is a power of two and whose zero point is 0.
     """
 
     input_names = ("input", "weights", "recurrent_weights", "bias", "hidden", "cell")
@@ -119,11 +121,18 @@ class Lstm(Layer):
         require_parameters(x, weights, bias, axis=0)
         require_parameters(hidden, recurrent_weights, bias, axis=0)
         require_same_type(x, hidden)
-        require_per_tensor(cell)
         require(
             x.dtype is cell.dtype
             if x.dtype.is_float
             else (x.dtype, cell.dtype) == (DataType.QASYMM_S8, DataType.QSYMM_S16),
             f"an input of {x.dtype.name} does not go with a cell state of {cell.dtype.name}",
         )
+        if (code := cell.quantization) is not None:
+            require_per_tensor(cell)
+            # As loosely as TFLite, whose converter does not write the power exactly.
+            is_power = abs(math.log2(code.scale) - round(math.log2(code.scale))) < 1e-3
+            require(
+                is_power and code.zero_point == 0,
+                f"the cell state has {code}, not a power of two and 0",
+            )
         return hidden.with_shape((batch, time, units)), hidden, cell

@@ -13,11 +13,11 @@ import nnplug
 from nnplug.runtime import reference_of
 from nnplug_ref import backend, convolution
 from nnplug_spec import (
-    API_VERSION,
     DYNAMIC,
     LAYER_TYPES,
     Activation,
     ActivationFunction,
+    BackendVersion,
     BatchMatMul,
     BinaryOperation,
     Cast,
@@ -82,7 +82,7 @@ def onnx_runtime(kind, *arrays, output=TensorProto.FLOAT, **attributes):
 
 
 def test_every_layer_has_a_rule():
-    (declaration,) = backend.nnplug_backends("CpuRef", API_VERSION)
+    (declaration,) = backend.nnplug_backends("CpuRef", BackendVersion(1, 0))
     assert {rule.layer for rule in declaration.layer_support.rules} == set(LAYER_TYPES)
 
 

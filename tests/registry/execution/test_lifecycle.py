@@ -1,8 +1,13 @@
 """The order of the host's calls, which docs/plugins.md promises."""
 
+import gc
+import weakref
+
+import numpy as np
+
 import nnplug
 import nnplug_spec as spec
-from support.graphs import RELU, chain, random_inputs
+from support.graphs import RELU, AnyBatch, chain, random_inputs
 
 
 def spying(base, log, owner, *methods, **members):
@@ -51,7 +56,7 @@ def test_a_network_is_loaded_run_and_closed_in_the_documented_order():
     memory = {"id": "Acme/Own", "allocator": allocator(), "import_flags": spec.MemorySource.MALLOC}
     plugin = spec.BackendDeclaration(
         id="Acme",
-        api_version=spec.API_VERSION,
+        api_version=spec.BackendVersion(1, 0),
         layer_support=[spec.Supports(spec.Activation)],
         tensor_handle_factories=[type("Own", (spec.HostTensorHandleFactory,), memory)],
         create=backend,
@@ -80,3 +85,33 @@ def test_a_network_is_loaded_run_and_closed_in_the_documented_order():
         "manager.release",
         "backend.close",
     ]
+
+
+def test_shared_values_go_with_their_plan_and_wait_for_no_collector():
+    backend, alive = spec.ArrayBackend("Acme"), weakref.WeakSet()
+
+    class Packed:
+        def __init__(self):
+            alive.add(self)
+
+    @backend.implements(spec.ElementwiseUnary)
+    def negate(layer, x, *, info):
+        info.shared("weights", Packed)
+        return -x
+
+    gc.disable()
+    try:
+        with nnplug.load(AnyBatch(), ["Acme"], plugins=[backend], max_plans=1) as network:
+            for batch in (1, 2, 3):
+                network.run({"x": np.ones((batch, 8), np.float32)})
+                assert len(alive) == 1
+        assert not alive
+    finally:
+        gc.enable()
+
+
+def test_a_buffer_can_be_imported_after_its_plan_made_way_for_another():
+    x = np.ones((2, 8), np.float32)
+    with nnplug.load(AnyBatch(), ["CpuRef"], shapes={"x": x.shape}, max_plans=1) as network:
+        network.plan_for({"x": x[:1]})
+        assert (network.run({"x": network.import_buffer("x", x)})["y"] == -1).all()

@@ -28,6 +28,7 @@ def renamed(id):
 
 def route(case):
     registry = BackendFactories([])
+    registry._is_complete = False  # The cases have factories, and no backends to register them.
     for id, factory in case["factories"].items():
         memory = Memory(
             id,

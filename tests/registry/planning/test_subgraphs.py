@@ -20,7 +20,7 @@ from support.graphs import (
     placement,
     quick_runtime,
 )
-from support.mocks import Memory, mock_backend
+from support.mocks import Memory, WorkloadFactory, mock_backend
 
 NEG_ADD_RELU = spec.Fusion(
     "neg_add_relu",
@@ -287,3 +287,34 @@ def test_a_subgraph_is_cut_only_where_a_path_would_come_back(left_out, parts):
     whole = spec.SubgraphView.of(graph := diamond(), graph.nodes)
     found = whole.without(node for node in graph.nodes if node.name in left_out)
     assert ["".join(names(part.nodes)) for part in found] == parts
+
+
+def test_no_backend_is_offered_layers_that_nobody_reads():
+    builder, seen = spec.GraphBuilder(), []
+    x = builder.input("x", (2, 8))
+    builder.add(RELU, builder.add(NEG, x, name="dead"), name="unread")
+    graph = builder.build({"y": builder.add(NEG, x, name="alive")})
+    with load(graph, engine(seen=seen, fusions=[NEG_ADD_RELU])) as network:
+        assert [names(subgraph.nodes) for subgraph in seen] == [["alive"]]
+        assert_computes(network, graph)
+
+
+def test_a_fused_layer_inside_a_substitution_finds_its_handles_by_its_subgraphs_tensors(
+    monkeypatch,
+):
+    def optimize(subgraph):
+        same = spec.Graph(subgraph.nodes, subgraph.inputs, {t.name: t for t in subgraph.outputs})
+        return OptimizationViews().add_substitution(subgraph, same)
+
+    class Workloads(WorkloadFactory):
+        def create_workload(self, layer, info):
+            if isinstance(layer, spec.Fused):
+                inner = layer.subgraph.inputs + layer.subgraph.outputs
+                found.append(tuple(map(info.handle, inner)) == info.inputs + info.outputs)
+            return super().create_workload(layer, info)
+
+    monkeypatch.setattr("support.mocks.WorkloadFactory", Workloads)
+    graph, found = chain(RELU, NEG, RELU, spec.Softmax()), []
+    with load(graph, mock_backend("A", optimize=optimize, fusions=[NEG_ADD_RELU])) as network:
+        assert_computes(network, graph)
+    assert found == [True]

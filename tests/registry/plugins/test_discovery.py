@@ -276,3 +276,9 @@ def test_a_named_project_must_declare_a_backend_and_its_neighbours_need_not(proj
     assert [found.status for found in statuses(tmp_path)] == ["ready"]
     with pytest.raises(nnplug.Error, match=r"pyproject\.toml declares no backend"):
         nnplug.Runtime(plugin_folders=[other])
+
+
+def test_a_plugin_with_no_entry_point_is_taken_for_one_of_api_1_0_by_later_hosts(monkeypatch):
+    monkeypatch.setattr("nnplug.registry.API_VERSION", spec.BackendVersion(1, 7))
+    with nnplug.Runtime(plugins=[spec.ArrayBackend("Tiny")]) as runtime:
+        assert registry_of(runtime).entry("Tiny").api_version == spec.BackendVersion(1, 0)

@@ -4,6 +4,8 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.plan import blueprint_of
+from nnplug.planning.schedule import Map
 from support.graphs import ADD, NEG, RELU, assert_computes, chain
 from support.mocks import Backend, Factory, Memory, WorkloadFactory, mock_backend
 
@@ -122,6 +124,9 @@ class Remembering(spec.HostAllocator):
     def __init__(self):
         self.blocks = []
 
+    def __len__(self):
+        return len(self.blocks)  # So it is false at first, and must be used even so.
+
     def allocate(self, size, alignment):
         self.blocks.append(super().allocate(size, alignment))
         return self.blocks[-1]
@@ -135,14 +140,17 @@ def arrays_seen_through(factory):
     def add(layer, a, b, *, out):
         seen.extend([a, b, np.add(a, b, out=out)])
 
-    [declared] = backend.nnplug_backends(None, spec.API_VERSION)
+    [declared] = backend.nnplug_backends(None, spec.BackendVersion(1, 0))
     plugin = attrs.evolve(declared, tensor_handle_factories=[factory])
     builder = spec.GraphBuilder()
     odd = spec.HostAllocator().allocate(36, 64)[4:].view(np.float32)
     odd[:] = range(8)
     graph = builder.build({"y": builder.add(ADD, builder.input("x", (8,)), odd)})
     with nnplug.load(graph, ["Acme"], plugins=[plugin], strict=True) as network:
-        assert network.run({"x": odd})["y"].tolist() == list(range(0, 16, 2))
+        results = network.run({"x": odd})
+        assert results["y"].tolist() == list(range(0, 16, 2))
+        [output] = [transfer for transfer in results.transfers if transfer.name == "y"]
+        assert output.imported == bool(factory.import_flags)
     return seen
 
 
@@ -160,3 +168,33 @@ def test_a_host_factory_with_its_own_allocator_keeps_every_tensor_in_that_memory
     seen = arrays_seen_through(Pinned)
     inside = [any(np.shares_memory(a, block) for block in Pinned.allocator.blocks) for a in seen]
     assert inside == [True] * 3
+
+
+def test_nothing_can_be_registered_once_the_managers_are_acquired():
+    class Late(Plain):
+        def create_workload_factory(self, registry):
+            registry.register_factory(Private())
+
+    with pytest.raises(nnplug.BackendError, match="too late to register"):
+        nnplug.load(chain(RELU), ["A"], plugins=[declare("A", spec.HOST_FACTORY_ID, create=Late)])
+
+
+@pytest.mark.parametrize(
+    ("source", "strategy", "is_mapped"),
+    [
+        (spec.MemorySource.MALLOC, spec.EdgeStrategy.EXPORT_TO_TARGET, True),
+        (spec.MemorySource.DMA_BUF, spec.EdgeStrategy.EXPORT_TO_TARGET, False),
+        (spec.MemorySource.DEVICE, spec.EdgeStrategy.COPY_TO_TARGET, False),
+    ],
+)
+def test_only_host_memory_is_mapped_to_be_shared_and_device_arrays_are_not_shared(
+    source, strategy, is_mapped
+):
+    plugins = [
+        mock_backend("A", [Memory("a", exports=source)], layers=[spec.ElementwiseUnary]),
+        mock_backend("B", [Memory("b", imports=source)]),
+    ]
+    with nnplug.load(chain(NEG, RELU), ["A", "B"], plugins=plugins, lazy=True) as network:
+        assert network.plan.edges[1].strategy is strategy
+        steps = blueprint_of(network.plan).steps
+        assert any(isinstance(step, Map) for step in steps) == is_mapped

@@ -11,10 +11,10 @@ import pytest
 import nnplug
 from nnplug.profiling import profile, time_runs
 from nnplug_spec import (
-    API_VERSION,
     Activation,
     ActivationFunction,
     BackendDeclaration,
+    BackendVersion,
     GraphBuilder,
     IBackendInternal,
     IBackendProfilingContext,
@@ -47,7 +47,7 @@ class Machine:
         graph = builder.build({"y": builder.add(Softmax(), x, name="last")})
         declaration = BackendDeclaration(
             id="Queued",
-            api_version=API_VERSION,
+            api_version=BackendVersion(1, 0),
             layer_support=[Supports(Activation)],
             create=lambda setup: Backend(setup, self),
         )

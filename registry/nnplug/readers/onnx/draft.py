@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
+from nnplug.limits import require_within
 from nnplug.readers.folding import FoldingBuilder
 from nnplug.readers.onnx.limits import (
     MAX_RANK,
@@ -77,7 +78,7 @@ class Draft:
     ) -> tuple[Tensor, ...]:
         """Add a layer for the operator `origin`, and return its outputs."""
         self._layers += 1
-        self.builder.limits.require("layers", self._layers, "the model")
+        require_within(self.builder.limits, "layers", self._layers, "the model")
         infos = [tensor.info for tensor in inputs]
         layer = layer.normalized(infos)
         name = self._unique(f"{origin}/{_type_of(layer)}")
@@ -105,7 +106,7 @@ class Draft:
     def count_operator(self) -> None:
         """Keep loops and functions from multiplying, without end, operators that add no layer."""
         self._operators += 1
-        self.builder.limits.require("layers", self._operators, "the model, written out,")
+        require_within(self.builder.limits, "layers", self._operators, "the model, written out,")
 
     def reserve(self, info: TensorInfo, what: str) -> None:
         """Check a tensor's size. An empty axis does not excuse the others' lengths."""

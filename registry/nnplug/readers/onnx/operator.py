@@ -10,6 +10,7 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 from attrs import frozen
 
+from nnplug.limits import require_within
 from nnplug.readers.onnx.composer import Composer
 from nnplug.readers.onnx.limits import MAX_RANK, require
 from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
@@ -127,7 +128,7 @@ class Operator(Composer):
     def reserve_steps(self, count: int) -> None:
         """Check the length of a loop before it is written out."""
         what = f'"{self.name}", written out for {count:,} steps,'
-        self.draft.builder.limits.require("layers", count * _LAYERS_PER_STEP, what)
+        require_within(self.draft.builder.limits, "layers", count * _LAYERS_PER_STEP, what)
 
     def stand_in(
         self, inputs: Sequence[Tensor | None], *outputs: TensorInfo, **changes: Any

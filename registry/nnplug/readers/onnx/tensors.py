@@ -9,7 +9,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnplug.errors import ModelError
-from nnplug.limits import Limits
+from nnplug.limits import Limits, require_within
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug_spec import Array, DataType, LayerValidationError
 
@@ -68,7 +68,7 @@ class TensorReader:
         _check_shape(name, shape)
         values, indices = self.dense(proto.values), self.dense(proto.indices)
         nbytes = math.prod(max(length, 1) for length in shape) * values.itemsize
-        self._limits.require("tensor_bytes", nbytes, f'the sparse constant "{name}"')
+        require_within(self._limits, "tensor_bytes", nbytes, f'the sparse constant "{name}"')
         array = np.zeros(shape, values.dtype)
         try:
             if indices.ndim == 1:
@@ -108,7 +108,7 @@ class TensorReader:
                 self._unread[path] = self._unread.get(path, 4 * size) - length
                 if self._unread[path] < 0:
                     raise ModelError(f"{subject}, whose bytes too many constants share.")
-                self._limits.require("tensor_bytes", length, f'the constant "{proto.name}"')
+                require_within(self._limits, "tensor_bytes", length, f'the constant "{proto.name}"')
                 file.seek(offset)
                 data: bytes = file.read(length)
                 return data

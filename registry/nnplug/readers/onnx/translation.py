@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
+from nnplug.limits import require_within
 from nnplug.readers.onnx import quantized
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import require
@@ -55,7 +56,9 @@ class Translation:
 
     def graph(self, outer: Scope, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]:
         """Translate a graph's nodes and return its outputs."""
-        self.draft.builder.limits.require("nesting", outer.depth, "a nest of functions and graphs")
+        require_within(
+            self.draft.builder.limits, "nesting", outer.depth, "a nest of functions and graphs"
+        )
         require(
             len(inputs) == len(graph.inputs),
             f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnplug.errors import ModelError
+from nnplug.limits import require_within
 from nnplug.readers.folding import FoldingBuilder
 from nnplug.readers.stand_ins import gaps
 from nnplug.readers.tflite.constants import constant
@@ -63,10 +64,10 @@ class Translation:
                 f"it passes {len(arguments)} tensors to a subgraph of {len(subgraph.inputs)} inputs"
             )
         limits = self.builder.limits
-        limits.require("nesting", self._depth + 1, "the nesting of subgraphs")
+        require_within(limits, "nesting", self._depth + 1, "the nesting of subgraphs")
         # The builder counts layers, but a loop can turn without adding any.
         self._called_operators += _CALL_COST + len(subgraph.operators)
-        limits.require("layers", self._called_operators, "unrolling the model's loops")
+        require_within(limits, "layers", self._called_operators, "unrolling the model's loops")
         self._depth += 1
         try:
             given = dict(zip(subgraph.inputs, arguments, strict=True))
@@ -78,7 +79,9 @@ class Translation:
         """Account for a constant that the file's own size does not vouch for, before making it."""
         self.builder.reserve(nbytes, f'"{name}"')
         self._reserved += nbytes
-        self.builder.limits.require("folded_bytes", self._reserved, "expanding the constants")
+        require_within(
+            self.builder.limits, "folded_bytes", self._reserved, "expanding the constants"
+        )
 
     def _read(self, subgraph: Subgraph, values: Mapping[int, Value], index: int) -> Value:
         record = subgraph.tensors[index]
