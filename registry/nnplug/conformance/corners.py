@@ -4,6 +4,7 @@ Each is an ordinary layer, drawn with some fields pinned and then edited. An edi
 `LayerValidationError` if the layer does not lend itself, and another is drawn.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final
@@ -36,6 +37,8 @@ _FAR: Final[Mapping[str, Sequence[object]]] = {
 """Past what a narrow register or a 16-bit sum holds, as in global pooling, patches and DeepLab."""
 _COMMON_WINDOWS: Final = ((3, 1), (1, 1), (3, 2))
 """The kernels and strides that most backends have code of their own for."""
+CUBE: Final = Room((4,), (4,))
+"""All lengths are equal, so shapes say nothing of what a layer does."""
 _ROOMS: Final = (Room((9, 11, 13), (16, 17, 19)), Room((8, 12), (16, 32)))
 """Tiles leave a remainder in the first, and none in the second."""
 
@@ -47,6 +50,8 @@ class Corner:
     edit: Callable[[Node, np.random.Generator], Node]
     pinned: Mapping[str, object] = field(factory=dict)
     room: Room | None = None
+    is_ambiguous: bool = False
+    """Whether other values of its fields give the same shapes, and so may fool a cache."""
 
 
 def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
@@ -64,6 +69,16 @@ def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
         yield Corner(_reading_twice)
     if issubclass(layer, spec.Concat | spec.Splitter):
         yield Corner(_in_many_parts)
+    if layer is spec.ElementwiseBinary:
+        yield from (Corner(functools.partial(_with_a_constant, number)) for number in (0, 1))
+    if any(hasattr(layer, name) for name in ("axis", "axes", "permutation")):
+        yield Corner(_of_several_axes, room=CUBE, is_ambiguous=True)
+    if issubclass(layer, spec.SpatialLayer | spec.Lstm):
+        yield Corner(_as_drawn, {"batch": 9})
+    elif rule.rank is None:
+        yield Corner(_as_drawn, {"rank": 7}, Room((2, 3), (2, 3)))
+    if layer is spec.Lstm and not quantized:  # A step of error would be fed back for too long.
+        yield Corner(_as_drawn, {"time": 19})
     if layer is spec.Gather:
         yield Corner(_from_a_long_table)
     if issubclass(layer, spec.FullyConnected | spec.BatchMatMul):
@@ -88,6 +103,22 @@ def _of_windows(rule: Supports) -> Iterator[Corner]:
 
 def _as_drawn(node: Node, _: np.random.Generator) -> Node:
     return node
+
+
+def _of_several_axes(node: Node, _: np.random.Generator) -> Node:
+    require(node.inputs[0].info.rank > 2, "it has few axes")
+    return node
+
+
+def _with_a_constant(number: int, node: Node, _: np.random.Generator) -> Node:
+    """`x * 1` and `x + 0` tempt a compiler to drop them, but may broadcast or requantize."""
+    a, b = node.inputs
+    shape = node.output.shape
+    require(shape and min(shape[-1], node.output.info.size // shape[-1]) > 1, "it is one row")
+    info = b.info.with_shape(shape)
+    x = Tensor(a.name, a.info.with_shape((*shape[:-1], 1) if a.shape != b.shape else shape))
+    require(x.shape != shape or a.dtype.is_quantized, "dropping it would do no harm")
+    return _remade(node, [x, Tensor(b.name, info, info.quantize(np.full(shape, number)))])
 
 
 def _sliding(node: Node, _: np.random.Generator) -> Node:

@@ -22,6 +22,8 @@ from nnplug_spec import (
 _POSITIVE: Final = (UnaryOperation.LOG, UnaryOperation.SQRT, UnaryOperation.RSQRT)
 _MODERATE: Final = (UnaryOperation.EXP, UnaryOperation.SIN, UnaryOperation.COS)
 _ACCUMULATING: Final = (ReduceOperation.SUM, ReduceOperation.MEAN, ReduceOperation.PROD)
+_MASKS: Final = (-1e4, -1e9, -8e37)
+"""What attention puts in place of the scores that it hides."""
 
 
 class Style(enum.Enum):
@@ -89,6 +91,9 @@ def _floats(
     is_moderate = operation in (*_MODERATE, BinaryOperation.POWER) or isinstance(layer, spec.Lstm)
     if style is Style.EXTREME:
         x = x * (2 if is_moderate else 8 if info.dtype is DataType.FLOAT16 else 60)
+        if isinstance(layer, spec.Softmax):
+            masks = _MASKS[: 1 if info.dtype is DataType.FLOAT16 else None]
+            x = np.where(rng.random(x.shape) < 0.15, rng.choice(masks, x.shape), x)
     elif style is Style.NEGATIVE:
         x = -np.abs(x) - 0.1
         if isinstance(layer, spec.LayerNormalization | spec.Softmax | spec.LogSoftmax):

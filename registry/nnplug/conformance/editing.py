@@ -48,6 +48,17 @@ def rewired(
     return copies
 
 
+def reweighted(nodes: Sequence[Node], rng: np.random.Generator) -> list[Node]:
+    """Copy nodes with the elements of each constant shuffled."""
+    tensors = {
+        t: evolve(t, value=rng.permutation(t.value.ravel()).reshape(t.shape))
+        for node in nodes
+        for t in node.inputs
+        if t.value is not None
+    }
+    return rewired(nodes, tensors)
+
+
 def cut(trial: Trial, nodes: Sequence[Node], values: Sequence[Mapping[Tensor, Array]]) -> Trial:
     """Return a trial of some of the nodes, given every tensor's value in each run."""
     graph, inside = trial.graph, set(nodes)
@@ -121,4 +132,8 @@ def _another(name: str, value: Any) -> Any:
         return value * (1.5 if name == "beta" else 0.5)
     if name == "padding":
         return tuple(sides[::-1] for sides in value)
-    return 0 if name == "axis" else None
+    if name in ("permutation", "stride", "dilation"):
+        return value[::-1]
+    if name == "axes":
+        return tuple(axis + (-1 if value[0] else 1) for axis in value)
+    return int(value == 0) if name == "axis" else None

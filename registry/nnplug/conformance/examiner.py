@@ -15,6 +15,7 @@ from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, InapplicableError, Kind, Probe
 from nnplug.conformance.claims import Claims
 from nnplug.conformance.factories import probes_for, try_factory, untried
+from nnplug.conformance.fusion_cases import FusionCases
 from nnplug.conformance.layer_cases import LayerCases, weight
 from nnplug.conformance.network_cases import CLAUSES, NetworkCases, applies
 from nnplug.conformance.probes import NETWORK_PROBES
@@ -115,9 +116,10 @@ class Examiner:
             if not cases and (why := claims.impossibility(rule)):
                 return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
         elif kind == "fusion":
-            networks, fusions = NetworkCases(bench, claims, rng), bench.backend.fusions
+            fusions = bench.backend.fusions
             count = effort.scale(max(4, _FUSED_CHAINS_IN_ALL / len(fusions)))
-            cases = [c for f in fusions if f.name == name for c in networks.fusion(f, count)]
+            named = [FusionCases(bench, claims, f, rng) for f in fusions if f.name == name]
+            cases = [case for each in named for case in each.cases(count)]
         else:
             networks, (draw, count) = NetworkCases(bench, claims, rng), CLAUSES[name]
             cases = [case for _ in range(effort.scale(count)) for case in draw(networks)]

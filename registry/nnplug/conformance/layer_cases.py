@@ -58,6 +58,7 @@ class LayerCases:
         self._dice = Dice(rule, rng)
         self._seen: set[object] = set()
         self._trials: list[Trial] = []
+        self._ambiguous: list[Trial] = []
         self._reached: list[_Target] = []
         self.untried: list[str] = []
         """What the rule allows, yet no case reaches."""
@@ -88,7 +89,8 @@ class LayerCases:
             yield from (Case(probe, (trial,)) for trial in some)
         numbers = np.random.default_rng(self._rng.getrandbits(64))
         heaviest = sorted(_modest(trials), key=_constant_bytes)[-1:]
-        for trial in dict.fromkeys([*heaviest, *_varied(_modest(trials), self._quota // 12)]):
+        varied = _varied(_modest(trials), self._quota // 12)
+        for trial in dict.fromkeys([*heaviest, *self._ambiguous, *varied]):
             others = [
                 make_trial([node], (), numbers)
                 for node in lookalikes(trial.nodes[0], numbers)
@@ -168,6 +170,7 @@ class LayerCases:
                 return str(error)
             if (reason := self._claims.objection(self._rule, edited)) is None:
                 self._trials.append(make_trial([edited], (), numbers))
+                self._ambiguous += self._trials[-1:] if corner.is_ambiguous else []
             return reason
 
         pinned = {**target[1], **corner.pinned}

@@ -1,7 +1,6 @@
-"""Cases of several layers: declared fusions, chains, and the shapes of graph that trip backends."""
+"""Cases of several layers: chains, and the shapes of graph that trip backends."""
 
 import contextlib
-import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,38 +11,21 @@ from attrs import evolve
 
 import nnplug_spec as spec
 from nnplug.backends import Backend
-from nnplug.conformance.bench import Bench, rules_of
+from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.claims import Claims
 from nnplug.conformance.dice import Dice
-from nnplug.conformance.drafting import Draft, make_trial, refusal
-from nnplug.conformance.editing import rewired, swapping
-from nnplug.conformance.tolerances import JUMPS, operation_of
+from nnplug.conformance.drafting import Draft, make_trial
+from nnplug.conformance.editing import reweighted, rewired, swapping
+from nnplug.conformance.tolerances import TOUCHY, operation_of
 from nnplug_spec import (
-    BinaryOperation,
     Error,
-    Fusion,
     Graph,
-    Maybe,
     Node,
-    ReduceOperation,
     Supports,
     Tensor,
-    UnaryOperation,
 )
 
-_TOUCHY_OPERATIONS: Final = (
-    *JUMPS,
-    BinaryOperation.DIV,
-    BinaryOperation.POWER,
-    ReduceOperation.PROD,
-    UnaryOperation.COS,
-    UnaryOperation.EXP,
-    UnaryOperation.LOG,
-    UnaryOperation.RSQRT,
-    UnaryOperation.SIN,
-    UnaryOperation.SQRT,
-)
 _TOUCHY_LAYERS: Final = (spec.ArgMinMax, spec.Cast, spec.Comparison, spec.Lstm, spec.StandIn)
 """These can turn a permitted error in their input into any error, so no chain feeds them."""
 
@@ -66,31 +48,6 @@ class NetworkCases:
         self._rules = [r for r in claims.rules.values() if r.layer is not spec.StandIn]
         self._order: list[Supports] = []
         self._followed: Counter[tuple[Supports, str]] = Counter()
-
-    def fusion(self, fusion: Fusion, count: int) -> Iterator[Case]:
-        """Chains that match, with and without each optional step. Some leak an inner tensor."""
-        optional = [isinstance(step, Maybe) for step in fusion.steps]
-        # The whole chain comes first. Most others are short, as most matches in a model are.
-        shares = [
-            1.0,
-            *(self._rng.choice((2, 3, 5)) / max(sum(optional), 6) for _ in range(4 * count)),
-        ]
-        drawn = (tuple(not o or self._rng.random() < share for o in optional) for share in shares)
-        forms = [form for form in dict.fromkeys(drawn) if sum(form) > 1]
-        for turn in range(max(count, min(len(forms), 2 * count))):
-            rules = list(itertools.compress(rules_of(fusion), forms[turn % len(forms)]))
-            drafts = (self._match(rules) for _ in range(6))
-            if (draft := next(filter(None, drafts), None)) is None:
-                continue
-            trial = draft.finish()
-            yield Case(Probe.DENSE, (trial,))
-            if turn % 2 == 0:
-                yield Case(Probe.CALLER_BUFFERS, (trial,))
-            if turn % 8 == 0:
-                yield Case(Probe.THREADS, (trial,))
-                yield Case(Probe.NETWORKS, (trial, self._with_other_constants(draft.nodes)))
-                if all(self._claims.name_for(node) for node in draft.nodes):
-                    yield Case(Probe.DENSE, (draft.finish(draft.nodes[0].outputs),))
 
     def chains(self) -> Iterator[Case]:
         """Layers one after another, in the host's own memory plan and in the rig."""
@@ -133,7 +90,7 @@ class NetworkCases:
             lead, last = draft.nodes
             nodes = [lead]
             for suffix in self._rng.sample(range(_MANY_ENDS), _MANY_ENDS):
-                nodes += self._clones(self._reweighted([last]), str(suffix), [lead])
+                nodes += self._clones(reweighted([last], self._numbers), str(suffix), [lead])
             trial = make_trial(nodes, (), self._numbers)
             outputs = dict(reversed(list(trial.graph.outputs.items())))
             graph = Graph(nodes, sorted(trial.graph.inputs, key=lambda t: t.name), outputs)
@@ -174,8 +131,8 @@ class NetworkCases:
         """Networks that are alike but for their weights or their wiring, and one that is unlike."""
         first, second = self._chain(2) or self._chain(1), self._chain(1)
         if first and second:
-            trials = first.finish(), self._with_other_constants(first.nodes), second.finish()
-            yield Case(Probe.NETWORKS, trials)
+            other = make_trial(reweighted(first.nodes, self._numbers), (), self._numbers)
+            yield Case(Probe.NETWORKS, (first.finish(), other, second.finish()))
         if draft := self._led(lambda node: bool(swapping(node))):
             lead, last = draft.nodes
             with contextlib.suppress(Error):
@@ -229,22 +186,6 @@ class NetworkCases:
         for feed in feeds:
             self._bench.oracle.expect(graph, feed)
         return Trial(graph, feeds, frozenset(["drop rows"]))
-
-    def _match(self, rules: Sequence[Supports]) -> Draft | None:
-        draft, judge = Draft(self._bench, self._rng), self._bench.backend.judge
-        for rule in rules:
-
-            def objection(node: Node, rule: Supports = rule) -> str | None:
-                # A step that names such a function gets it, with whatever slack that takes.
-                is_touchy = draft.nodes and operation_of(node.layer) in _TOUCHY_OPERATIONS
-                if is_touchy and "operation" not in rule.fields:
-                    return "it magnifies errors"
-                return refusal(judge(node, rule))
-
-            after = [node.output for node in draft.nodes[-1:]]
-            if not draft.add(self._dice_for(rule), objection, after=after):
-                return None
-        return draft
 
     def _chain(self, length: int, suits: Callable[[Node], bool] = bool) -> Draft | None:
         """Draw a chain of up to `length` layers, and of two at least if more than one is asked."""
@@ -302,7 +243,7 @@ class NetworkCases:
         return None
 
     def _objection(self, rule: Supports, node: Node) -> str | None:
-        if operation_of(node.layer) in _TOUCHY_OPERATIONS:
+        if operation_of(node.layer) in TOUCHY:
             return "it magnifies errors"
         if node.output.info.size < 4 or _bytes(node) > _MOST_BYTES // 3:
             return "it is tiny or large"
@@ -336,18 +277,6 @@ class NetworkCases:
             for feed in trial.feeds
         )
         return Trial(graph, feeds, frozenset(node.name for node in between))
-
-    def _with_other_constants(self, nodes: Sequence[Node]) -> Trial:
-        return make_trial(self._reweighted(nodes), (), self._numbers)
-
-    def _reweighted(self, nodes: Sequence[Node]) -> list[Node]:
-        tensors = {
-            t: evolve(t, value=self._numbers.permutation(t.value.ravel()).reshape(t.shape))
-            for node in nodes
-            for t in node.inputs
-            if t.value is not None
-        }
-        return rewired(nodes, tensors)
 
 
 def _both_ways(trial: Trial) -> Iterator[Case]:

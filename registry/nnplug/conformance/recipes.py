@@ -149,7 +149,7 @@ def _parameters(dice: Dice, shape: Shape, axis: int = 0) -> list[TensorInfo]:
 
 def _image(dice: Dice, sides: Sequence[int], channels: int) -> tuple[spec.DataLayout, TensorInfo]:
     layout = dice.field("data_layout", list(spec.DataLayout))
-    batch = dice.vary("batch", (1, 1, 2, 3))
+    batch = dice.field("batch", (1, 1, 2, 3))
     x = dice.input(lambda: layout.join(batch, sides[0], sides[1], channels))
     require(x.rank == 4, "the input is not an image")
     return layout, x
@@ -257,7 +257,8 @@ def _matrix_product(dice: Dice) -> Sketch:
 
 @_recipe(spec.Lstm)
 def _lstm(dice: Dice) -> Sketch:
-    x = dice.input(lambda: (dice.vary("batch", (1, 2, 3)), dice.rng.randint(1, 4), dice.channels()))
+    batch, time = dice.field("batch", (1, 2, 3)), dice.field("time", (3, 1, 2, 4))
+    x = dice.input(lambda: (batch, time, dice.channels()))
     require(x.rank == 3, "the input is not a sequence")
     units = dice.channels()
     weights, bias = _parameters(dice, (4 * units, x.shape[2]))

@@ -27,6 +27,20 @@ JUMPS: Final = (
 )
 """Operations whose result can leap when an input moves by a rounding error."""
 
+TOUCHY: Final = (
+    *JUMPS,
+    BinaryOperation.DIV,
+    BinaryOperation.POWER,
+    spec.ReduceOperation.PROD,
+    UnaryOperation.COS,
+    UnaryOperation.EXP,
+    UnaryOperation.LOG,
+    UnaryOperation.RSQRT,
+    UnaryOperation.SIN,
+    UnaryOperation.SQRT,
+)
+"""Operations that can turn a permitted error in their input into any error."""
+
 MOVEMENTS: Final = (
     spec.BroadcastTo,
     spec.Concat,

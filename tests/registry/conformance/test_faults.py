@@ -6,7 +6,7 @@ import pytest
 
 from nnplug.conformance import check
 from support import blind_faults
-from support.faulty import FAULTS, ID, compilers, devices, subtle, unusual
+from support.faulty import FAULTS, ID, compilers, devices, rare, subtle, unusual
 from support.faulty.parts import Fault, Make
 
 # These come to light only after much else has passed.
@@ -14,7 +14,7 @@ LATE = ("contract", "rule BatchMatMul", "rule Quantize", "rule Softmax")
 
 
 def _is_late(fault: Fault) -> bool:
-    return fault.subject.startswith(LATE) or fault in subtle.FAULTS
+    return fault.subject.startswith(LATE) or fault in (*subtle.FAULTS, *rare.FAULTS)
 
 
 FLAWS = [
