@@ -178,8 +178,7 @@ def _on_one_scale(node: Node, _: np.random.Generator) -> Node:
     """All tensors have the same scale, and only their zero points tell them apart."""
     first, *others = node.inputs
     code = first.require_quantization()
-    require(first.dtype is not spec.DataType.QSYMM_S16, "its zero points are all 0")
-    middle = np.iinfo(first.dtype.numpy).min + 128
+    middle = 128 if first.dtype is spec.DataType.QASYMM_U8 else 0
 
     def moved(steps: int) -> Quantization:
         return Quantization(

@@ -224,6 +224,9 @@ class Dice:
         levels = limits.max - limits.min + 1
         span = self.rng.choice((4, 8, 16)) * (1 if self.dyadic else self.rng.uniform(0.6, 1.1))
         middle = limits.min + levels // 2
-        off_centre = [middle + sign * self.rng.randint(3, 70) for sign in (1, -1, 1, -1)]
-        zero_point = self.vary("zero point", [middle, limits.min, *off_centre])
-        return Quantization(span / levels, 0 if dtype is DataType.QSYMM_S16 else zero_point)
+        off_centre = [
+            middle + sign * self.rng.randint(3, 70) * levels // 256 for sign in (1, -1, 1, -1)
+        ]
+        return Quantization(
+            span / levels, self.vary("zero point", [middle, limits.min, *off_centre])
+        )

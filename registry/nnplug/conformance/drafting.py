@@ -188,9 +188,7 @@ class Draft:
 
 def _spanning(low: float, high: float, dtype: DataType) -> Quantization:
     limits = np.iinfo(dtype.numpy)
-    if dtype is DataType.QSYMM_S16:
-        return Quantization(max(-low, high) / 2**15)
-    scale = (high - low) / 2**8
+    scale = (high - low) / (limits.max - limits.min + 1)
     return Quantization(scale, min(limits.min + round(-low / scale), limits.max))
 
 

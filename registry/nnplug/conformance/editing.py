@@ -13,7 +13,6 @@ from nnplug_spec import (
     Array,
     Cast,
     Concat,
-    DataType,
     Graph,
     Layer,
     LayerValidationError,
@@ -117,9 +116,10 @@ def _other_codes(tensor: Tensor) -> Iterator[Quantization]:
     if (code := tensor.info.quantization) is None:
         return
     yield evolve(code, scales=np.multiply(code.scales, 2))
-    if tensor.dtype is not DataType.QSYMM_S16:
-        is_low = max(code.zero_points) < np.iinfo(tensor.dtype.numpy).min + 240
-        yield evolve(code, zero_points=np.add(code.zero_points, 9 if is_low else -9))
+    limits = np.iinfo(tensor.dtype.numpy)
+    steps = 9 * (limits.max - limits.min + 1) // 256
+    is_low = max(code.zero_points) + steps <= limits.max
+    yield evolve(code, zero_points=np.add(code.zero_points, steps if is_low else -steps))
 
 
 def _another(name: str, value: Any) -> Any:

@@ -81,7 +81,12 @@ def _copy(specimen: Specimen) -> None:
             source = values.copy()
             second.copy_in_from(source)
             source[...] = specimen.values(info)
+            on_return = _visible_bytes(second)
             specimen.synchronize()
+            require(
+                on_return == _visible_bytes(second),
+                "copy_in_from returned before its bytes arrived. Another queue may read them next",
+            )
             specimen.require_holds(
                 second,
                 values,
@@ -89,6 +94,12 @@ def _copy(specimen: Specimen) -> None:
                 "be done with the caller's array when it returns",
             )
         specimen.require_holds(first, held, "filling one handle changed another")
+
+
+def _visible_bytes(handle: ITensorHandle) -> bytes | None:
+    """Look behind the handle's back, since its own methods may wait for a copy that is queued."""
+    block = handle.memory if handle.has_memory else None
+    return block.tobytes() if isinstance(block, np.ndarray) else None
 
 
 def _map(specimen: Specimen) -> None:

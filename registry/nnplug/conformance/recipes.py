@@ -123,8 +123,7 @@ def _perhaps_per_channel(dice: Dice, x: TensorInfo) -> TensorInfo:
         return x
     axis = dice.rng.randrange(x.rank)
     scales = [code.scale * dice.rng.choice((0.5, 1, 2)) for _ in range(x.shape[axis])]
-    spread = 0 if x.dtype is DataType.QSYMM_S16 else 9
-    zero_points = [code.zero_point + dice.rng.randint(0, spread) for _ in scales]
+    zero_points = [code.zero_point + dice.rng.randint(0, 9) for _ in scales]
     return TensorInfo(x.shape, x.dtype, Quantization(scales, zero_points, axis))
 
 

@@ -1,5 +1,7 @@
 """Faults that need a rare shape, constant or wiring to show."""
 
+import functools
+
 import numpy as np
 
 import nnplug_spec as spec
@@ -48,6 +50,76 @@ def values(flaw):
         return a * b
 
     return backend
+
+
+def wide_integers(flaw):
+    backend = spec.ArrayBackend(ID)
+
+    @backend.implements(
+        spec.Dequantize, dtypes=spec.DataType.QSYMM_S16, per_tensor=True, to=spec.DataType.FLOAT32
+    )
+    def dequantize(layer, x, *, info):
+        code = info.node.inputs[0].info.quantization
+        zero_point = 0 if flaw == "int16_taken_to_be_symmetric" else code.zero_point
+        return code.scale * (x.astype(np.int32) - zero_point)
+
+    return backend
+
+
+def queued(flaw):
+    """A device whose copies in join the queue of their context, which its copies out drain."""
+
+    class Handle(spec.TensorHandle):
+        def copy_in_from(self, source):
+            self.factory.queue.append(functools.partial(np.copyto, self.map(), source.copy()))
+            if flaw != "copy_in_is_only_queued":
+                self.factory.drain()
+
+        def copy_out_to(self, target):
+            self.factory.drain()
+            np.copyto(target, self.map())
+
+    class Memory(spec.HostTensorHandleFactory):
+        id = f"{ID}/Queued"
+        import_flags = export_flags = spec.MemorySource.UNDEFINED
+        coherent = supports_map_unmap = False
+        supports_copy = True
+
+        def __init__(self, backend):
+            super().__init__(backend)
+            self.queue = []
+
+        def drain(self):
+            while self.queue:
+                self.queue.pop(0)()
+
+        def create_tensor_handle(self, info, *, layout=None, managed=True):
+            return Handle(info, self)
+
+    class Workload(spec.IWorkload):
+        def __init__(self, info):
+            self.handles = info.inputs + info.outputs
+
+        def execute(self):
+            for handle in self.handles:
+                handle.factory.drain()
+            np.add(*(handle.map() for handle in self.handles))
+
+    class Context(spec.IWorkloadFactory):
+        def __init__(self, memory):
+            self.memory = memory
+
+        def create_workload(self, layer, info):
+            return Workload(info)
+
+        def synchronize(self):
+            self.memory.drain()
+
+    class Backend(spec.IBackendInternal):
+        def create_workload_factory(self, registry):
+            return Context(registry.resolve(Memory.id))
+
+    return declare(layer_support=[_ADD], tensor_handle_factories=[Memory], create=Backend)
 
 
 def recurrent(flaw):
@@ -110,6 +182,8 @@ FAULTS = [
     *faults(shapes, "rule Pooling2d", batch_wraps_at_four="wrong"),
     *faults(values, "rule Softmax", exponent_wraps_on_a_mask="wrong"),
     *faults(values, "rule ElementwiseBinary", product_with_ones_is_a_copy="wrong"),
+    *faults(wide_integers, "rule Dequantize", int16_taken_to_be_symmetric="wrong"),
+    *faults(queued, "factory Suspect/Queued", copy_in_is_only_queued="broken-promise"),
     *faults(recurrent, "rule Lstm", cell_reloaded_with_each_chunk="wrong"),
     *faults(residual, "fusion residual", residual_taken_for_a_second_input="wrong"),
 ]
