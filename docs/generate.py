@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import nnplug
-from nnplug.readers import onnx, tflite
+from nnplug.readers import tflite
+from nnplug.readers.onnx import survey
 from nnplug.runtime import registry_of
 from nnplug_spec import LAYER_TYPES, DataType
 
@@ -69,7 +70,7 @@ rules in full.
 
 ## ONNX
 
-{grouped(dict(onnx.supported_operators()), "layers")}
+{grouped(dict(survey.supported_operators()), "layers")}
 """
 
 
