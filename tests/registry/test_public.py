@@ -15,9 +15,9 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from support.graphs import RELU, AnyBatch, chain, random_inputs
+from support.python_api import public_modules
 
 PACKAGE = Path(nnplug.__file__).parent
-REFERENCE = Path(__file__).parents[2] / "docs" / "reference" / "host.md"
 
 
 def test_the_modules_that_have_an_all_are_those_in_the_reference():
@@ -26,7 +26,7 @@ def test_the_modules_that_have_an_all_are_those_in_the_reference():
         for path in PACKAGE.rglob("*.py")
         if re.search(r"^__all__\b", path.read_text(), re.MULTILINE)
     }
-    assert offering == set(re.findall(r"^::: (\S+)", REFERENCE.read_text(), re.MULTILINE))
+    assert offering == set(public_modules())
 
 
 def test_type_checkers_and_programs_get_the_same_names():
