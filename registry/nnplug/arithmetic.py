@@ -5,7 +5,7 @@ import math
 import nnplug_spec as spec
 from nnplug_spec import Node
 
-_MOVEMENT = (
+MOVEMENTS = (
     spec.BroadcastTo,
     spec.Concat,
     spec.Gather,
@@ -32,4 +32,4 @@ def count_operations(node: Node) -> int:
             return output * max(node.inputs[0].shape[-1], 0)
         case spec.Lstm():
             return max(math.prod(node.inputs[0].shape[:2]), 0) * (sizes[1] + sizes[2])
-    return 0 if isinstance(layer, _MOVEMENT) else max([output, *sizes])
+    return 0 if isinstance(layer, MOVEMENTS) else max([output, *sizes])

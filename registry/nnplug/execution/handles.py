@@ -72,9 +72,7 @@ class Tree:
         for slot, link in self.imports.items():
             with self.guard(link.parent, "export_memory"):
                 exported = self.handles[link.parent].export_memory(link.source)
-                memory = expect(
-                    exported, np.ndarray if link.source is MemorySource.MALLOC else object
-                )
+                memory = expect(exported, np.ndarray if link.is_on_host else object)
             with self.guard(slot, "import_memory"):
                 if not self.handles[slot].can_be_imported(memory, link.source):
                     return slot

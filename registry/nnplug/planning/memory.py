@@ -82,8 +82,9 @@ def _pack(
     sharers = {slot.factory for root in roots for slot in storage.family(root)}
     alignment = math.lcm(*(registry.resolve(id).alignment for id in sharers))
     blocks: Sequence[MemBlock] = tuple(roots.values())
-    own = registry.resolve(factory_id).memory_strategy
-    strategy = NoReuse() if not reuse else LowestFit() if own is None else own
+    strategy = registry.resolve(factory_id).memory_strategy if reuse else NoReuse()
+    if strategy is None:
+        strategy = LowestFit()
     with registry.guard(factory_id, "memory_strategy"):
         offsets = list(map(operator.index, strategy.optimize(blocks, alignment)))
         validate(blocks, offsets, alignment)
