@@ -1,6 +1,5 @@
 """Headless Chromium, driven over its debugging pipe, so that no port is opened."""
 
-import base64
 import contextlib
 import itertools
 import json
@@ -78,9 +77,6 @@ class Page:
 
     def press(self, key):
         self.call("Input.dispatchKeyEvent", type="keyDown", key=key)
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
     def _receive(self):
         while b"\0" not in self._unread:

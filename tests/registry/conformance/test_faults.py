@@ -82,3 +82,10 @@ def test_a_fault_written_without_sight_of_the_kit_is_caught_and_its_mending_pass
     assert any(blame in " ".join([f.subject, *f.rules]) for f in report.failures), report.failures
     mended = check(name, plugins=[blind_faults.MENDED[name]], only=report.failures[0].subject)
     assert mended.passed and not mended.failed
+
+
+@pytest.mark.parametrize("name", blind_faults.FAULTS)
+def test_a_fault_written_without_sight_of_the_kit_is_real(name: str) -> None:
+    fault = blind_faults.FAULTS[name]
+    assert fault.departure() > 0.1
+    assert fault.departure(faulty=False) < 1e-5
