@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnplug.scaffold import TEMPLATES
+from nnplug.cli.scaffold import TEMPLATES
 from support.litert import LiteRt, noise
 from support.models import assert_agrees, model_path
 from support.pages import code_blocks

@@ -36,15 +36,15 @@ if TYPE_CHECKING:
     from nnplug.execution.buffers import ImportedBuffer
     from nnplug.execution.context import Outputs
     from nnplug.execution.deferred import Transfer
-    from nnplug.factory_registry import TensorHandleFactoryRegistry
     from nnplug.limits import Limits
     from nnplug.network import Network
     from nnplug.plan import MemoryUse, Plan
     from nnplug.planning.blueprint import Edge, PlannedLayer
     from nnplug.planning.settings import Optimizations
+    from nnplug.plugins.factory_registry import TensorHandleFactoryRegistry
+    from nnplug.plugins.registry import BackendInfo, BackendStatus
     from nnplug.portable import PortableNetwork
     from nnplug.readers.model import TensorSpec
-    from nnplug.registry import BackendInfo, BackendStatus
     from nnplug.runtime import BackendUnavailableWarning, Runtime, load
     from nnplug_spec import API_VERSION, BackendUnavailableError, Error
 else:
@@ -54,7 +54,7 @@ else:
         ".execution.buffers": ("ImportedBuffer",),
         ".execution.context": ("Outputs",),
         ".execution.deferred": ("Transfer",),
-        ".factory_registry": ("TensorHandleFactoryRegistry",),
+        ".plugins.factory_registry": ("TensorHandleFactoryRegistry",),
         ".limits": ("Limits",),
         ".network": ("Network",),
         ".plan": ("MemoryUse", "Plan"),
@@ -62,7 +62,7 @@ else:
         ".planning.settings": ("Optimizations",),
         ".portable": ("PortableNetwork",),
         ".readers.model": ("TensorSpec",),
-        ".registry": ("BackendInfo", "BackendStatus"),
+        ".plugins.registry": ("BackendInfo", "BackendStatus"),
         ".runtime": ("BackendUnavailableWarning", "Runtime", "load"),
         "nnplug_spec": ("API_VERSION", "BackendUnavailableError", "Error"),
     }

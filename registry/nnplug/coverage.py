@@ -8,13 +8,13 @@ from typing import Any
 import attrs
 from attrs import frozen
 
-from nnplug.arithmetic import count_operations
-from nnplug.backends import Backend
-from nnplug.documents import document
+from nnplug.graphs.work import count_operations
 from nnplug.network import Network, settings_of
+from nnplug.output.documents import document
 from nnplug.passes.layout import with_layout
 from nnplug.plan import Plan
 from nnplug.planning.blueprint import PlannedLayer
+from nnplug.plugins.backend import Backend
 from nnplug_spec import Accepted, DataLayout, DataType, Error, ILayerSupport, Node, Supports
 
 __all__ = ["CoverageReport", "Gap", "ModelCoverage", "measure"]

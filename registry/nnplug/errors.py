@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from nnplug.wording import shortened
+from nnplug.output.wording import shortened
 from nnplug_spec import Error
 
 _LAYER_WIDTH = 80  # A converter may join the names of all the operators that it fused.

@@ -19,12 +19,12 @@ from nnplug.execution.buffers import (
     require_known,
 )
 from nnplug.execution.context import ExecutionContext, Outputs
+from nnplug.execution.plan_cache import PlanCache
 from nnplug.execution.pool import ContextPool, PoolClosedError
+from nnplug.graphs.probe import ValueNeededError
 from nnplug.plan import Plan
 from nnplug.planning.settings import Settings
-from nnplug.plans import PlanCache
 from nnplug.readers.model import Model, TensorSpec
-from nnplug.readers.probe import ValueNeededError
 from nnplug_spec import Error, IBackendInternal, Shape
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from attrs import frozen
 
-from nnplug.documents import tensor_document
+from nnplug.output.documents import tensor_document
 from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.ends import End
 from nnplug.planning.memory import MemoryPlan

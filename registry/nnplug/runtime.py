@@ -18,18 +18,18 @@ from nnplug.arguments import (
     require_load_arguments,
     require_names,
 )
-from nnplug.backends import Backend
-from nnplug.discovery import discover, with_plugin_path
 from nnplug.errors import PlanningError
+from nnplug.execution.plan_cache import PlanCache
 from nnplug.limits import Limits
 from nnplug.network import Network, close_with, prepare
 from nnplug.planning.settings import Optimizations, Settings
-from nnplug.plans import PlanCache
+from nnplug.plugins.backend import Backend
+from nnplug.plugins.discovery import discover, with_plugin_path
+from nnplug.plugins.reference import Reference
+from nnplug.plugins.registry import BackendInfo, BackendRegistry, Entry, parse_options
 from nnplug.readers import ModelSource, read_model
-from nnplug.reference import Reference
-from nnplug.registry import BackendInfo, BackendRegistry, Entry, parse_options
+from nnplug.readers.specialize import known_shapes
 from nnplug.services.cache import CompileCache
-from nnplug.specialize import known_shapes
 from nnplug_spec import BackendUnavailableError, Error
 
 DEFAULT_BACKEND = "OpenCL"

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from nnplug.scaffold import TEMPLATES, create_project
+from nnplug.cli.scaffold import TEMPLATES, create_project
 
 PLUGINS, ROUNDS = 50, 5
 

@@ -5,8 +5,8 @@ import pytest
 
 import nnplug
 import nnplug_spec
-from nnplug.arithmetic import count_operations
 from nnplug.coverage import measure
+from nnplug.graphs.work import count_operations
 from nnplug_spec import (
     Activation,
     ActivationFunction,

@@ -18,8 +18,8 @@ import attrs
 
 import nnplug
 from nnplug import demo
-from nnplug.api.catalogue import snapshot_path
 from nnplug.conformance.reproducer import Reproducer
+from nnplug.versioning.catalogue import snapshot_path
 from support.cli import command_line, key_paths
 from support.python_api import python_api
 from support.reproducers import every_layer

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import nnplug
-import nnplug.discovery
+import nnplug.plugins.discovery
 import nnplug.runtime
 import nnplug_spec as spec
 from nnplug.readers.model import GraphModel, TensorSpec
@@ -65,7 +65,7 @@ def placement(network):
 
 @functools.cache
 def _discovered():
-    return nnplug.discovery.discover()
+    return nnplug.plugins.discovery.discover()
 
 
 def quick_runtime(*plugins):

@@ -20,8 +20,8 @@ from PIL import Image
 
 from nnplug import demo
 from nnplug.cli.invocation import Invocation
+from nnplug.cli.scaffold import create_project
 from nnplug.cli.terminal import Terminal
-from nnplug.scaffold import create_project
 from support import litert
 from support.cli import commands, nnplug
 from support.pages import DOCS, ROOT

@@ -1,1 +1,1 @@
-"""The contract as data: its snapshots, how they differ, and what an older plugin cannot know."""
+"""`python -m nnplug.api`, the maintainers' command. Its work is done in `nnplug.versioning`."""

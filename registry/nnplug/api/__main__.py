@@ -2,7 +2,7 @@
 
 import click
 
-from nnplug.api.release import faults, release, update
+from nnplug.versioning.release import faults, release, update
 from nnplug_spec import Error
 
 

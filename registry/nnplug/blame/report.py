@@ -8,7 +8,7 @@ import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element
-from nnplug.documents import document, tensor_document
+from nnplug.output.documents import document, tensor_document
 from nnplug_spec import Tensor
 
 

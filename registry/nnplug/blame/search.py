@@ -10,6 +10,7 @@ import numpy as np
 
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, witnessed
+from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe
 from nnplug.conformance.comparison import compare, compare_bias, relative_error
@@ -21,13 +22,12 @@ from nnplug.conformance.rig import POISONS, Rig
 from nnplug.conformance.shrinking import shrink
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
-from nnplug.feeds.gathering import gather_feeds
+from nnplug.graphs.stand_ins import is_random
 from nnplug.limits import Limits
 from nnplug.network import Network, settings_of, side_context
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
-from nnplug.readers.stand_ins import is_random
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import Accepted, Array, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from attrs import evolve, frozen
 
-from nnplug.backends import Backend
 from nnplug.conformance.cases import Trial
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Settings
+from nnplug.plugins.backend import Backend
 from nnplug_spec import (
     Array,
     Graph,

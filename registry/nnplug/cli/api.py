@@ -6,14 +6,14 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from nnplug.api.catalogue import Catalogue
-from nnplug.api.diff import Bump, diff, required_bump
-from nnplug.api.dump import dump
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, shared_options, subcommand
 from nnplug.cli.terminal import table
 from nnplug.cli.values import OutputFile
-from nnplug.files import writing
-from nnplug.wording import counted, printable
+from nnplug.output.files import writing
+from nnplug.output.wording import counted, printable
+from nnplug.versioning.catalogue import Catalogue
+from nnplug.versioning.diff import Bump, diff, required_bump
+from nnplug.versioning.dump import dump
 
 _STYLES = {Bump.NONE: "dim", Bump.MINOR: "green", Bump.MAJOR: "bold red"}
 

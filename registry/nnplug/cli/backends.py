@@ -10,12 +10,12 @@ from rich.text import Text
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.options import parse_backend_options
 from nnplug.cli.probing import DEFAULT_TIMEOUT, probe
+from nnplug.cli.report.backend import TABLES, markdown, sections
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import POSITIVE
-from nnplug.registry import BackendStatus
-from nnplug.report.backend import TABLES, markdown, sections
+from nnplug.output.wording import printable
+from nnplug.plugins.registry import BackendStatus
 from nnplug.runtime import registry_of
-from nnplug.wording import printable
 from nnplug_spec import API_VERSION, Error
 
 _STYLES: dict[str, str] = {BackendStatus.READY: "green", BackendStatus.BROKEN: "red"}

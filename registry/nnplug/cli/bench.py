@@ -16,9 +16,9 @@ from nnplug.cli.options import (
 )
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import OutputFile
-from nnplug.files import writing
+from nnplug.output.files import writing
+from nnplug.output.wording import counted, printable, shortened, size
 from nnplug.profiling import Profile, Timing, WorkloadTime, profile, time_runs
-from nnplug.wording import counted, printable, shortened, size
 
 _MOST_PROFILED_RUNS = 20
 _LONGEST_NAME = 48

@@ -6,8 +6,8 @@ import click
 
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.terminal import heading, table
+from nnplug.output.wording import counted, printable, size
 from nnplug.services.cache import CacheEntry, CompileCache
-from nnplug.wording import counted, printable, size
 
 
 @subcommand("cache")

@@ -12,7 +12,7 @@ from nnplug.cli.values import PATH, POSITIVE
 from nnplug.conformance import CheckReport, Failure, SubjectResult, check
 from nnplug.conformance.report import details
 from nnplug.conformance.request import DEFAULT_FOLDER, DEFAULT_TIMEOUT, Effort
-from nnplug.wording import counted, printable
+from nnplug.output.wording import counted, printable
 
 backend_option = click.option(
     "--option",

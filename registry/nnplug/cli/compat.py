@@ -8,16 +8,16 @@ import attrs
 import click
 from rich.text import Text
 
-from nnplug.api.catalogue import Catalogue
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import POSITIVE
-from nnplug.compat.findings import Finding, Severity
-from nnplug.compat.importing import settle
-from nnplug.compat.targets import find_offers
-from nnplug.compat.verdict import Verdict, judge
-from nnplug.discovery import with_plugin_path
-from nnplug.wording import printable
+from nnplug.output.wording import printable
+from nnplug.plugins.discovery import with_plugin_path
+from nnplug.versioning.catalogue import Catalogue
+from nnplug.versioning.compat.findings import Finding, Severity
+from nnplug.versioning.compat.importing import settle
+from nnplug.versioning.compat.targets import find_offers
+from nnplug.versioning.compat.verdict import Verdict, judge
 from nnplug_spec import API_VERSION, BackendVersion
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow", Severity.UNSEEN: "cyan"}

@@ -11,10 +11,10 @@ from nnplug.cli.options import InputOptions, ModelOptions, input_options, model_
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH
 from nnplug.coverage import CoverageReport, measure_plans
+from nnplug.output.wording import counted, printable
 from nnplug.plan import Plan
 from nnplug.readers import read_model
 from nnplug.runtime import registry_of
-from nnplug.wording import counted, printable
 from nnplug_spec import Error
 
 _MOST_GAPS = 10

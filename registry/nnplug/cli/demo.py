@@ -13,10 +13,10 @@ from nnplug.cli.backends import status_table
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.options import parse_backends
 from nnplug.cli.plan_view import PlanView
+from nnplug.cli.report.backend import describe_entry
 from nnplug.cli.terminal import heading, table
 from nnplug.network import Network
-from nnplug.registry import BackendStatus, Entry
-from nnplug.report.backend import describe_entry
+from nnplug.plugins.registry import BackendStatus, Entry
 from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE, registry_of
 from nnplug_spec import Array
 

@@ -19,7 +19,7 @@ from nnplug.cli.options import (
 )
 from nnplug.cli.terminal import table
 from nnplug.conformance.report import describe_tensor, replay_command
-from nnplug.wording import counted, printable, shortened
+from nnplug.output.wording import counted, printable, shortened
 
 _LONGEST_NAME = 60
 _STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "skipped": "dim"}

@@ -16,14 +16,14 @@ from nnplug.cli.options import (
     model_options,
 )
 from nnplug.cli.plan_view import PlanView
+from nnplug.cli.report import summary
+from nnplug.cli.report.page import render_page
 from nnplug.cli.terminal import heading
 from nnplug.cli.values import OutputFile
-from nnplug.files import writing
 from nnplug.network import deciding_inputs
+from nnplug.output.files import writing
+from nnplug.output.wording import counted, printable
 from nnplug.plan import blueprint_of
-from nnplug.report import summary
-from nnplug.report.page import render_page
-from nnplug.wording import counted, printable
 
 
 @subcommand("explain")

@@ -16,9 +16,9 @@ from rich.text import Text
 import nnplug
 from nnplug.cli.terminal import Terminal
 from nnplug.cli.values import PATH
-from nnplug.documents import plain
+from nnplug.output.documents import plain
+from nnplug.output.wording import printable
 from nnplug.runtime import Runtime
-from nnplug.wording import printable
 from nnplug_spec import Error
 
 NEGATIVE_VERDICT = 1

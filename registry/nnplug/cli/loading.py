@@ -6,11 +6,11 @@ from pathlib import Path
 
 from attrs import frozen
 
+from nnplug.cli.feeds.feed import Feed
+from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
 from nnplug.errors import ModelError
-from nnplug.feeds.feed import Feed
-from nnplug.feeds.gathering import gather_feeds
 from nnplug.network import Network, deciding_inputs, side_context
 from nnplug.plan import Plan
 from nnplug_spec import Array, Error, LayerValidationError

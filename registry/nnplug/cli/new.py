@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from nnplug.cli.invocation import Invocation, subcommand
+from nnplug.cli.scaffold import TEMPLATES, create_project
 from nnplug.cli.terminal import heading
 from nnplug.cli.values import PATH
-from nnplug.scaffold import TEMPLATES, create_project
-from nnplug.wording import printable
+from nnplug.output.wording import printable
 
 
 @subcommand("new")

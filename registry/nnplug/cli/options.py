@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import attrs
 import click
 
+from nnplug.cli.feeds.feed import Preparation
 from nnplug.cli.values import PATH
-from nnplug.feeds.feed import Preparation
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations

@@ -8,11 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from nnplug.cli.report import summary
 from nnplug.cli.terminal import Name, table
+from nnplug.output.wording import counted, printable, shortened, size
 from nnplug.plan import Plan, blueprint_of
 from nnplug.planning.blueprint import PlannedLayer
-from nnplug.report import summary
-from nnplug.wording import counted, printable, shortened, size
 from nnplug_spec import EdgeStrategy
 
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan")

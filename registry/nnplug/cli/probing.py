@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nnplug.arguments import Options
-from nnplug.backends import PLUGIN_FAULTS, describe
-from nnplug.errors import BackendError
-from nnplug.registry import BackendStatus, Entry
-from nnplug.report.backend import (
+from nnplug.cli.report.backend import (
     TABLES,
     Details,
     describe_declaration,
     describe_entry,
     describe_instance,
 )
+from nnplug.errors import BackendError
+from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+from nnplug.plugins.registry import BackendStatus, Entry
 from nnplug.runtime import Runtime, registry_of
 from nnplug_spec import BackendUnavailableError, Error
 

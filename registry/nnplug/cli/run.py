@@ -9,6 +9,8 @@ import attrs
 import click
 import numpy as np
 
+from nnplug.cli.feeds.labels import Labels, best_classes, read_labels, score_rows
+from nnplug.cli.feeds.saving import save_arrays
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import load_network
 from nnplug.cli.options import (
@@ -21,10 +23,8 @@ from nnplug.cli.options import (
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH, OutputFile
 from nnplug.errors import InputError
-from nnplug.feeds.labels import Labels, best_classes, read_labels, score_rows
-from nnplug.feeds.saving import save_arrays
+from nnplug.output.wording import counted, printable, shortened
 from nnplug.readers.model import TensorSpec
-from nnplug.wording import counted, printable, shortened
 from nnplug_spec import Array, TensorInfo
 
 _DEFAULT_TOP = 5

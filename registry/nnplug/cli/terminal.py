@@ -15,7 +15,7 @@ from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
-from nnplug.wording import printable, shortened
+from nnplug.output.wording import printable, shortened
 
 _UNWRAPPED_WIDTH = 10_000
 _NARROWEST_COLUMN = 12

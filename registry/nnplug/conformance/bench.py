@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nnplug.backends import Backend
 from nnplug.conformance.cases import Feed, InapplicableError, Probe, Trial
 from nnplug.conformance.comparison import compare, compare_bias
 from nnplug.conformance.oracle import Expectation, Oracle
@@ -10,6 +9,7 @@ from nnplug.conformance.rig import Rig
 from nnplug.errors import BackendError
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations, Settings
+from nnplug.plugins.backend import Backend
 from nnplug.runtime import Runtime, reference_of, registry_of
 from nnplug_spec import Accepted, Array, Fusion, Maybe, Node, Supports, Tensor
 

@@ -10,7 +10,6 @@ from typing import Final
 
 from attrs import frozen
 
-from nnplug.backends import PLUGIN_FAULTS, describe
 from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, InapplicableError, Kind, Probe
 from nnplug.conformance.claims import Claims
@@ -21,7 +20,8 @@ from nnplug.conformance.network_cases import CLAUSES, NetworkCases, applies
 from nnplug.conformance.probes import NETWORK_PROBES
 from nnplug.conformance.request import Effort, Request
 from nnplug.errors import BackendError, PlanningError
-from nnplug.factory_registry import BackendFactories
+from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+from nnplug.plugins.factory_registry import BackendFactories
 from nnplug.runtime import Runtime
 from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
 

@@ -7,12 +7,12 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.backends import PLUGIN_FAULTS, Backend, expect
 from nnplug.conformance.cases import Probe
 from nnplug.conformance.specimens import Specimen, require
 from nnplug.execution.handles import aligned_array, host_array
-from nnplug.factory_registry import is_copyable, is_import_only, is_reachable
 from nnplug.planning.packing import validate
+from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
+from nnplug.plugins.factory_registry import is_copyable, is_import_only, is_reachable
 from nnplug_spec import (
     Array,
     DataType,

@@ -20,10 +20,10 @@ import traceback
 from pathlib import Path
 from typing import IO, Any, Final, NoReturn
 
-from nnplug.backends import PLUGIN_FAULTS
 from nnplug.conformance.cases import CaseFailedError, Kind
 from nnplug.conformance.examiner import Examiner
 from nnplug.conformance.request import Request
+from nnplug.plugins.backend import PLUGIN_FAULTS
 from nnplug_spec import BackendUnavailableError, Error
 
 # The child must find the very packages that this process would.

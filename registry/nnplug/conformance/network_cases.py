@@ -10,7 +10,6 @@ import numpy as np
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug.backends import Backend
 from nnplug.conformance.bench import Bench
 from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.claims import Claims
@@ -18,6 +17,7 @@ from nnplug.conformance.dice import Dice
 from nnplug.conformance.drafting import Draft, make_trial
 from nnplug.conformance.editing import reweighted, rewired, swapping
 from nnplug.conformance.tolerances import TOUCHY, operation_of
+from nnplug.plugins.backend import Backend
 from nnplug_spec import (
     Error,
     Graph,

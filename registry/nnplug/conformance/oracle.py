@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 import nnplug_spec as spec
 from nnplug.conformance.cases import Feed
 from nnplug.conformance.tolerances import MOVEMENTS, RELATIVE, tolerance
-from nnplug.reference import Reference
+from nnplug.plugins.reference import Reference
 from nnplug_spec import Array, DataType, Graph, Node, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
 

@@ -10,8 +10,8 @@ import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element, Probe
-from nnplug.documents import document
-from nnplug.wording import counted
+from nnplug.output.documents import document
+from nnplug.output.wording import counted
 from nnplug_spec import Layer, Node, Tensor
 
 _CIRCUMSTANCES = {

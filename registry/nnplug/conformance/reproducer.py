@@ -25,7 +25,7 @@ from attrs import field, frozen
 import nnplug_spec as spec
 from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.tolerances import require_float_tolerance
-from nnplug.files import writing
+from nnplug.output.files import writing
 from nnplug_spec import API_VERSION, Array, DataType, Error, Graph, Node, Tensor, TensorInfo
 
 FORMAT: Final = "nnplug-reproducer"

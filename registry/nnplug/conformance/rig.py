@@ -13,12 +13,12 @@ from attrs import evolve, frozen
 from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, Kind, Probe
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext
-from nnplug.factory_registry import BackendFactories, is_copyable
 from nnplug.planning.edges import Slot
 from nnplug.planning.memory import Arena, MemoryPlan
 from nnplug.planning.planner import make_plan
 from nnplug.planning.settings import Optimizations, Settings
 from nnplug.planning.storage import Alias, SubTensor
+from nnplug.plugins.factory_registry import BackendFactories, is_copyable
 from nnplug_spec import Array, DataType, Graph, Quantization, Tensor, TensorInfo
 
 GUARD_BYTES: Final = 256

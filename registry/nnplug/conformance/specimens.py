@@ -7,10 +7,10 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.backends import Backend, expect
 from nnplug.conformance.cases import CaseFailedError, InapplicableError, Kind
 from nnplug.execution.handles import aligned_array
-from nnplug.factory_registry import BackendFactories, is_copyable, is_import_only
+from nnplug.plugins.backend import Backend, expect
+from nnplug.plugins.factory_registry import BackendFactories, is_copyable, is_import_only
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
     Array,

@@ -6,7 +6,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from nnplug.conformance.dice import Dice
-from nnplug.readers.stand_ins import STANDARD, standard
+from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug_spec import Array, DataType, OneOf, StandIn, Supports, TensorInfo
 from nnplug_spec.layers.base import require
 

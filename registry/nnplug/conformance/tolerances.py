@@ -7,7 +7,7 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
-from nnplug import arithmetic
+from nnplug.graphs import work
 from nnplug_spec import Array, BinaryOperation, DataType, Error, Layer, Node, Tensor, UnaryOperation
 
 RELATIVE: Final[Mapping[DataType, float]] = {
@@ -42,7 +42,7 @@ TOUCHY: Final = (
 )
 """Operations that can turn a permitted error in their input into any error."""
 
-MOVEMENTS: Final = (*arithmetic.MOVEMENTS, spec.Select)
+MOVEMENTS: Final = (*work.MOVEMENTS, spec.Select)
 
 _SUMS: Final = (spec.WindowLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce, spec.Resize)
 _FUNCTION_FLOOR: Final = 0.05

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from nnplug.backends import Backend, expect
 from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
-from nnplug.factory_registry import BackendFactories, is_import_only, is_reachable
+from nnplug.plugins.backend import Backend, expect
+from nnplug.plugins.factory_registry import BackendFactories, is_import_only, is_reachable
 from nnplug_spec import (
     Array,
     FactoryId,

@@ -7,16 +7,16 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from nnplug.backends import Backend, Guard, expect, is_fault
 from nnplug.errors import InputError, within_memory
 from nnplug.execution.buffers import Buffer, may_overlap, memory_of, on_host, store
 from nnplug.execution.constants import Constants
 from nnplug.execution.deferred import Port, Transfer
 from nnplug.execution.handles import HandleTable, release
-from nnplug.factory_registry import BackendFactories
 from nnplug.planning.blueprint import Blueprint
 from nnplug.planning.ends import End
 from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
+from nnplug.plugins.backend import Backend, Guard, expect, is_fault
+from nnplug.plugins.factory_registry import BackendFactories
 from nnplug_spec import (
     Array,
     Error,

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from attrs import define, field
 
-from nnplug.backends import Backend, Guard, expect
-from nnplug.factory_registry import (
+from nnplug.planning.blueprint import Blueprint
+from nnplug.planning.edges import Slot
+from nnplug.planning.memory import Arena
+from nnplug.planning.storage import Alias, Import, SubTensor
+from nnplug.plugins.backend import Backend, Guard, expect
+from nnplug.plugins.factory_registry import (
     BackendFactories,
     is_copyable,
     is_import_only,
     needs_mapping,
 )
-from nnplug.planning.blueprint import Blueprint
-from nnplug.planning.edges import Slot
-from nnplug.planning.memory import Arena
-from nnplug.planning.storage import Alias, Import, SubTensor
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
     Array,

@@ -4,12 +4,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from nnplug.backends import Backend
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.plan import Plan
 from nnplug.planning.blueprint import Blueprint
+from nnplug.plugins.backend import Backend
 from nnplug_spec import Error
 
 

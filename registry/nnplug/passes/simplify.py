@@ -1,11 +1,11 @@
 """What happens to every graph before any backend sees it."""
 
+from nnplug.graphs.folding import Evaluate
+from nnplug.graphs.stand_ins import is_foldable
 from nnplug.passes.absorbing import ABSORBING
 from nnplug.passes.recognising import RECOGNISING
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites, run_passes
 from nnplug.passes.tidying import TIDYING
-from nnplug.readers.folding import Evaluate
-from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import LAYER_TYPES, Graph, Layer, Node, Tensor
 
 

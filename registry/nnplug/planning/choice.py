@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 
 from attrs import evolve, field, frozen
 
-from nnplug.backends import Backend
 from nnplug.errors import PlanningError
 from nnplug.passes.layout import with_layout
 from nnplug.passes.lowering import lower
 from nnplug.passes.widen import widened
 from nnplug.planning.settings import Settings
+from nnplug.plugins.backend import Backend
 from nnplug_spec import (
     LAYER_TYPES,
     Accepted,

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from attrs import frozen
 
 from nnplug.errors import PlanningError
-from nnplug.factory_registry import BackendFactories, is_pooled, is_reachable
 from nnplug.planning.settings import Optimizations
+from nnplug.plugins.factory_registry import BackendFactories, is_pooled, is_reachable
 from nnplug_spec import (
     HOST_FACTORY_ID,
     LEGACY_FACTORY_ID,

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from attrs import frozen
 
-from nnplug.factory_registry import BackendFactories, is_copyable, needs_mapping
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.settings import Optimizations
 from nnplug.planning.storage import Import, Storage
+from nnplug.plugins.factory_registry import BackendFactories, is_copyable, needs_mapping
 from nnplug_spec import CapabilityClass, FactoryId, ITensorHandleFactory, Tensor
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence, Set
 
-from nnplug.backends import Backend
 from nnplug.planning.choice import Chooser
+from nnplug.plugins.backend import Backend
 from nnplug_spec import Accepted, Fused, Fusion, Graph, Maybe, Node, SubgraphView, Supports
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import frozen
 
-from nnplug.factory_registry import BackendFactories, is_pooled
 from nnplug.planning.edges import Slot
 from nnplug.planning.packing import LowestFit, NoReuse, extent, lower_bound, validate
 from nnplug.planning.storage import Storage
+from nnplug.plugins.factory_registry import BackendFactories, is_pooled
 from nnplug_spec import FactoryId, MemBlock
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from attrs import frozen
 
-from nnplug.backends import Backend
 from nnplug.errors import PlanningError
 from nnplug.passes.layout import adapt_layouts
 from nnplug.passes.widen import widen
@@ -13,6 +12,7 @@ from nnplug.planning.fusion import Fuser
 from nnplug.planning.partition import partitions, runs
 from nnplug.planning.settings import Settings
 from nnplug.planning.substitution import offer
+from nnplug.plugins.backend import Backend
 from nnplug_spec import Accepted, Fused, Graph, Node, PreCompiled, SpatialLayer, SubgraphView
 
 # Lowering gives layers that may need widening, then a layout, whose transposes may need widening.

@@ -3,9 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from nnplug.arithmetic import count_operations
-from nnplug.backends import Backend
-from nnplug.factory_registry import BackendFactories
+from nnplug.graphs.work import count_operations
 from nnplug.limits import require_within
 from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.planning.edges import Route, Router, Slot
@@ -15,6 +13,8 @@ from nnplug.planning.placement import Placement, members, place
 from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, schedule
 from nnplug.planning.settings import Settings
 from nnplug.planning.views import share_storage
+from nnplug.plugins.backend import Backend
+from nnplug.plugins.factory_registry import BackendFactories
 from nnplug_spec import Cast, DataType, EdgeStrategy, Graph, Node, Tensor, TensorInfo, Transpose
 
 

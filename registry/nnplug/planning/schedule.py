@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from nnplug.factory_registry import BackendFactories, needs_mapping
 from nnplug.planning.edges import Route, Slot
 from nnplug.planning.placement import Placement
 from nnplug.planning.storage import Import, Storage
+from nnplug.plugins.factory_registry import BackendFactories, needs_mapping
 from nnplug_spec import EdgeStrategy, MemorySource, Node, Tensor
 
 

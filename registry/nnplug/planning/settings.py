@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from attrs import field, frozen
 
-from nnplug.backends import Backend
 from nnplug.limits import Limits
+from nnplug.plugins.backend import Backend
 
 
 @frozen(kw_only=True)

@@ -4,8 +4,8 @@ from collections import Counter
 
 from attrs import evolve, frozen
 
-from nnplug.backends import Backend, expect
 from nnplug.planning.partition import in_running_order
+from nnplug.plugins.backend import Backend, expect
 from nnplug_spec import (
     Error,
     Graph,

@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nnplug.backends import Guard
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
 from nnplug.network import Network, side_context
 from nnplug.planning.schedule import Execute, Step, Wait
+from nnplug.plugins.backend import Guard
 from nnplug.profiling.results import Profile, summarize
 from nnplug.profiling.samples import Run, Sample, TimedStep
 from nnplug_spec import Error

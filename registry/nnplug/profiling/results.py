@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import field, frozen
 
-from nnplug.documents import document
+from nnplug.output.documents import document
 from nnplug.planning.placement import members
 from nnplug.planning.schedule import Copy, Execute, Wait
 from nnplug.profiling.samples import Run, TimedStep

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from attrs import field, frozen
 
-from nnplug.readers.folding import FoldingBuilder
-from nnplug.readers.sharing import SharedConstants
+from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.sharing import SharedConstants
 from nnplug_spec import Array, DataType, Graph, Node, Quantization, Shape, Tensor, TensorInfo
 
 

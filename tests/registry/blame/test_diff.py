@@ -10,7 +10,7 @@ import nnplug_spec as spec
 from nnplug.blame import diff
 from nnplug.conformance import replay
 from nnplug.conformance.reproducer import Reproducer
-from nnplug.readers.stand_ins import standard
+from nnplug.graphs.stand_ins import standard
 from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID
 from support.faulty.parts import declare

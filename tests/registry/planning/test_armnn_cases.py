@@ -6,8 +6,8 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.factory_registry import BackendFactories
 from nnplug.planning.edges import Router
+from nnplug.plugins.factory_registry import BackendFactories
 from support.armnn import armnn_cases
 from support.mocks import Factory, Memory
 

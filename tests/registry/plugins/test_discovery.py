@@ -279,6 +279,6 @@ def test_a_named_project_must_declare_a_backend_and_its_neighbours_need_not(proj
 
 
 def test_a_plugin_with_no_entry_point_is_taken_for_one_of_api_1_0_by_later_hosts(monkeypatch):
-    monkeypatch.setattr("nnplug.registry.API_VERSION", spec.BackendVersion(1, 7))
+    monkeypatch.setattr("nnplug.plugins.registry.API_VERSION", spec.BackendVersion(1, 7))
     with nnplug.Runtime(plugins=[spec.ArrayBackend("Tiny")]) as runtime:
         assert registry_of(runtime).entry("Tiny").api_version == spec.BackendVersion(1, 0)

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, defs, helper
 
 import nnplug
-from nnplug.readers.stand_ins import ATTRIBUTES, standard
+from nnplug.graphs.stand_ins import ATTRIBUTES, standard
 from nnplug_spec import ArrayBackend, StandIn, TensorInfo
 from support import litert
 from support.ort import assert_matches, load, make_model, one_node

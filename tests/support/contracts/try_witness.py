@@ -6,10 +6,10 @@ import sys
 import numpy as np
 
 import nnplug
-from nnplug.api.catalogue import Catalogue
-from nnplug.api.diff import diff
-from nnplug.api.release import update
-from nnplug.api.snapshot import Snapshot
+from nnplug.versioning.catalogue import Catalogue
+from nnplug.versioning.diff import diff
+from nnplug.versioning.release import update
+from nnplug.versioning.snapshot import Snapshot
 from nnplug_spec import API_VERSION, Activation, ActivationFunction, GraphBuilder
 
 builder = GraphBuilder()

@@ -9,9 +9,9 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import ArrayLike
 
+from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import require
-from nnplug.readers.stand_ins import standard
 from nnplug_spec import (
     DYNAMIC,
     Activation,

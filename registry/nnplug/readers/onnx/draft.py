@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
+from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.probe import SMALL_INPUT, Probe, unknown_value
+from nnplug.graphs.stand_ins import is_foldable
 from nnplug.limits import require_within
-from nnplug.readers.folding import FoldingBuilder
 from nnplug.readers.onnx.limits import (
     MAX_RANK,
     require,
 )
-from nnplug.readers.probe import SMALL_INPUT, Probe, unknown_value
-from nnplug.readers.stand_ins import is_foldable
 from nnplug_spec import (
     Array,
     Cast,

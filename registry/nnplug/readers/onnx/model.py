@@ -8,8 +8,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from nnplug.errors import ModelError
+from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.stand_ins import STANDARD
 from nnplug.limits import Limits
-from nnplug.readers.folding import FoldingBuilder
 from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK
@@ -25,7 +26,6 @@ from nnplug.readers.onnx.structure import (
 from nnplug.readers.onnx.survey import Functions, survey
 from nnplug.readers.onnx.tensors import DATA_TYPES, TensorReader, type_name
 from nnplug.readers.onnx.translation import Scope, Translation
-from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import LayerValidationError, Tensor
 
 

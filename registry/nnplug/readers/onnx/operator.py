@@ -10,11 +10,11 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 from attrs import frozen
 
+from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug.limits import require_within
 from nnplug.readers.onnx.composer import Composer
 from nnplug.readers.onnx.limits import MAX_RANK, require
 from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
-from nnplug.readers.stand_ins import STANDARD, standard
 from nnplug_spec import Array, LayerValidationError, Tensor, TensorInfo
 
 _Input = TypeVar("_Input")

@@ -8,6 +8,7 @@ import onnx
 from attrs import frozen
 from onnx import defs, helper, numpy_helper
 
+from nnplug.graphs.stand_ins import STANDARD
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.structure import (
     Attribute,
@@ -18,7 +19,6 @@ from nnplug.readers.onnx.structure import (
     parse_function,
 )
 from nnplug.readers.onnx.tensors import ELEMENT_TYPES, TensorReader
-from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import DYNAMIC, TensorInfo
 
 

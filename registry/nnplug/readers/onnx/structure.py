@@ -14,8 +14,8 @@ from attrs import frozen
 from onnx import AttributeProto, helper
 
 from nnplug.errors import ModelError
+from nnplug.graphs.stand_ins import STANDARD
 from nnplug.readers.onnx.tensors import TensorReader
-from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import Array
 
 _FREE_SYMBOLS: Final = ("", "None", "-1")

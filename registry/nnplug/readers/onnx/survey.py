@@ -7,12 +7,12 @@ from typing import Final, TypeAlias
 from onnx import defs
 
 from nnplug.errors import ModelError
+from nnplug.graphs.stand_ins import STANDARD, gaps
 from nnplug.readers.onnx.limits import NEWEST_OPSET, OLDEST_OPSET
 from nnplug.readers.onnx.operator import TRANSLATORS
 from nnplug.readers.onnx.schemas import find_schema
 from nnplug.readers.onnx.structure import OnnxFunction, OnnxGraph, OnnxNode, domain_name
 from nnplug.readers.onnx.tensors import DATA_TYPES
-from nnplug.readers.stand_ins import STANDARD, gaps
 
 Functions: TypeAlias = Mapping[tuple[str, str, str], OnnxFunction]
 """A model's own functions, by domain, name and overload."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
+from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.onnx import quantized
 from nnplug.readers.onnx.draft import Draft
@@ -23,7 +24,6 @@ from nnplug.readers.onnx.schemas import find_schema
 from nnplug.readers.onnx.structure import Attribute, OnnxFunction, OnnxGraph, OnnxNode
 from nnplug.readers.onnx.survey import Functions, Reading, choose_reading
 from nnplug.readers.onnx.tensors import data_type
-from nnplug.readers.stand_ins import gaps
 from nnplug_spec import DYNAMIC, Array, LayerValidationError, StandIn, Tensor, TensorInfo
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from nnplug.errors import ModelError
-from nnplug.readers.folding import FoldingBuilder
+from nnplug.graphs.folding import FoldingBuilder
 from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.tflite.records import ModelFile, Operator, Signature, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import find_states

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnplug.errors import ModelError
-from nnplug.readers.stand_ins import standard
+from nnplug.graphs.stand_ins import standard
 from nnplug.readers.tflite.records import MAX_RANK, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnplug.errors import ModelError
+from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
-from nnplug.readers.folding import FoldingBuilder
-from nnplug.readers.stand_ins import gaps
 from nnplug.readers.tflite.constants import constant
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord

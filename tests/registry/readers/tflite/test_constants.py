@@ -6,8 +6,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 import nnplug
 from nnplug.errors import ModelError
+from nnplug.graphs.folding import FoldingBuilder
 from nnplug.readers import tflite
-from nnplug.readers.folding import FoldingBuilder
 from support.litert import Graph, LiteRt, Op, Tensor, assert_matches_litert, feed, noise, pack
 from support.models import assert_agrees
 

@@ -5,12 +5,12 @@ from typing import Final
 
 import numpy as np
 
+from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Narrow, Operator, Value, translates
 from nnplug.readers.onnx.operators.movement import expand
 from nnplug.readers.onnx.tensors import ELEMENT_TYPES, data_type
-from nnplug.readers.stand_ins import standard
 from nnplug_spec import (
     DYNAMIC,
     ComparisonOperation,

@@ -12,6 +12,7 @@ import numpy as np
 from attrs import evolve
 from onnx import TensorProto
 
+from nnplug.graphs.stand_ins import STANDARD
 from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import (
@@ -29,7 +30,6 @@ from nnplug.readers.onnx.operators.convolution import convolution
 from nnplug.readers.onnx.operators.linear import matmul
 from nnplug.readers.onnx.quantized import Coded, Deferred, apply, requantize, shifted
 from nnplug.readers.onnx.tensors import data_type
-from nnplug.readers.stand_ins import STANDARD
 from nnplug_spec import (
     ActivationFunction,
     BinaryOperation,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnplug.readers.probe import ProbeNeededError
+from nnplug.graphs.probe import ProbeNeededError
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.state import INITIALIZED, resource_of
 from nnplug.readers.tflite.table import reads

@@ -1,0 +1,127 @@
+"""The builder that readers translate into. It computes what it can as it goes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from attrs import evolve
+
+from nnplug.errors import ModelError
+from nnplug.graphs.probe import Probe, ProbeNeededError, unknown_value
+from nnplug.graphs.sharing import SharedConstants
+from nnplug.graphs.stand_ins import is_foldable
+from nnplug.graphs.work import count_operations
+from nnplug.limits import Limits, require_within
+from nnplug_spec import Array, Graph, GraphBuilder, Node, Tensor
+
+Evaluate: TypeAlias = Callable[[Node], Sequence[Array] | None]
+"""Computes a node whose inputs are all constants, or gives None if it cannot."""
+
+
+class FoldingBuilder(GraphBuilder):
+    """Turns a layer whose inputs are all constants into constants, so shapes are always known."""
+
+    def __init__(
+        self,
+        evaluate: Evaluate,
+        limits: Limits | None = None,
+        shared: SharedConstants | None = None,
+        probing: bool = False,
+    ) -> None:
+        super().__init__()
+        self._share = functools.cache((shared or SharedConstants()).share)
+        self.limits = limits or Limits()
+        self._layers = 0
+        self._folded_bytes = 0
+        self._evaluate = evaluate
+        self._origin: str | None = None
+        self._sources: dict[Tensor, frozenset[Tensor]] = {}
+        self._producers: dict[Tensor, Node] = {}
+        self.probe = Probe(self.compute) if probing else None
+        """With a probe, any value can be had and no length is dynamic."""
+        self.has_dynamic_lengths = False
+
+    @contextlib.contextmanager
+    def operator(self, name: str) -> Iterator[None]:
+        """Mark the layers added inside as coming from the model's operator `name`.
+
+        When these nest, as for a function's body, the outermost name holds.
+        """
+        outer = self._origin
+        self._origin = outer or name
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    def reserve(self, nbytes: int, what: str) -> None:
+        """Call this before making an array whose size the file dictates."""
+        require_within(self.limits, "tensor_bytes", nbytes, what)
+
+    def append(self, node: Node) -> tuple[Tensor, ...]:
+        self._layers += 1
+        require_within(self.limits, "layers", self._layers, "the model")
+        self.reserve(max((t.info.nbytes for t in node.outputs), default=0), str(node))
+        require_within(
+            self.limits, "rank", max((t.info.rank for t in node.outputs), default=0), str(node)
+        )
+        if is_foldable(node.layer, node.inputs) and (results := self.compute(node)) is not None:
+            return results
+        sources = frozenset().union(*map(self.sources, node.inputs))
+        self._sources.update(dict.fromkeys(node.outputs, sources))
+        if self.probe:
+            self._producers.update(dict.fromkeys(node.outputs, node))
+        if any(tensor.info.is_dynamic for tensor in node.outputs):
+            if self.probe:
+                return tuple(self._probed(self.probe, tensor) for tensor in node.outputs)
+            self.has_dynamic_lengths = True
+        if self._origin not in (None, node.origin):
+            node = evolve(node, origin=self._origin)
+        if (inputs := tuple(map(self._share, node.inputs))) != node.inputs:
+            node = evolve(node, inputs=inputs)
+        return super().append(node)
+
+    def compute(self, node: Node) -> tuple[Tensor, ...] | None:
+        """Return the results of a node whose inputs are constants, if they can be computed."""
+        size = sum(tensor.info.nbytes for tensor in node.outputs)
+        require_within(self.limits, "operations", count_operations(node), f"folding {node}")
+        require_within(self.limits, "folded_bytes", self._folded_bytes + size, "folding")
+        if (values := self._evaluate(node)) is None:
+            return None
+        self._folded_bytes += size
+        return tuple(
+            Tensor(tensor.name, tensor.info.with_shape(value.shape), value)
+            for tensor, value in zip(node.outputs, values, strict=True)
+        )
+
+    def refusal(self, message: str) -> ModelError:
+        """Return the error for an operator that cannot be read, unless a probe may yet help."""
+        return ProbeNeededError(message) if self.has_dynamic_lengths else ModelError(message)
+
+    def sources(self, tensor: Tensor) -> frozenset[Tensor]:
+        """The network inputs from which the tensor is computed."""
+        return frozenset() if tensor.is_constant else self._sources.get(tensor, frozenset([tensor]))
+
+    def value(self, tensor: Tensor) -> Array:
+        """Return the value of a tensor that decides a shape, a parameter or a branch.
+
+        If it depends on network inputs, the host translates again with their values. That means a
+        new plan for each new value, so for a large input prefer a layer that reads it.
+        """
+        if tensor.value is not None:
+            return tensor.value
+        if self.probe is None:
+            raise unknown_value(tensor, self.sources(tensor))
+        return self._probed(self.probe, tensor).require_value()
+
+    def build(self, outputs: Mapping[str, Tensor]) -> Graph:
+        graph = super().build(outputs)
+        if self.probe is None:
+            return graph
+        chosen = self.probe.choices
+        nodes = [evolve(n, inputs=[chosen.get(t, t) for t in n.inputs]) for n in graph.nodes]
+        return Graph(nodes, graph.inputs, {name: chosen.get(t, t) for name, t in outputs.items()})
+
+    def _probed(self, probe: Probe, tensor: Tensor) -> Tensor:
+        return probe.constant(tensor, self.sources(tensor), self._producers.__getitem__)

@@ -1,0 +1,1 @@
+"""What every tool uses to write its results: words, JSON values and whole files."""

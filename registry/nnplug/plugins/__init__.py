@@ -1,0 +1,1 @@
+"""The plugin registry: finding plugins, checking their versions, and holding their backends."""

@@ -1,0 +1,116 @@
+"""The entry points of a source folder, wherever its build tool keeps them. Nothing is built."""
+
+import ast
+import configparser
+import contextlib
+import textwrap
+import tomllib
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+
+from nnplug.plugins.discovery import PluginSource, read_project
+from nnplug.versioning.compat.scopes import last_name
+
+METADATA = ("pyproject.toml", "setup.cfg", "setup.py")
+
+_DAMAGE = (OSError, ValueError, TypeError, AttributeError, SyntaxError, configparser.Error)
+
+
+@frozen
+class Project:
+    """What a folder's metadata says."""
+
+    sources: list[PluginSource]
+    package_folders: Mapping[str, str] = field(factory=dict)
+    """setuptools' `package_dir`: where a package lies, or under "" where all of them do."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Project":
+        """Read it. As in discovery, metadata that cannot be read gives one damaged source."""
+        standard = read_project(folder) if (folder / "pyproject.toml").is_file() else []
+        settings: dict[str, Any] = {}
+        try:
+            for reader, name in zip((_pyproject, _setup_cfg, _setup_py), METADATA, strict=True):
+                if (folder / name).is_file():
+                    settings = {k: v for k, v in reader(folder / name).items() if v} | settings
+            folders = {str(k): str(v) for k, v in settings.get("package_dir", {}).items()}
+            provider = str(settings.get("name", folder.name)), str(settings.get("version", ""))
+            others = [
+                PluginSource(backend_id, group, str(target), *provider, folder, editable=True)
+                for group, points in _sections(settings.get("entry_points", {})).items()
+                if group.lower().startswith("nnplug")
+                for backend_id, target in _pairs(points).items()
+            ]
+        except (*_DAMAGE, RecursionError) as error:
+            damage = f"cannot read the plugin project {folder}: {' '.join(str(error).split())}"
+            damaged = PluginSource(folder.name, "", "", folder.name, "", folder, damage)
+            return cls(standard or [damaged])
+        return cls(standard or others, folders)
+
+
+def is_project(folder: Path) -> bool:
+    """Whether the folder holds a project's metadata."""
+    return any((folder / name).is_file() for name in METADATA)
+
+
+def _pyproject(path: Path) -> dict[str, Any]:
+    document = tomllib.loads(path.read_text("utf-8-sig"))
+    poetry, setuptools = (
+        document.get("tool", {}).get(tool, {}) for tool in ("poetry", "setuptools")
+    )
+    files = setuptools.get("dynamic", {}).get("entry-points", {}).get("file", [])
+    listed = [(path.parent / name).read_text("utf-8-sig") for name in _lines(files)]
+    named = {key: (poetry | document.get("project", {})).get(key) for key in ("name", "version")}
+    points = poetry.get("plugins") or "\n".join(listed)
+    return named | {"entry_points": points, "package_dir": setuptools.get("package-dir")}
+
+
+def _setup_cfg(path: Path) -> dict[str, Any]:
+    sections = _sections(path.read_text("utf-8-sig"))
+    metadata = sections.get("metadata", {})
+    version = metadata.get("version", "")
+    return {
+        "name": metadata.get("name"),
+        "version": None if ":" in version else version,  # `attr:` and `file:` point elsewhere.
+        "entry_points": sections.get("options.entry_points"),
+        "package_dir": _pairs(sections.get("options", {}).get("package_dir", "")),
+    }
+
+
+def _setup_py(path: Path) -> dict[str, Any]:
+    """The arguments of `setup` that are written out, there or in a variable."""
+    with warnings.catch_warnings(action="ignore"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    assigned = {last_name(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
+    found = {}
+    for call in (n for n in nodes if isinstance(n, ast.Call) and last_name(n.func) == "setup"):
+        for keyword in call.keywords:
+            name = keyword.value.id if isinstance(keyword.value, ast.Name) else ""
+            with contextlib.suppress(ValueError):
+                found[str(keyword.arg)] = ast.literal_eval(assigned.get(name, keyword.value))
+    return found
+
+
+def _sections(given: str | Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(given, str):
+        return given
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    parser.optionxform = str  # type: ignore[assignment,method-assign]
+    parser.read_string(textwrap.dedent(given))
+    return {name: dict(parser[name]) for name in parser.sections()}
+
+
+def _pairs(given: str | list[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+    """Read lines of `key = value`."""
+    if isinstance(given, Mapping):
+        return given
+    parts = (line.partition("=") for line in _lines(given))
+    return {key.strip(): value.strip() for key, equals, value in parts if equals}
+
+
+def _lines(given: str | list[str]) -> Iterator[str]:
+    yield from given.splitlines() if isinstance(given, str) else given

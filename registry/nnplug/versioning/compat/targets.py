@@ -1,0 +1,212 @@
+"""From what the user names to entry points, and from those to the files behind them."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from attrs import evolve, frozen
+
+from nnplug.plugins.discovery import PluginSource, discover
+from nnplug.versioning.compat.archives import unpack
+from nnplug.versioning.compat.projects import METADATA, Project, is_project
+from nnplug_spec import Error
+from nnplug_spec.errors import did_you_mean
+
+_COMPILED = (".so", ".pyd", ".pyc")
+_MAX_DEPTH = 3
+_NOT_SOURCE = {"build", "dist", "node_modules", "site-packages"}
+
+
+@frozen(slots=False)
+class Offer:
+    """An entry point, with the place where its code lies."""
+
+    source: PluginSource
+    home: Path | None
+    """Its top package or module, less any suffix. None if the module is nowhere to be found."""
+    shown_from: Path | None = None
+    """For an unpacked archive, the folder whose name means nothing to the user."""
+
+    @property
+    def module(self) -> str:
+        """The module that the entry point names."""
+        return _module_of(self.source)
+
+    @property
+    def root(self) -> Path | None:
+        """The folder that its module is imported from."""
+        return self.home and self.home.parent
+
+    def locate(self, module: str) -> Path | None:
+        """The file of one of the plugin's own modules, or the folder of a namespace package."""
+        top, *rest = parts = module.split(".")
+        if self.home is None or not all(part.isidentifier() for part in parts):
+            return None
+        if top == self.module.partition(".")[0]:
+            return _locate(self.home.joinpath(*rest))
+        return _locate(self.home.parent.joinpath(*parts)) if self._owns(top) else None
+
+    def shown(self, path: Path) -> str:
+        """Name a file as the user would look for it."""
+        for base in (self.shown_from, Path.cwd()):
+            if base and path.is_relative_to(base):
+                return path.relative_to(base).as_posix()
+        return str(path)
+
+    def _owns(self, package: str) -> bool:
+        """In site-packages, a plugin's neighbours are not its code."""
+        return self.source.editable or package in self._installed_packages
+
+    @functools.cached_property
+    def _installed_packages(self) -> set[str]:
+        try:
+            record = importlib.metadata.distribution(self.source.distribution).read_text("RECORD")
+        except (importlib.metadata.PackageNotFoundError, ValueError):
+            return set()
+        return set(re.findall(r"^\w+(?=[/.])", record or "", re.MULTILINE))
+
+
+def find_offers(
+    targets: Sequence[str],
+    folders: Iterable[Path],
+    cleanup: contextlib.ExitStack,
+    *,
+    whole: bool = False,
+) -> list[Offer]:
+    """Return the entry points of each id, archive or folder; with none, of all that is installed.
+
+    Archives are unpacked, `whole` if they are to be imported, until `cleanup` closes.
+    """
+    known = discover(folders)
+    offers = [] if targets else [_offer(source) for source in known]
+    for target in targets:
+        path = Path(target)
+        if named := [source for source in known if source.id.lower() == target.lower()]:
+            found = [_offer(source) for source in named]
+        elif path.is_dir() or (path.name in METADATA and path.is_file()):
+            found = _in_projects((path if path.is_dir() else path.parent).resolve())
+        elif path.is_file():
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nnplug-")))
+            unpack(path, folder, whole=whole)
+            found = [evolve(o, shown_from=folder.resolve()) for o in _in_archive(folder.resolve())]
+        else:
+            hint = did_you_mean(target, [source.id for source in known])
+            raise Error(f'"{target}" is neither an installed backend, a file nor a folder.{hint}')
+        if not found:
+            raise Error(
+                f'{target} holds no plugin: it has no entry point in a group "nnplug.api.X.Y". '
+                "If its build computes them, give the wheel."
+            )
+        offers += found
+    return list(dict.fromkeys(offers))
+
+
+def _in_projects(folder: Path) -> list[Offer]:
+    """The folder is a project, or else each of its subfolders may be."""
+    places = [folder] if is_project(folder) else sorted(filter(is_project, _subfolders(folder)))
+    offers = []
+    for project in map(Project.read, places):
+        for source in project.sources:
+            if source.damage and source.folder == folder:
+                raise Error(source.damage)
+            offers.append(_offer(source, project.package_folders))
+    return offers
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.is_dir())
+    except OSError:
+        return []
+
+
+def _in_archive(folder: Path) -> list[Offer]:
+    """A wheel lists its entry points, and so does a setuptools sdist. Others have a pyproject."""
+    patterns = ("*.dist-info", "*/*.egg-info", "*/*/*.egg-info")
+    metadata = next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
+    if metadata is None:
+        return _in_projects(folder)
+    try:
+        distribution = importlib.metadata.Distribution.at(metadata)
+        points = [p for p in distribution.entry_points if p.group.lower().startswith("nnplug")]
+        name, version = distribution.name or "unnamed", distribution.version or ""
+    except (TypeError, ValueError, KeyError, OSError) as error:
+        raise Error(f"the archive's {metadata.name} is damaged: {error}") from None
+    top = folder / metadata.relative_to(folder).parts[0]
+    top = folder if top == metadata else top
+    moved = Project.read(top).package_folders if top != folder else {}
+    return [
+        _offer(PluginSource(p.name, p.group, p.value, name, version, top, editable=True), moved)
+        for p in points
+    ]
+
+
+def _module_of(source: PluginSource) -> str:
+    return re.split(r"[:\s\[]", source.target.strip())[0]
+
+
+def _offer(source: PluginSource, moved: Mapping[str, str] | None = None) -> Offer:
+    top, *rest = parts = _module_of(source).split(".")
+    if not all(part.isidentifier() for part in parts):
+        return Offer(source, None)
+    folder = source.folder
+    homes = _project_homes(folder, top, moved or {}) if folder else _installed_homes(source, top)
+    found = ((home, _locate(home.joinpath(*rest))) for home in homes)
+    return Offer(source, next((home for home, path in found if path and path.is_file()), None))
+
+
+def _project_homes(folder: Path, package: str, moved: Mapping[str, str]) -> Iterator[Path]:
+    """Where a package may lie. Each build tool has its own way to say, so the nearest is taken."""
+    if package in moved and (home := (folder / moved[package]).resolve()).is_relative_to(folder):
+        yield home
+    yield folder / "src" / package
+    level = [folder]
+    for _ in range(_MAX_DEPTH + 1):
+        yield from (root / package for root in level)
+        level = [
+            path
+            for root in level
+            for path in _subfolders(root)
+            if path.name not in _NOT_SOURCE and not path.name.startswith(".")
+            # What lies within a package is not imported by its own name.
+            if not (path / "__init__.py").exists()
+        ]
+
+
+def _installed_homes(source: PluginSource, package: str) -> Iterator[Path]:
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)  # For a name with no dot, this imports nothing.
+        if spec and spec.submodule_search_locations:
+            yield from map(Path, spec.submodule_search_locations)
+        elif spec and spec.origin:
+            yield Path(spec.origin).with_name(package)
+    # An editable namespace package has no place until it is imported, but its project has one.
+    with contextlib.suppress(ImportError, ValueError, KeyError):
+        if source.editable:
+            record = importlib.metadata.distribution(source.distribution).read_text(
+                "direct_url.json"
+            )
+            from urllib.request import url2pathname  # Slow to import, and rarely needed.
+
+            folder = Path(url2pathname(urlsplit(json.loads(record or "")["url"]).path))
+            yield from _project_homes(folder, package, {})
+
+
+def _locate(stem: Path) -> Path | None:
+    try:
+        for base in (stem / "__init__", stem):
+            if (source := base.with_suffix(".py")).is_file():
+                return source
+            for path in sorted(base.parent.glob(f"{base.name}.*")):
+                if path.suffix in _COMPILED:
+                    return path
+        return stem if stem.is_dir() else None
+    except OSError:  # A name too long for any file, say.
+        return None

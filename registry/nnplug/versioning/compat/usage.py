@@ -1,0 +1,225 @@
+"""The plugin as a caller: the names it imports, the members it reads, the calls it makes."""
+
+import ast
+import builtins
+import importlib
+import sys
+
+from nnplug.versioning.compat.findings import Severity
+from nnplug.versioning.compat.inference import is_contract_module
+from nnplug.versioning.compat.inspection import Inspection
+from nnplug.versioning.compat.modules import CONTRACT, HOST, is_contract
+from nnplug.versioning.compat.origins import keywords_of, origins
+from nnplug.versioning.compat.scopes import Site
+from nnplug.versioning.compat.values import Class, Foreign, Instance, Named, Namespace, Value
+from nnplug.versioning.signatures import call_mismatch, spell_signature
+from nnplug.versioning.snapshot import Kind, Role
+
+_RULE = "Supports.__init__"
+_DYNAMIC_CODE = {"__import__", "eval", "exec", "importlib.import_module"}
+_FROM_PYTHON = {Role.ENUM: {"name", "value"}, Role.ERROR: set(dir(Exception))}
+
+
+class Usage(Inspection):
+    """Checks each use of the contract."""
+
+    def check(self, site: Site) -> None:
+        """Check one site."""
+        match node := site.node:
+            case ast.Import():
+                for alias in node.names:
+                    self._module(site, alias.name)
+            case ast.ImportFrom():
+                module = site.scope.module.origin(node)
+                if not is_contract(module) or node.names[0].name == "*":
+                    self._module(site, module)
+                else:
+                    for alias in node.names:
+                        self._name(site, module, alias.name, alias.lineno)
+            case ast.Name():
+                self._starred(site, node.id)
+            case ast.Attribute(ctx=ast.Store()):
+                self._store(site, self.inference.value(node.value, site.scope), node.attr)
+            case ast.Subscript(slice=ast.Constant(value=str(name))):
+                match owner := self.inference.value(node.value, site.scope):
+                    case Class(definition=str(cls)) if self.snapshot.role(cls) is Role.ENUM:
+                        self._attribute(site, owner, name)
+            case ast.MatchClass():
+                match self.inference.value(node.cls, site.scope):
+                    case Class(definition=str()) as matched:
+                        for name in node.kwd_attrs:
+                            self._attribute(site, matched, name)
+            case ast.Attribute():
+                self._attribute(site, self.inference.value(node.value, site.scope), node.attr)
+            case ast.Call():
+                self._call(site, node)
+
+    def _module(self, site: Site, module: str, line: int | None = None) -> None:
+        if module.partition(".")[0] == HOST:
+            message = f"it imports the host's {module}, which the API's version does not cover"
+            fix = f"Import only {CONTRACT}, except in tests."
+            self.report(site, "host-import", message, fix, severity=Severity.WARNING)
+        elif is_contract(module) and module != CONTRACT:
+            severity = Severity.WARNING if is_contract_module(module) else Severity.ERROR
+            message = f"the module {module} is not part of the API"
+            fix = f"Import from {CONTRACT} itself."
+            self.report(site, "private-module", message, fix, severity=severity, line=line)
+
+    def _name(self, site: Site, module: str, name: str, line: int | None = None) -> None:
+        known = self.snapshot.members("")
+        if name in known:
+            self.note_use(site, name, line)
+            if module != CONTRACT:
+                works = is_contract_module(module) and hasattr(
+                    importlib.import_module(module), name
+                )
+                self.report(
+                    site,
+                    "private-module",
+                    f"{name} is taken from {module}, where the API does not promise it",
+                    f"Import it from {CONTRACT}.",
+                    severity=Severity.WARNING if works else Severity.ERROR,
+                    line=line,
+                )
+        elif is_contract_module(f"{module}.{name}"):
+            self._module(site, f"{module}.{name}", line)
+        elif not name.startswith("__"):
+            self.report_unknown(
+                site, name if module == CONTRACT else f"{module}.{name}", known, line
+            )
+
+    def _starred(self, site: Site, name: str) -> None:
+        """A name that nothing else gives must be meant to come from the contract's `*`."""
+        if self.inference.binder(name, site.scope) or hasattr(builtins, name):
+            return
+        if self.program.owns(f"{site.scope.module.name}.{name}"):
+            return  # Importing a submodule binds it in its package.
+        stars, modules = self.program.starred(site.scope.module), self.program.modules
+        if CONTRACT not in stars or any(
+            name in modules[s].scope.names for s in stars if s in modules
+        ):
+            return
+        # A library is never imported for this, but numpy and `math` are at hand already.
+        others = [star for star in stars if star != CONTRACT and star not in modules]
+        unread = [star for star in others if star not in sys.modules or self.program.owns(star)]
+        if any(hasattr(sys.modules[star], name) for star in others if star not in unread):
+            return
+        if not unread or name in self.snapshot.members(""):
+            self._name(site, CONTRACT, name)
+        elif name[0].isupper():
+            message = f"{name} is not in {self.api}, but may come from {unread[0]}"
+            self.report(site, "unknown-name", message, symbol=name, severity=Severity.UNSEEN)
+
+    def _store(self, site: Site, owner: Value, name: str) -> None:
+        if not isinstance(owner, Instance):
+            return
+        lineage = self.inference.lineage_of(owner)
+        path = self.inference.inherited(lineage, name)
+        if not path or lineage.open or any(name in cls.names for cls in lineage.own):
+            return
+        symbol, fix = self.snapshot.symbols[path], "Make a changed copy instead."
+        if self.snapshot.is_open(lineage.contract[0]):
+            # Unless its class is known, the object may be of a subclass that allows it.
+            if symbol.kind is not Kind.PROPERTY or not lineage.own:
+                return
+            fix = "Use another name" + ", or override the property" * symbol.overridable + "."
+        if not symbol.writable and symbol.parameters is None:
+            self.report(site, "read-only", f"{path} cannot be assigned to", fix, symbol=path)
+
+    def _attribute(self, site: Site, owner: Value, name: str) -> None:
+        if isinstance(owner, Namespace) and is_contract(owner.module):
+            self._name(site, owner.module, name)
+        if not isinstance(owner, Class | Instance) or name.startswith("__"):
+            return
+        lineage = self.inference.lineage_of(owner)
+        if not lineage.contract or lineage.open or lineage.defines(name):
+            return
+        if path := self.inference.inherited(lineage, name):
+            self.note_use(site, path, site.node.end_lineno)
+            return
+        base = lineage.contract[0]
+        role = self.snapshot.role(base)
+        is_exact = isinstance(owner, Instance) and owner.is_super
+        may_be_own = not is_exact and (lineage.own or self.snapshot.is_open(base))
+        if may_be_own and name in self.program.attribute_names:
+            return
+        # The object may be of a subclass, as after `isinstance`.
+        is_wider = isinstance(owner, Instance) and not lineage.own
+        family = self.snapshot.subclasses(base) if is_wider else []
+        if any(name in self.snapshot.members(subclass) for subclass in family):
+            return
+        if role is None or name not in _FROM_PYTHON.get(role, ()):
+            known = self.snapshot.members(base)
+            self.report_unknown(site, f"{base}.{name}", known, site.node.end_lineno)
+
+    def _call(self, site: Site, call: ast.Call) -> None:
+        match self.inference.value(call.func, site.scope), call.args:
+            case _ if module := site.scope.module.named_imports.get(call):
+                self._module(site, module)
+            case Foreign(path=path), _ if path in _DYNAMIC_CODE:
+                message = f"{path} loads code that is named only at run time"
+                self.report(site, "dynamic-code", message, severity=Severity.UNSEEN)
+            case Foreign(path="getattr"), [target, key, *default]:
+                owner = self.inference.value(target, site.scope)
+                if isinstance(key, ast.Constant) and not default:
+                    self._attribute(site, owner, str(key.value))
+                elif not default and isinstance(owner, Namespace) and is_contract(owner.module):
+                    message = f"a name in {owner.module} is chosen at run time"
+                    self.report(site, "dynamic-name", message, severity=Severity.UNSEEN)
+            case Class(definition=str(name)), _:
+                self._construction(site, call, name)
+            case Named(path=path, is_bound=is_bound), _:
+                self._arguments(site, call, path, skip=int(not is_bound))
+                if path == "ArrayBackend.implements":
+                    self._rule(site, call)
+
+    def _construction(self, site: Site, call: ast.Call, name: str) -> None:
+        if self.snapshot.role(name) is Role.HOST:
+            message = f"only the host makes a {name}: its constructor is not in {self.api}"
+            self.report(site, "host-only", message, "Use the one that the host passes.")
+        elif f"{name}.__init__" in self.snapshot.symbols:
+            self._arguments(site, call, f"{name}.__init__")
+        for keyword in call.keywords:
+            if (path := f"{name}.{keyword.arg}") in self.snapshot.symbols and name != "Supports":
+                self.note_use(site, path, keyword.lineno)
+        if name == "Supports":
+            self._rule(site, call)
+
+    def _arguments(self, site: Site, call: ast.Call, path: str, skip: int = 0) -> None:
+        parameters = self.snapshot.symbols[path].parameters
+        if parameters is None:
+            return
+        count = sum(not isinstance(argument, ast.Starred) for argument in call.args)
+        keywords = keywords_of(self.inference, call, site.scope)
+        whole = count == len(call.args) and all(keyword.arg for keyword in call.keywords)
+        if mismatch := call_mismatch(parameters, max(count - skip, 0), keywords, whole=whole):
+            name = path.removesuffix(".__init__")
+            fix = f"Call it as {name}{spell_signature(parameters)}."
+            self.report(site, "wrong-call", f"in {self.api}, {name} {mismatch}", fix, symbol=path)
+
+    def _rule(self, site: Site, call: ast.Call) -> None:
+        """A rule's keywords are those of `Supports`, and the fields of one of its layers."""
+        keywords = keywords_of(self.inference, call, site.scope)
+        given = [*call.args[:1], *(k.value for k in call.keywords if k.arg == "layer")]
+        layers = []
+        for each in origins(self.inference, given[0], site.scope) if given else ():
+            match self.inference.value(each.value, each.scope):
+                case Class(definition=str(layer)):
+                    layers.append(layer)
+                case _:
+                    return
+        if not layers or _RULE not in self.snapshot.symbols:
+            return
+        general = [p.name for p in self.snapshot.symbols[_RULE].parameters or () if p.takes_keyword]
+        fields = {
+            name: f"{layer}.{name}"
+            for layer in layers
+            for name, symbol in self.snapshot.members(layer).items()
+            if symbol.kind is Kind.FIELD
+        }
+        for name, argument in keywords.items():
+            line = argument.value.lineno if argument.scope.module is site.scope.module else None
+            if name in fields:
+                self.note_use(site, fields[name], line)
+            elif name not in general:
+                self.report_unknown(site, f"{layers[0]}.{name}", [*fields, *general], line)

@@ -1,0 +1,192 @@
+"""Putting a plugin's declared version and its code together into one answer."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterable, Iterator
+
+from attrs import evolve, frozen
+
+from nnplug.plugins.discovery import GROUP_PREFIX
+from nnplug.versioning.catalogue import Catalogue
+from nnplug.versioning.compat.findings import Finding, Severity
+from nnplug.versioning.compat.implementation import Implementation
+from nnplug.versioning.compat.inference import Inference
+from nnplug.versioning.compat.program import Program
+from nnplug.versioning.compat.registration import Registration
+from nnplug.versioning.compat.targets import Offer
+from nnplug.versioning.compat.usage import Usage
+from nnplug.versioning.snapshot import Snapshot
+from nnplug_spec import BackendVersion
+
+
+@frozen
+class Verdict:
+    """One plugin against one version of the API."""
+
+    offer: Offer
+    """Of the plugin's entry points, the one that a host of this version takes."""
+    api: BackendVersion
+    required: BackendVersion | None
+    """The lowest known version in which the code has no error, if there is one."""
+    findings: tuple[Finding, ...]
+    imported: bool = False
+
+    @property
+    def compatible(self) -> bool:
+        """Whether nothing was found that keeps it from running."""
+        return not _errors(self.findings)
+
+
+def inspect_program(program: Program, snapshot: Snapshot) -> list[Finding]:
+    """Return all that the source shows under one version of the contract."""
+    inference = Inference(program, snapshot)
+    registration = Registration(inference)
+    checks = Usage(inference), Implementation(inference), registration
+    findings = list(program.findings)
+    try:
+        for module in program.modules.values():
+            for site in module.sites:
+                for each in checks:
+                    each.check(site)
+        registration.check_entry_point()
+    except RecursionError:
+        problem = "its definitions depend on each other too deeply to follow"
+        findings.append(Finding(Severity.UNSEEN, "unread-module", problem))
+    return list(dict.fromkeys(findings + [found for each in checks for found in each.findings]))
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Syntax trees are many small objects that all stay in use, so collecting only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
+def judge(
+    offers: Iterable[Offer], versions: Iterable[BackendVersion], catalogue: Catalogue
+) -> list[list[Verdict]]:
+    """Return a row for each plugin, with a verdict for each version."""
+    plugins: dict[tuple[object, ...], list[_Candidate]] = {}
+    known, wanted = catalogue.versions, list(versions)
+    for offer in offers:
+        key = offer.source.id.lower(), offer.source.project, str(offer.source.folder)
+        plugins.setdefault(key, []).append(_Candidate(offer, catalogue, known))
+    return [
+        [max(plugins[key], key=lambda c: c.fitness(api)).verdict(api) for api in wanted]
+        for key in sorted(plugins)
+    ]
+
+
+def _errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity is Severity.ERROR]
+
+
+def _identity(finding: Finding) -> tuple[object, ...]:
+    """What stays the same when another version is asked about."""
+    return finding.kind, finding.file, finding.line, finding.symbol
+
+
+class _Candidate:
+    """One entry point, read once and inspected once for each snapshot."""
+
+    def __init__(self, offer: Offer, catalogue: Catalogue, known: list[BackendVersion]) -> None:
+        self._offer = offer
+        self._declared = offer.source.api_version
+        self._catalogue = catalogue
+        self._known = known
+        self._findings: dict[BackendVersion, list[Finding]] = {}
+
+    def fitness(self, api: BackendVersion) -> tuple[bool, BackendVersion]:
+        """As in the registry, the highest version that the host can take wins."""
+        declared = self._declared
+        fits = not self._offer.source.problem and declared and declared.is_compatible_with(api)
+        return bool(fits), declared or BackendVersion()
+
+    def verdict(self, api: BackendVersion) -> Verdict:
+        findings = [*self._of_version(api), *self._against(api)]
+        if self._declared and self._declared != api and self.fitness(api)[0]:
+            # The claim must be true too, or an older host will load the plugin and then fail.
+            seen = set(map(_identity, _errors(findings)))
+            findings += [
+                f for f in _errors(self._against(self._declared)) if _identity(f) not in seen
+            ]
+        ordered = sorted(
+            map(self._with_remedy, findings),
+            key=lambda f: (list(Severity).index(f.severity), f.file or "", f.line or 0),
+        )
+        return Verdict(self._offer, api, self._required, tuple(ordered))
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self._offer)
+
+    def _against(self, version: BackendVersion) -> list[Finding]:
+        snapshot = self._catalogue.contract(version)
+        if snapshot is None:
+            return self._program.findings
+        if snapshot.version not in self._findings:
+            self._findings[snapshot.version] = inspect_program(self._program, snapshot)
+        findings = self._findings[snapshot.version]
+        if snapshot.version == version or not self._declared or self._declared <= snapshot.version:
+            return findings
+        # The plugin is newer than any snapshot, so what looks wrong may have arrived since.
+        return [
+            evolve(f, severity=Severity.UNSEEN) if f.severity is Severity.ERROR and f.symbol else f
+            for f in findings
+        ]
+
+    @functools.cached_property
+    def _required(self) -> BackendVersion | None:
+        if self._offer.module not in self._program.modules:
+            return None
+        major = self._declared and self._declared.major
+        nearest_first = sorted(self._known, key=lambda version: (version.major != major, version))
+        return next((v for v in nearest_first if not self._faults_of_code(v)), None)
+
+    def _faults_of_code(self, version: BackendVersion) -> list[Finding]:
+        return [f for f in _errors(self._against(version)) if f.kind != "declared-version"]
+
+    def _of_version(self, api: BackendVersion) -> Iterator[Finding]:
+        declared, required = self._declared, self._required
+        if problem := self._offer.source.problem:
+            yield Finding(Severity.ERROR, "entry-point", problem.rstrip("."), "Correct it.")
+        elif declared and not declared.is_compatible_with(api):
+            if required and required.is_compatible_with(api):
+                fix = (
+                    f"Its source shows no need of more than {required.dotted}: if so, add an entry "
+                    f'point in the group "{GROUP_PREFIX}{required.dotted}".'
+                )
+            else:
+                fix = "Upgrade nnplug." if declared > api else f"Port it to API {api.dotted}."
+            message = f"it declares API {declared.dotted}, which a host of {api.dotted} refuses"
+            yield Finding(Severity.ERROR, "version", message, fix)
+        snapshot = self._catalogue.contract(api)
+        if snapshot is None or snapshot.version != api:
+            against = f"read against {snapshot.version.dotted}" if snapshot else "not checked"
+            message = f"there is no snapshot of API {api.dotted}, so the code was {against}"
+            yield Finding(Severity.UNSEEN, "no-snapshot", message, "Give its file to --api.")
+
+    def _with_remedy(self, finding: Finding) -> Finding:
+        """Where a later minor version has what is missing, say which."""
+        if finding.severity is not Severity.ERROR or not finding.symbol or not self._declared:
+            return finding
+        declared = self._declared
+        wrong_in = [
+            (version, _identity(finding) in map(_identity, _errors(self._against(version))))
+            for version in (declared, *self._known)
+            if declared.is_compatible_with(version)
+        ]
+        mended = next((version for version, is_wrong in wrong_in if not is_wrong), declared)
+        if mended == declared:
+            return finding
+        group = f"{GROUP_PREFIX}{mended.dotted}"
+        return evolve(
+            finding, fix=f'It needs API {mended.dotted}: declare "{group}", or do without.'
+        )
