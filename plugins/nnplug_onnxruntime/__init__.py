@@ -13,7 +13,7 @@ def nnplug_backends() -> list[BackendDeclaration]:
     return [
         BackendDeclaration(
             id="OnnxRuntime",
-            api_version=BackendVersion(1, 0),
+            api_version=BackendVersion(1, 1),
             description="Whole partitions, on ONNX Runtime",
             layer_support=RULES,
             tensor_handle_factories=[HOST_FACTORY_ID],

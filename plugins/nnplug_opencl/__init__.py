@@ -46,7 +46,7 @@ def nnplug_backends() -> list[BackendDeclaration]:
     return [
         BackendDeclaration(
             id="OpenCL",
-            api_version=BackendVersion(1, 0),
+            api_version=BackendVersion(1, 1),
             description="Generated OpenCL kernels, for GPUs and CPUs",
             layer_support=LAYER_SUPPORT,
             fusions=FUSIONS,

@@ -2,6 +2,8 @@
 
 # Importing a family of layers registers its functions with the backend.
 from nnplug_ref import (  # noqa: F401
+    attention,
+    blocks,
     convolution,
     detection,
     elementwise,

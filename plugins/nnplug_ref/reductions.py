@@ -15,6 +15,7 @@ from nnplug_spec import (
     LogSoftmax,
     Reduce,
     ReduceOperation,
+    RmsNormalization,
     Softmax,
     WorkloadInfo,
 )
@@ -56,6 +57,15 @@ def layer_normalization(
     centred = x - x.sum(-1, np.float64, keepdims=True) / x.shape[-1]
     variance = np.square(centred).sum(-1, keepdims=True) / x.shape[-1]
     return store(centred / np.sqrt(variance + layer.epsilon) * scale + bias, info.node.output)
+
+
+@implements(RmsNormalization, FLOATS)
+def rms_normalization(
+    layer: RmsNormalization, x: Array, scale: Array, *, info: WorkloadInfo
+) -> Array:
+    x, scale = map(load, (x, scale), info.node.inputs)
+    mean_square = np.square(x, dtype=np.float64).sum(-1, keepdims=True) / x.shape[-1]
+    return store(x / np.sqrt(mean_square + layer.epsilon) * scale, info.node.output)
 
 
 @implements(Reduce)

@@ -42,7 +42,13 @@ from nnplug_spec.host_handles import (
     TensorHandle,
 )
 from nnplug_spec.layers import LAYER_TYPES
+from nnplug_spec.layers.attention import Attention, CacheUpdate, RotaryEmbedding
 from nnplug_spec.layers.base import Layer
+from nnplug_spec.layers.blocks import (
+    BlockQuantizedFullyConnected,
+    BlockQuantizedGather,
+    BlockQuantizedLayer,
+)
 from nnplug_spec.layers.elementwise import (
     Activation,
     ActivationFunction,
@@ -78,6 +84,7 @@ from nnplug_spec.layers.reductions import (
     LogSoftmax,
     Reduce,
     ReduceOperation,
+    RmsNormalization,
     Softmax,
 )
 from nnplug_spec.layers.spatial import (
@@ -144,6 +151,7 @@ __all__ = [
     "ArgMinMaxFunction",
     "Array",
     "ArrayBackend",
+    "Attention",
     "BackendCapabilities",
     "BackendDeclaration",
     "BackendSetup",
@@ -152,7 +160,11 @@ __all__ = [
     "BatchMatMul",
     "Between",
     "BinaryOperation",
+    "BlockQuantizedFullyConnected",
+    "BlockQuantizedGather",
+    "BlockQuantizedLayer",
     "BroadcastTo",
+    "CacheUpdate",
     "Capability",
     "CapabilityClass",
     "Cast",
@@ -226,6 +238,8 @@ __all__ = [
     "Resize",
     "ResizeCoordinates",
     "ResizeMethod",
+    "RmsNormalization",
+    "RotaryEmbedding",
     "Rounding",
     "RuleSupport",
     "ScopedTensorHandle",

@@ -33,18 +33,20 @@ class ArrayBackend:
     ...     return np.maximum(x, 0)
 
     The id and the API version come from the entry point. Give `id` only for a backend that is
-    registered in the process, which counts as written for API 1.0.
+    registered in the process. That counts as written for API 1.0, unless it gives `api_version`.
     """
 
     def __init__(
         self,
         id: str | None = None,
         *,
+        api_version: BackendVersion | None = None,
         description: str = "",
         options: Iterable[Option] = (),
         capabilities: BackendCapabilities | None = None,
     ) -> None:
         self._id = id
+        self._api_version = api_version
         self._description = description
         self._options = tuple(options)
         self._capabilities = capabilities or BackendCapabilities()
@@ -91,7 +93,7 @@ class ArrayBackend:
         return [
             BackendDeclaration(
                 id=name,
-                api_version=api_version,
+                api_version=self._api_version or api_version,
                 layer_support=list(self._kernels),
                 tensor_handle_factories=[HOST_FACTORY_ID],
                 options=self._options,

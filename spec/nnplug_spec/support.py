@@ -13,6 +13,7 @@ from nnplug_spec.constraints import Between, Constraint, OneOf, PerAxis, as_cons
 from nnplug_spec.errors import DeclarationError, did_you_mean
 from nnplug_spec.graph import Node
 from nnplug_spec.layers import LAYER_TYPES
+from nnplug_spec.layers.attention import CacheUpdate
 from nnplug_spec.layers.base import Layer
 from nnplug_spec.layers.elementwise import Dequantize
 from nnplug_spec.layers.spatial import Pair, SpatialLayer
@@ -24,7 +25,10 @@ class Accepted:
     """A backend's yes, with what its workload for this layer can put up with."""
 
     in_place: bool = False
-    """The output of an elementwise layer may share its bytes with an input of the same shape."""
+    """The output of an elementwise layer may share its bytes with an input of the same shape.
+
+    That of a `CacheUpdate` may share them with the cache.
+    """
 
     strided: bool = False
     """Inputs and outputs may be views with gaps: the workload honours `handle.strides`."""
@@ -194,7 +198,8 @@ class Supports(ILayerSupport):
             yield f"needs members of DataType as dtypes, not {list(self.dtypes)}."
         if self.when is not None and not callable(self.when):
             yield f"needs a function as when, not {self.when!r}."
-        if not layer.elementwise and (self.accepted.in_place or self.equal_shapes):
+        in_place = self.accepted.in_place and layer is not CacheUpdate
+        if not layer.elementwise and (in_place or self.equal_shapes):
             yield "sets in_place or equal_shapes, which are for elementwise layers."
         for name in self.constant_inputs:
             if name not in (names := layer.input_names or ()):

@@ -37,5 +37,5 @@ class BackendVersion:
         return f"[{self.dotted}]"
 
 
-API_VERSION: Final = BackendVersion(1, 0)
+API_VERSION: Final = BackendVersion(1, 1)
 """The version of the contract that this package defines."""

@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -37,6 +37,9 @@ class WorkloadInfo:
     """
 
     _shared: dict[Hashable, Any] = field(factory=dict, repr=False, kw_only=True)
+    _packed: Callable[[Sequence[Tensor]], dict[Hashable, Any]] | None = field(
+        default=None, repr=False, kw_only=True
+    )
     _lock: AbstractContextManager[Any] = field(factory=threading.RLock, repr=False, kw_only=True)
 
     @property
@@ -57,11 +60,27 @@ class WorkloadInfo:
         The host lets go of it, and of the workloads, before the backend hears that the network is
         unloaded. Free what it holds in a finalizer.
         """
-        if key not in self._shared:
+        return self._once(self._shared, key, prepare)
+
+    def packed(self, constants: Sequence[Tensor], key: Hashable, prepare: Callable[[], _T]) -> _T:
+        """Call `prepare` once for these constants and `key`, in all the plans of the network.
+
+        A network has a plan for each size of input, and layers may share their weights. So the
+        result must follow from the constants' values and the key alone: put into the key whatever
+        else it depends on, such as a tile size. It lasts while any plan that asked for it does.
+        """
+        for tensor in constants:
+            tensor.require_value()
+        if self._packed is None:
+            return self.shared((*constants, key), prepare)
+        return self._once(self._packed(constants), key, prepare)
+
+    def _once(self, values: dict[Hashable, Any], key: Hashable, prepare: Callable[[], _T]) -> _T:
+        if key not in values:
             with self._lock:
-                if key not in self._shared:
-                    self._shared[key] = prepare()
-        return cast("_T", self._shared[key])
+                if key not in values:
+                    values[key] = prepare()
+        return cast("_T", values[key])
 
 
 class IWorkload(abc.ABC):

@@ -2,7 +2,9 @@
 
 from typing import Final
 
+from nnplug_spec.layers.attention import Attention, CacheUpdate, RotaryEmbedding
 from nnplug_spec.layers.base import Layer
+from nnplug_spec.layers.blocks import BlockQuantizedFullyConnected, BlockQuantizedGather
 from nnplug_spec.layers.elementwise import (
     Activation,
     Cast,
@@ -24,7 +26,14 @@ from nnplug_spec.layers.movement import (
     StridedSlice,
     Transpose,
 )
-from nnplug_spec.layers.reductions import ArgMinMax, LayerNormalization, LogSoftmax, Reduce, Softmax
+from nnplug_spec.layers.reductions import (
+    ArgMinMax,
+    LayerNormalization,
+    LogSoftmax,
+    Reduce,
+    RmsNormalization,
+    Softmax,
+)
 from nnplug_spec.layers.spatial import (
     Convolution2d,
     DepthwiseConvolution2d,
@@ -37,8 +46,12 @@ from nnplug_spec.layers.standin import StandIn
 LAYER_TYPES: Final[tuple[type[Layer], ...]] = (
     Activation,
     ArgMinMax,
+    Attention,
     BatchMatMul,
+    BlockQuantizedFullyConnected,
+    BlockQuantizedGather,
     BroadcastTo,
+    CacheUpdate,
     Cast,
     Comparison,
     Concat,
@@ -58,6 +71,8 @@ LAYER_TYPES: Final[tuple[type[Layer], ...]] = (
     Reduce,
     Reshape,
     Resize,
+    RmsNormalization,
+    RotaryEmbedding,
     Select,
     Softmax,
     Splitter,

@@ -110,6 +110,16 @@ def require_real(info: TensorInfo) -> None:
     )
 
 
+def require_float(info: TensorInfo) -> None:
+    """Check that the tensor holds floats."""
+    require(info.dtype.is_float, f"the input is {info.dtype.name}, not a float type")
+
+
+def require_static(*infos: TensorInfo) -> None:
+    """Check that no length of these tensors depends on data."""
+    require(not any(info.is_dynamic for info in infos), "its shapes cannot depend on data")
+
+
 def require_per_tensor(*infos: TensorInfo) -> None:
     """Check that none of the tensors has per-channel scales."""
     for info in infos:

@@ -9,6 +9,7 @@ from nnplug_spec.layers.base import (
     Layer,
     require,
     require_axis,
+    require_float,
     require_per_tensor,
     require_real,
     require_same_type,
@@ -48,12 +49,24 @@ class LayerNormalization(Layer):
     epsilon: float = field(default=1e-5, converter=float)
 
     def infer(self, x: TensorInfo, scale: TensorInfo, bias: TensorInfo) -> Infos:
-        require(x.dtype.is_float, f"the input is {x.dtype.name}, not a float type")
+        require_float(x)
         require(x.rank >= 1, "the input is a scalar")
         require_same_type(x, scale, bias)
         require_shape("scale", scale, x.shape[-1:])
         require_shape("bias", bias, x.shape[-1:])
         return (x,)
+
+
+@frozen(kw_only=True)
+class RmsNormalization(Layer):
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the last axis of floats."""
+
+    input_names = ("input", "scale")
+
+    epsilon: float = field(default=1e-5, converter=float)
+
+    def infer(self, x: TensorInfo, scale: TensorInfo) -> Infos:
+        return LayerNormalization().infer(x, scale, scale)
 
 
 class ReduceOperation(enum.Enum):

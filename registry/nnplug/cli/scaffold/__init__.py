@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from attrs import frozen
 
 from nnplug.plugins.discovery import discover
-from nnplug_spec import API_VERSION, Error
+from nnplug_spec import BackendVersion, Error
 from nnplug_spec.declaration import validate_backend_id
 from nnplug_spec.errors import did_you_mean
 
@@ -20,6 +20,9 @@ class Template:
     summary: str
     modules: tuple[str, ...]
 
+
+_API_NEEDED = BackendVersion(1, 0)
+"""The lowest version that the templates need, so that the most hosts load them."""
 
 _LAYERS = ("common/rules.py", "common/kernels.py")
 TEMPLATES = {
@@ -71,8 +74,8 @@ def create_project(backend_id: str, folder: str | Path, template: str = "arrays"
         "package": package,
         "distribution": distribution,
         "summary": chosen.summary,
-        "api_major": API_VERSION.major,
-        "api_minor": API_VERSION.minor,
+        "api_major": _API_NEEDED.major,
+        "api_minor": _API_NEEDED.minor,
         "guide": _read(f"{template}/guide.md").template.strip(),
     }
     texts = {folder / path: _read(name).substitute(values) for path, name in sources.items()}
