@@ -1,19 +1,19 @@
 """Spelling a compound float layer in simpler ones, for a backend that takes only those."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import singledispatch
 
 import numpy as np
 from attrs import evolve
 
-from nnplug.passes.editing import constant_like
+from nnplug.graphs.composer import Composer
+from nnplug.graphs.compositions import Gate, LstmCell
 from nnplug_spec import (
     Activation,
     ActivationFunction,
     BatchMatMul,
     BinaryOperation,
-    Concat,
     Convolution2d,
     DepthwiseConvolution2d,
     ElementwiseBinary,
@@ -25,16 +25,10 @@ from nnplug_spec import (
     LogSoftmax,
     Lstm,
     Node,
-    Reduce,
     ReduceOperation,
-    Reshape,
-    Shape,
     Softmax,
-    Splitter,
     Tensor,
-    Transpose,
     UnaryOperation,
-    ViewsDescriptor,
 )
 
 _Results = Tensor | Sequence[Tensor] | None
@@ -48,8 +42,8 @@ def lower(node: Node) -> tuple[Node, ...] | None:
     tensors = node.inputs + node.outputs
     if not all(tensor.dtype.is_float and tensor.info.size for tensor in tensors):
         return None
-    parts = _Parts(node)
-    results = _spell(node.layer, parts, *node.inputs)
+    parts = _NodeList()
+    results = _spell(node.layer, Composer(parts, node.name), *node.inputs)
     if results is None:
         return None
     real = dict(
@@ -66,140 +60,110 @@ def lower(node: Node) -> tuple[Node, ...] | None:
     )
 
 
-class _Parts(GraphBuilder):
-    """Builds one node's replacement, in which a plain number is a constant of the node's type."""
+class _NodeList(GraphBuilder):
+    """Collects nodes that read tensors of another graph, and so make no graph themselves."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._whole = node
         self.nodes: list[Node] = []
 
     def append(self, node: Node) -> tuple[Tensor, ...]:
         self.nodes.append(node)
         return node.outputs
 
-    def many(self, layer: Layer, *inputs: Tensor | float) -> tuple[Tensor, ...]:
-        kind = getattr(layer, "operation", None) or getattr(layer, "function", None)
-        name = f"{self._whole.name}/{(kind.name if kind else type(layer).__name__).lower()}"
-        tensors = [
-            x if isinstance(x, Tensor) else constant_like(self._whole.output, x, repr(x))
-            for x in inputs
-        ]
-        return self.add_many(layer, *tensors, name=name)
-
-    def __call__(
-        self, step: Layer | BinaryOperation | UnaryOperation, *inputs: Tensor | float
-    ) -> Tensor:
-        if isinstance(step, BinaryOperation):
-            step = ElementwiseBinary(step)
-        elif isinstance(step, UnaryOperation):
-            step = ElementwiseUnary(step)
-        return self.many(step, *inputs)[0]
-
-    def transposed(self, tensor: Tensor, permutation: Shape) -> Tensor:
-        if tensor.value is None:
-            return self(Transpose(permutation), tensor)
-        return constant_like(tensor, tensor.value.transpose(permutation))
-
-    def split(self, tensor: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
-        lengths = [tensor.shape[axis] // count] * count
-        return self.many(Splitter(ViewsDescriptor.along(tensor.shape, axis, lengths)), tensor)
-
-    def reduce(self, operation: ReduceOperation, tensor: Tensor, axis: int) -> Tensor:
-        return self(Reduce(operation, [axis], keep_dims=True), tensor)
-
-
-_ADD, _SUB, _MUL = BinaryOperation.ADD, BinaryOperation.SUB, BinaryOperation.MUL
-_DIV, _MAX, _MIN = BinaryOperation.DIV, BinaryOperation.MAXIMUM, BinaryOperation.MINIMUM
-_EXP, _LOG = UnaryOperation.EXP, UnaryOperation.LOG
-_RELU = Activation(ActivationFunction.RELU)
-_SIGMOID = Activation(ActivationFunction.SIGMOID)
-_TANH = Activation(ActivationFunction.TANH)
-
 
 @singledispatch
-def _spell(layer: Layer, do: _Parts, *inputs: Tensor) -> _Results:
+def _spell(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
     return None
 
 
-@_spell.register
-def _activation(layer: Activation, do: _Parts, x: Tensor) -> _Results:
-    def gated(curve: Tensor) -> Tensor:
-        return do(_MUL, x, do(_ADD, do(_MUL, curve, 0.5), 0.5))
+def _rectified(op: Composer, x: Tensor, negative: Tensor, slope: Tensor | float) -> Tensor:
+    # One of the two terms is always 0, so the sum adds no error to the product's.
+    below = op.allow_rounding(op.mul(negative, slope))
+    return op.add(op.activate(ActivationFunction.RELU, x), below)
 
-    def cubic() -> Tensor:
-        scale = math.sqrt(2 / math.pi)
-        return do(_MUL, x, do(_ADD, do(_MUL, do(_MUL, x, x), 0.044715 * scale), scale))
+
+@_spell.register
+def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
+    kind = ActivationFunction
+
+    def gated(curve: Tensor) -> Tensor:
+        return op.mul(x, op.add(op.mul(curve, 0.5), 0.5))
 
     def hard_sigmoid(slope: float, offset: float) -> Tensor:
-        line = do(_ADD, do(_MUL, x, slope), offset)
-        return do(Activation(ActivationFunction.CLIP, 0, 1), line)
+        return op.activate(kind.CLIP, op.add(op.mul(x, slope), offset), 0, 1)
 
-    def rectified(negative: Tensor) -> Tensor:
-        return do(_ADD, do(_RELU, x), do(_MUL, negative, layer.alpha))
-
-    def softplus() -> Tensor:
-        # exp(x) itself would overflow.
-        small = do(_EXP, do(UnaryOperation.NEG, do(UnaryOperation.ABS, x)))
-        return do(_ADD, do(_RELU, x), do(_LOG, do(_ADD, small, 1)))
-
-    kind = ActivationFunction
-    spellings: dict[ActivationFunction, Callable[[], Tensor]] = {
-        kind.CLIP: lambda: do(_MIN, do(_MAX, x, layer.alpha), layer.beta),
-        kind.ELU: lambda: rectified(do(_SUB, do(_EXP, do(_MIN, x, 0)), 1)),
-        kind.GELU: lambda: gated(do(UnaryOperation.ERF, do(_MUL, x, math.sqrt(0.5)))),
-        kind.GELU_TANH: lambda: gated(do(_TANH, cubic())),
-        kind.HARD_SIGMOID: lambda: hard_sigmoid(layer.alpha, layer.beta),
-        kind.HARD_SWISH: lambda: do(_MUL, x, hard_sigmoid(1 / 6, 0.5)),
-        kind.LEAKY_RELU: lambda: rectified(do(_MIN, x, 0)),
-        kind.SOFTPLUS: softplus,
-    }
-    return spellings[layer.function]() if layer.function in spellings else None
-
-
-@_spell.register
-def _binary(layer: ElementwiseBinary, do: _Parts, a: Tensor, b: Tensor) -> _Results:
-    if layer.operation is BinaryOperation.SQUARED_DIFFERENCE:
-        difference = do(_SUB, a, b)
-        return do(_MUL, difference, difference)
-    if layer.operation is BinaryOperation.PRELU:
-        return do(_ADD, do(_RELU, a), do(_MUL, do(_MIN, a, 0), b))
+    match layer.function:
+        case kind.CLIP:
+            return op.minimum(op.maximum(x, layer.alpha), layer.beta)
+        case kind.ELU:
+            negative = op.sub(op.unary(UnaryOperation.EXP, op.minimum(x, 0)), 1)
+            return _rectified(op, x, negative, layer.alpha)
+        case kind.GELU:
+            return gated(op.unary(UnaryOperation.ERF, op.mul(x, math.sqrt(0.5))))
+        case kind.GELU_TANH:
+            scale = math.sqrt(2 / math.pi)
+            cubic = op.mul(x, op.add(op.mul(op.mul(x, x), 0.044715 * scale), scale))
+            return gated(op.activate(kind.TANH, cubic))
+        case kind.HARD_SIGMOID:
+            return hard_sigmoid(layer.alpha, layer.beta)
+        case kind.HARD_SWISH:
+            return op.mul(x, hard_sigmoid(1 / 6, 0.5))
+        case kind.LEAKY_RELU:
+            return _rectified(op, x, op.minimum(x, 0), layer.alpha)
+        case kind.SOFTPLUS:
+            # exp(x) itself would overflow.
+            exponent = op.unary(UnaryOperation.NEG, op.unary(UnaryOperation.ABS, x))
+            rest = op.unary(UnaryOperation.LOG, op.add(op.unary(UnaryOperation.EXP, exponent), 1))
+            return op.add(op.activate(kind.RELU, x), rest)
     return None
 
 
 @_spell.register
-def _unary(layer: ElementwiseUnary, do: _Parts, x: Tensor) -> _Results:
+def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Results:
+    if layer.operation is BinaryOperation.SQUARED_DIFFERENCE:
+        difference = op.sub(a, b)
+        return op.mul(difference, difference)
+    if layer.operation is BinaryOperation.PRELU:
+        return _rectified(op, a, op.minimum(a, 0), b)
+    return None
+
+
+@_spell.register
+def _unary(layer: ElementwiseUnary, op: Composer, x: Tensor) -> _Results:
     is_rsqrt = layer.operation is UnaryOperation.RSQRT
-    return do(_DIV, 1, do(UnaryOperation.SQRT, x)) if is_rsqrt else None
+    return op.div(1, op.unary(UnaryOperation.SQRT, x)) if is_rsqrt else None
 
 
 @_spell.register
-def _softmax(layer: Softmax, do: _Parts, x: Tensor) -> _Results:
-    shifted = do(_SUB, x, do.reduce(ReduceOperation.MAX, x, layer.axis))
-    powers = do(_EXP, shifted if layer.beta == 1 else do(_MUL, shifted, layer.beta))
-    return do(_DIV, powers, do.reduce(ReduceOperation.SUM, powers, layer.axis))
+def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
+    shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
+    scaled = shifted if layer.beta == 1 else op.mul(shifted, layer.beta)
+    powers = op.unary(UnaryOperation.EXP, scaled)
+    return op.div(powers, op.reduce(ReduceOperation.SUM, powers, [layer.axis], keep_dims=True))
 
 
 @_spell.register
-def _log_softmax(layer: LogSoftmax, do: _Parts, x: Tensor) -> _Results:
-    shifted = do(_SUB, x, do.reduce(ReduceOperation.MAX, x, layer.axis))
-    total = do.reduce(ReduceOperation.SUM, do(_EXP, shifted), layer.axis)
-    return do(_SUB, shifted, do(_LOG, total))
+def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
+    shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
+    powers = op.unary(UnaryOperation.EXP, shifted)
+    total = op.reduce(ReduceOperation.SUM, powers, [layer.axis], keep_dims=True)
+    return op.sub(shifted, op.unary(UnaryOperation.LOG, total))
 
 
 @_spell.register
 def _layer_normalization(
-    layer: LayerNormalization, do: _Parts, x: Tensor, scale: Tensor, bias: Tensor
+    layer: LayerNormalization, op: Composer, x: Tensor, scale: Tensor, bias: Tensor
 ) -> _Results:
-    centred = do(_SUB, x, do.reduce(ReduceOperation.MEAN, x, -1))
-    variance = do.reduce(ReduceOperation.MEAN, do(_MUL, centred, centred), -1)
-    deviation = do(UnaryOperation.SQRT, do(_ADD, variance, layer.epsilon))
-    return do(_ADD, do(_MUL, do(_DIV, centred, deviation), scale), bias)
+    centred = op.sub(x, op.reduce(ReduceOperation.MEAN, x, [-1], keep_dims=True))
+    variance = op.reduce(ReduceOperation.MEAN, op.mul(centred, centred), [-1], keep_dims=True)
+    deviation = op.unary(UnaryOperation.SQRT, op.add(variance, layer.epsilon))
+    return op.add(op.mul(op.div(centred, deviation), scale), bias)
 
 
 @_spell.register
 def _depthwise(
-    layer: DepthwiseConvolution2d, do: _Parts, x: Tensor, weights: Tensor, bias: Tensor
+    layer: DepthwiseConvolution2d, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
     grouped = Convolution2d(
         kernel=layer.kernel,
@@ -209,36 +173,31 @@ def _depthwise(
         data_layout=layer.data_layout,
         groups=layer.data_layout.split(x.shape)[3],
     )
-    return do(grouped, x, do.transposed(weights, (3, 1, 2, 0)), bias)
+    return op.emit(grouped, x, op.transpose(weights, (3, 1, 2, 0)), bias)
 
 
 @_spell.register
 def _fully_connected(
-    layer: FullyConnected, do: _Parts, x: Tensor, weights: Tensor, bias: Tensor
+    layer: FullyConnected, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
     is_vector = x.info.rank == 1
-    rows = do(Reshape((1, -1)), x) if is_vector else x
-    product = do(BatchMatMul(), rows, do.transposed(weights, (1, 0)))
-    return do(_ADD, do(Reshape((-1,)), product) if is_vector else product, bias)
+    rows = op.unsqueeze(x, 0) if is_vector else x
+    product = op.emit(BatchMatMul(), rows, op.transpose(weights, (1, 0)))
+    product = op.squeeze(product, 0) if is_vector else product
+    return product if bias.value is not None and not bias.value.any() else op.add(product, bias)
 
 
 @_spell.register
-def _lstm(layer: Lstm, do: _Parts, *inputs: Tensor) -> _Results:
+def _lstm(layer: Lstm, op: Composer, *inputs: Tensor) -> _Results:
     x, weights, recurrent_weights, bias, hidden, cell = inputs
-    batch, time, _ = x.shape
-    no_bias = constant_like(bias, np.zeros(bias.shape))
-    # The inputs' share of the gates does not wait on the state, so one product serves all steps.
-    rows = do(Reshape((batch * time, -1)), x)
-    shares = do(Reshape((batch, -1)), do(FullyConnected(), rows, weights, bias))
-    steps = []
-    for share in do.split(shares, 1, time):
-        gates = do(_ADD, share, do(FullyConnected(), hidden, recurrent_weights, no_bias))
-        admit, forget, candidate, emit = do.split(gates, 1, 4)
-        kept = do(_MUL, do(_SIGMOID, forget), cell)
-        cell = do(_ADD, kept, do(_MUL, do(_SIGMOID, admit), do(_TANH, candidate)))
-        if layer.cell_clip > 0:
-            cell = do(Activation(ActivationFunction.CLIP, -layer.cell_clip, layer.cell_clip), cell)
-        hidden = do(_MUL, do(_SIGMOID, emit), do(_TANH, cell))
+    (batch, time, _), units = x.shape, hidden.shape[1]
+    no_bias = op.like(bias, np.zeros(bias.shape))
+    # The inputs' share of the gates does not depend on the state, so one product serves all steps.
+    shares = op.emit(FullyConnected(), op.reshape(x, (batch * time, -1)), weights, bias)
+    lstm, steps = LstmCell(op, cell_clip=layer.cell_clip), []
+    for share in op.split(op.reshape(shares, (batch, -1)), 1, [4 * units] * time):
+        total = op.add(share, op.emit(FullyConnected(), hidden, recurrent_weights, no_bias))
+        sums = dict(zip(Gate, op.split(total, 1, [units] * 4), strict=True))
+        hidden, cell = lstm.step(sums, cell)
         steps.append(hidden)
-    joined = do(Concat(1), *steps) if time > 1 else hidden
-    return do(Reshape((batch, time, -1)), joined), hidden, cell
+    return op.reshape(op.concat(steps, 1), (batch, time, units)), hidden, cell

@@ -3,24 +3,33 @@
 import abc
 import contextlib
 import enum
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
-from attrs import frozen
+from attrs import define, frozen
+from numpy.typing import ArrayLike
 
+from nnplug.graphs.composer import Composer
+from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug.limits import require_within
-from nnplug.readers.onnx.composer import Composer
+from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK, require
 from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
-from nnplug_spec import Array, LayerValidationError, Tensor, TensorInfo
+from nnplug_spec import (
+    DYNAMIC,
+    Array,
+    DataType,
+    Layer,
+    LayerValidationError,
+    Quantization,
+    StandIn,
+    Tensor,
+    TensorInfo,
+)
 
 _Input = TypeVar("_Input")
-
-_TABLE_ENTRY_BYTES: Final = 128
-"""Working a table out takes many temporary arrays of 8-byte numbers."""
 
 _LAYERS_PER_STEP: Final = 20
 """What a step is taken to cost, so that an endless loop is refused long before its layers are."""
@@ -71,15 +80,55 @@ def filled(inputs: Sequence[_Input], count: int) -> list[_Input | None]:
     return [*inputs, *[None] * (count - len(inputs))]
 
 
-@frozen(eq=False)
+@define(eq=False)
 class Operator(Composer):
     """One node as it is translated. `op["axis"]` is an attribute, or ONNX's default for it."""
 
+    builder: FoldingBuilder
+    name: str
+    draft: Draft
+    quantization: Quantization | None
+    """What the result is rounded to, when the inputs are quantized tensors."""
     node: OnnxNode
     opset: int
     attributes: Mapping[str, Any]
     call: Callable[[OnnxGraph, Sequence[Value]], list[Value]]
     """Translates a subgraph, which sees the names around this node."""
+
+    def add_layer(self, layer: Layer, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if isinstance(layer, StandIn):
+            require(not any(t.dtype.is_quantized for t in inputs), "it has no quantized form")
+        rounds = layer.requantizes and inputs[layer.data_input].dtype.is_quantized
+        return self.draft.add(layer, inputs, self.name, self.quantization if rounds else None)
+
+    def like(self, x: Tensor, real: ArrayLike) -> Tensor:
+        # ONNX never rounds a parameter to a tensor's steps, so this refuses a quantized `x`.
+        return self.constant(real, x.dtype)
+
+    def cast(self, x: Tensor, dtype: DataType, quantization: Quantization | None = None) -> Tensor:
+        if x.dtype is dtype:
+            return x
+        require(not x.dtype.is_quantized, "it has no quantized form")
+        if dtype is DataType.FLOAT32 and x in self.draft.exact_floats:
+            return self.draft.exact_floats[x]
+        return super().cast(x, dtype, quantization)
+
+    def transpose(self, x: Tensor, permutation: Iterable[int]) -> Tensor:
+        # Each turn of a loop, and each call of a function, may ask for the same weights.
+        key = x, tuple(permutation)
+        if not x.is_constant:
+            return super().transpose(*key)
+        if key not in self.draft.transposed:
+            self.draft.transposed[key] = super().transpose(*key)
+        return self.draft.transposed[key]
+
+    def shape_of(self, x: Tensor) -> Tensor:
+        """Return a tensor's shape as a tensor, which is a constant if the shape is static."""
+        if not x.info.is_dynamic:
+            return self.indices(x.shape)
+        shape = self.at_run_time("Shape", [x], TensorInfo([x.info.rank], DataType.SIGNED64))
+        self.draft.know_elements(shape, [None if n == DYNAMIC else n for n in x.shape])
+        return shape
 
     def __getitem__(self, name: str) -> Any:
         require(name in self.attributes, f'it lacks the attribute "{name}"')
@@ -120,15 +169,10 @@ class Operator(Composer):
         known = self.draft.known(shape)
         return list((self.draft.elements(shape) if known is None else known.astype(object)).flat)
 
-    def reserve_table(self, shape: Iterable[int]) -> None:
-        """Check the size of a table of indices or coefficients before it is worked out."""
-        entries = math.prod(max(int(length), 1) for length in shape)
-        self.draft.builder.reserve(entries * _TABLE_ENTRY_BYTES, f'a table for "{self.name}"')
-
     def reserve_steps(self, count: int) -> None:
         """Check the length of a loop before it is written out."""
         what = f'"{self.name}", written out for {count:,} steps,'
-        require_within(self.draft.builder.limits, "layers", count * _LAYERS_PER_STEP, what)
+        require_within(self.builder.limits, "layers", count * _LAYERS_PER_STEP, what)
 
     def stand_in(
         self, inputs: Sequence[Tensor | None], *outputs: TensorInfo, **changes: Any
@@ -149,7 +193,7 @@ class Operator(Composer):
             with np.errstate(all="ignore"):
                 yield
         except _FAULTS as error:
-            raise self.draft.builder.refusal(
+            raise self.builder.refusal(
                 f'cannot read the node "{self.name}" ({self.node.operator}): {error}'
             ) from error
 

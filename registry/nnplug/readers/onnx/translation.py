@@ -86,8 +86,9 @@ class Translation:
         given = _resolve(node.attributes, scope.attributes)
         attributes = {**schema.defaults, **given} if schema else given
         op = Operator(
-            self.draft,
+            self.draft.builder,
             name,
+            self.draft,
             None,
             node,
             opset,

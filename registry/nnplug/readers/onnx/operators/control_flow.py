@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnplug.readers.onnx.composer import normalize_axis
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
 from nnplug.readers.onnx.structure import OnnxGraph

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import evolve
 
-from nnplug.readers.onnx.composer import product, with_length
+from nnplug.graphs.shapes import product, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug.readers.onnx.operators.linear import as_bias
@@ -102,7 +102,7 @@ def _spread_out(
         weights = op.reshape(op.move_axis(weights, 2, 1), (channels * kernel[0], each, *kernel[1:]))
         return _batch_as_depth(op, _spread_out(op, planes, weights, bias, windows[1:]), x, count)
     uncropped = x.info.with_shape((x.shape[0], max(groups, 0) * each, *map(_spread, windows)))
-    op.draft.reserve(uncropped, f'the uncropped result of "{op.name}"')
+    op.reserve(uncropped, "the uncropped result")
     require(groups > 0 and channels % groups == 0, f"{channels} channels are not {groups} groups")
     if groups == 1:
         weights = op.transpose(weights, (1, 2, 3, 0))

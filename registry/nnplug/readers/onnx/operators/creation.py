@@ -5,8 +5,8 @@ from typing import Final
 
 import numpy as np
 
+from nnplug.graphs import compositions
 from nnplug.graphs.stand_ins import standard
-from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Narrow, Operator, Value, translates
 from nnplug.readers.onnx.operators.movement import expand
@@ -37,7 +37,7 @@ def constant(op: Operator) -> Value:
     ((kind, given),) = op.attributes.items()
     value = np.asarray(given, _LITERALS.get(kind))
     try:
-        return op.draft.builder.constant(value, name=op.node.outputs[0])
+        return op.builder.constant(value, name=op.node.outputs[0])
     except LayerValidationError:
         return Narrow(value)
 
@@ -99,11 +99,8 @@ def eye_like(op: Operator, x: Tensor) -> Tensor:
 @translates("OneHot")
 def one_hot(op: Operator, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count = int(op.scalar(depth))
-    op.reserve_table([count])
-    axis = normalize_axis(op["axis"], indices.info.rank + 1)
-    indices = op.unsqueeze(op.cast(indices, DataType.SIGNED64), axis)
+    indices = op.cast(indices, DataType.SIGNED64)
     negative = op.compare(ComparisonOperation.LESS, indices, 0)
     indices = op.select(negative, op.add(indices, count), indices)
-    classes = np.arange(count).reshape([count] + [1] * (indices.info.rank - axis - 1))
-    hot = op.compare(ComparisonOperation.EQUAL, indices, classes)
-    return op.select(hot, op.take(values, 0, 1), op.take(values, 0, 0))
+    off, on = op.take(values, 0, 0), op.take(values, 0, 1)
+    return compositions.one_hot(op, indices, count, op["axis"], on, off)

@@ -1,10 +1,9 @@
 """Operators that read or write at computed positions, and those that choose positions."""
 
-import math
-
 import numpy as np
 
-from nnplug.readers.onnx.composer import may_equal, normalize_axis, with_length
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import may_equal, normalize_axis, strides, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import (
@@ -13,7 +12,6 @@ from nnplug_spec import (
     BinaryOperation,
     ComparisonOperation,
     DataType,
-    ReduceOperation,
     Shape,
     Tensor,
     TensorInfo,
@@ -41,10 +39,10 @@ def gather_elements(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
 def take_along(op: Operator, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Gather as `numpy.take_along_axis` does, by positions in the flattened input."""
     op.reserve_table(indices.shape)
-    strides = _strides(x.shape)
+    steps = strides(x.shape)
     grid = np.indices(with_length(indices.shape, axis, 1), sparse=True)
-    starts = np.asarray(sum(index * stride for index, stride in zip(grid, strides, strict=True)))
-    offsets = op.mul(_from_start(op, indices, x.shape[axis]), strides[axis])
+    starts = np.asarray(sum(index * step for index, step in zip(grid, steps, strict=True)))
+    offsets = op.mul(_from_start(op, indices, x.shape[axis]), steps[axis])
     return op.gather(op.reshape(x, [x.info.size]), op.add(offsets, starts))
 
 
@@ -57,15 +55,8 @@ def gather_nd(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
     )
     if x.info.is_dynamic or indices.info.is_dynamic:
         return op.stand_in([x, indices], x.info.with_shape(indices.shape[:-1] + x.shape[end:]))[0]
-    require(x.shape[:batch] == indices.shape[:batch], "the batch axes differ in length")
-    lengths = x.shape[batch:end]
-    offsets = op.mul(_from_start(op, indices, np.array(lengths)), np.array(_strides(lengths)))
-    rows = op.reduce(ReduceOperation.SUM, offsets, [-1])
-    if batch:
-        op.reserve_table(x.shape[:batch])
-        starts = np.arange(math.prod(x.shape[:batch])) * math.prod(lengths)
-        rows = op.add(rows, starts.reshape(x.shape[:batch] + (1,) * (rows.info.rank - batch)))
-    return op.gather(op.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows)
+    indices = _from_start(op, indices, np.array(x.shape[batch:end]))
+    return compositions.gather_nd(op, x, indices, batch)
 
 
 @translates("ScatterElements", "Scatter", stand_in=True)
@@ -91,7 +82,7 @@ def tensor_scatter(op: Operator, cache: Tensor, update: Tensor, at: Tensor | Non
     rank = cache.info.rank
     axis = normalize_axis(op["axis"], rank)
     require(axis > 0, "it cannot write along the batch axis")
-    positions = op.indices(_along(op, axis, rank, update.shape[axis]))
+    positions = op.positions(update.shape[axis], axis, rank)
     if at is not None:
         positions = op.add(positions, op.unsqueeze(at, *range(1, rank)))
     if op.choice("mode", "linear", "circular") == "circular":
@@ -102,20 +93,16 @@ def tensor_scatter(op: Operator, cache: Tensor, update: Tensor, at: Tensor | Non
 
 @translates("ReverseSequence")
 def reverse_sequence(op: Operator, x: Tensor, lengths: Tensor) -> Tensor:
-    time, rank = op.choice("time_axis", 0, 1), x.info.rank
+    time = op.choice("time_axis", 0, 1)
     require(op["batch_axis"] == 1 - time, "time and batch must be the first two axes")
-    steps = _along(op, time, rank, x.shape[time])
-    lengths = op.unsqueeze(lengths, time, *range(2, rank))
-    reversed_part = op.compare(ComparisonOperation.GREATER, lengths, steps)
-    sources = op.select(reversed_part, op.sub(lengths, steps + 1), steps)
-    return take_along(op, x, op.broadcast_to(sources, x.shape), time)
+    return compositions.reverse_sequence(op, x, lengths, 1 - time, time)
 
 
 @translates("Trilu")
 def triangle(op: Operator, x: Tensor, k: Tensor | None = None) -> Tensor:
     rows, columns = x.shape[-2:]
     require(DYNAMIC not in (rows, columns), "the matrices' size depends on data")
-    above = op.sub(op.indices(_along(op, 1, 2, columns)), _along(op, 0, 2, rows))
+    above = op.sub(op.positions(columns), op.positions(rows, 0, 2))
     side = (
         ComparisonOperation.GREATER_OR_EQUAL if op["upper"] else ComparisonOperation.LESS_OR_EQUAL
     )
@@ -174,16 +161,6 @@ def _some_along_axis(op: Operator, x: Tensor) -> Shape:
     if op.get("axis") is None:
         return (DYNAMIC,)
     return with_length(x.shape, normalize_axis(op["axis"], x.info.rank), DYNAMIC)
-
-
-def _along(op: Operator, axis: int, rank: int, length: int) -> Array:
-    """Count from 0 along one axis."""
-    op.reserve_table([length])
-    return np.arange(length).reshape([length if i == axis else 1 for i in range(rank)])
-
-
-def _strides(shape: Shape) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _from_start(op: Operator, indices: Tensor, lengths: Array | int) -> Tensor:

@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from nnplug.readers.onnx.composer import product
+from nnplug.graphs.shapes import product
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import (

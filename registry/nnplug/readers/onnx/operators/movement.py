@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from nnplug.readers.onnx.composer import normalize_axis, product, with_length
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis, product, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import DYNAMIC, PaddingMode, ReduceOperation, Tensor
@@ -149,15 +150,7 @@ def tile(op: Operator, x: Tensor, repeats: Tensor) -> Tensor:
     shape = list(map(product, zip(counts, x.shape, strict=True)))
     if DYNAMIC in shape:
         return op.stand_in([x, repeats], x.info.with_shape(shape))[0]
-    # Each repeated axis gets a new one before it, to broadcast along.
-    pairs = [
-        pair
-        for count, length in zip(counts, x.shape, strict=True)
-        for pair in ((1, count), (length, length))
-        if pair[1] != 1
-    ]
-    spread = op.reshape(x, [before for before, _ in pairs])
-    return op.reshape(op.broadcast_to(spread, [after for _, after in pairs]), shape)
+    return compositions.tile(op, x, counts)
 
 
 @translates("Pad", takes=Takes.QUANTIZED)

@@ -5,18 +5,15 @@ from collections.abc import Iterable
 
 from attrs import evolve
 
-from nnplug.readers.onnx.composer import normalize_axis
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, translates
 from nnplug.readers.onnx.tensors import data_type
 from nnplug_spec import (
     DYNAMIC,
-    BinaryOperation,
     ComparisonOperation,
-    DataLayout,
     LayerNormalization,
-    Pooling2d,
-    PoolingAlgorithm,
     ReduceOperation,
     Tensor,
     UnaryOperation,
@@ -137,17 +134,6 @@ def lp_normalization(op: Operator, x: Tensor) -> Tensor:
 
 @translates("LRN")
 def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
-    (batch, channels, *rest), size, wide = x.shape, op["size"], op.widen(x)
-    padded = batch, channels + max(size, 0), *rest
-    op.draft.reserve(wide.info.with_shape(padded), f'the padded input of "{op.name}"')
-    # With the channels as an image's rows, their neighbourhood is a pooling window.
-    window = Pooling2d(
-        PoolingAlgorithm.AVERAGE,
-        kernel=(size, 1),
-        padding=(((size - 1) // 2, size // 2), (0, 0)),
-        count_padding=True,
-        data_layout=DataLayout.NCHW,
-    )
-    squares = op.reshape(op.mul(wide, wide), (batch, 1, channels, math.prod(rest)))
-    energy = op.add(op.mul(op.reshape(op.emit(window, squares), x.shape), op["alpha"]), op["bias"])
-    return op.cast(op.mul(wide, op.binary(BinaryOperation.POWER, energy, -op["beta"])), x.dtype)
+    parameters = {name: op[name] for name in ("alpha", "beta", "bias")}
+    y = compositions.local_response_normalization(op, op.widen(x), 1, op["size"], **parameters)
+    return op.cast(y, x.dtype)

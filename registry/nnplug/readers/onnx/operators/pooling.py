@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from attrs import evolve
 
-from nnplug.readers.onnx.composer import product
+from nnplug.graphs.shapes import product
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug.readers.onnx.operators.indexing import take_along

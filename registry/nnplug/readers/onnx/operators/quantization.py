@@ -12,8 +12,8 @@ import numpy as np
 from attrs import evolve
 from onnx import TensorProto
 
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.graphs.stand_ins import STANDARD
-from nnplug.readers.onnx.composer import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import (
     TRANSLATORS,
@@ -154,7 +154,7 @@ def _as_int8(op: Operator, stored: Tensor, code: Quantization) -> Tensor:
     offset = _OFFSETS[stored.dtype]
     if stored.value is not None:
         value = (stored.value ^ offset).view(np.int8) if offset else stored.value
-        return op.draft.builder.constant(value, code, name=stored.name)
+        return op.builder.constant(value, code, name=stored.name)
     if not offset:
         return _recoded(op, stored, code)
     return requantize(op, op.emit(Cast(DataType.QASYMM_U8, shifted(code, offset)), stored), code)

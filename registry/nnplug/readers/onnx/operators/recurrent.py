@@ -6,6 +6,7 @@ from typing import Final, TypeAlias
 
 from attrs import frozen
 
+from nnplug.graphs.compositions import Gate, LstmCell
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, filled, translates
 from nnplug.readers.onnx.operators.linear import dense
@@ -21,6 +22,7 @@ _Function: TypeAlias = Callable[[Tensor], Tensor]
 _States: TypeAlias = Sequence[Tensor]
 
 _GATES: Final = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_GATE_ORDER: Final = (Gate.INPUT, Gate.OUTPUT, Gate.FORGET, Gate.CELL)
 _DEFAULT_FUNCTIONS: Final = {
     "RNN": ("tanh",),
     "GRU": ("sigmoid", "tanh"),
@@ -81,20 +83,16 @@ class _Cell:
         return [op.add(candidate, op.mul(update, op.sub(hidden, candidate)))]
 
     def lstm(self, x: Tensor, hidden: Tensor, cell: Tensor) -> _States:
-        op, (f, g, h), units = self.op, self.functions, hidden.shape[1]
+        op, units = self.op, hidden.shape[1]
         total = op.add(x, dense(op, hidden, self.recurrent_weights, self.recurrent_bias))
-        sums = op.split(total, 1, [units] * 4)
-
-        def gate(index: int, state: Tensor) -> Tensor:
-            if self.peepholes is None:
-                return f(self.clipped(sums[index]))
-            peephole = op.take(self.peepholes, 0, slice(index * units, (index + 1) * units))
-            return f(self.clipped(op.add(sums[index], op.mul(state, peephole))))
-
-        admit = gate(0, cell)
-        keep = op.sub(1, admit) if op["input_forget"] else gate(2, cell)
-        cell = op.add(op.mul(keep, cell), op.mul(admit, g(self.clipped(sums[3]))))
-        return [op.mul(gate(1, cell), h(cell)), cell]
+        sums = dict(zip(_GATE_ORDER, op.split(total, 1, [units] * 4), strict=True))
+        if op["input_forget"]:
+            del sums[Gate.FORGET]
+        parts = op.split(self.peepholes, 0, [units] * 3) if self.peepholes else ()
+        peepholes = dict(zip(_GATE_ORDER, parts, strict=False))
+        return LstmCell(op, self.functions, peepholes, lambda _, y: self.clipped(y)).step(
+            sums, cell
+        )
 
 
 @translates("RNN", "GRU", "LSTM")

@@ -4,12 +4,12 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.readers.onnx.composer import normalize_axis
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug.readers.onnx.operators.movement import as_matrix
 from nnplug_spec import (
-    DYNAMIC,
     ArgMinMax,
     ArgMinMaxFunction,
     ComparisonOperation,
@@ -100,12 +100,8 @@ def softmax(op: Operator, x: Tensor) -> Tensor:
     merged = op.opset < 13 and any(length != 1 for length in x.shape[axis + 1 :])
     scores, axis = (as_matrix(op, x, axis), 1) if merged else (x, axis)
     if op.node.type == "Hardmax":
-        length = scores.shape[axis]
-        require(length != DYNAMIC, "the axis has a length that depends on data")
-        op.reserve_table([length])
-        best = op.unsqueeze(op.emit(ArgMinMax(ArgMinMaxFunction.MAX, axis), scores), axis)
-        positions = np.arange(length).reshape([length] + [1] * (scores.info.rank - axis - 1))
-        y = op.cast(op.compare(ComparisonOperation.EQUAL, best, positions), x.dtype)
+        best = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, axis), scores)
+        y = compositions.one_hot(op, best, scores.shape[axis], axis, op.like(x, 1), 0)
     else:
         y = op.emit((Softmax if op.node.type == "Softmax" else LogSoftmax)(axis=axis), scores)
     return op.reshape(y, x.shape)

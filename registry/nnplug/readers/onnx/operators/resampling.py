@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import frozen
 
-from nnplug.readers.onnx.composer import may_equal, normalize_axis
+from nnplug.graphs.shapes import may_equal, normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, filled, translates
 from nnplug_spec import (

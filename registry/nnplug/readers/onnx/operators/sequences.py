@@ -1,6 +1,6 @@
 """Sequences and optionals. Their lengths are known at load, so they leave no layer behind."""
 
-from nnplug.readers.onnx.composer import normalize_axis
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
 from nnplug_spec import DYNAMIC, LayerValidationError, Tensor

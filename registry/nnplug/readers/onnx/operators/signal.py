@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.readers.onnx.composer import normalize_axis, with_length
+from nnplug.graphs.shapes import normalize_axis, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, translates
 from nnplug.readers.onnx.operators.linear import dense

@@ -77,7 +77,7 @@ def sliding_windows(op: Operator, x: Tensor, kernel: Sequence[int]) -> list[Wind
         ]
     # A backend may build the padded image, which long strides keep the result from revealing.
     padded = (*x.shape[:2], *(w.before + w.length + w.after for w in windows))
-    op.draft.reserve(x.info.with_shape(padded), f'the padded input of "{op.name}"')
+    op.reserve(x.info.with_shape(padded), "the padded input")
     return windows
 
 

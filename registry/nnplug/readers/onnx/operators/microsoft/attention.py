@@ -14,11 +14,6 @@ _AT_MOST = ComparisonOperation.LESS_OR_EQUAL
 _BELOW = ComparisonOperation.LESS
 
 
-def _count(op: Operator, length: int, start: int = 0) -> Tensor:
-    op.reserve_table([length])
-    return op.indices(start + np.arange(length))
-
-
 def _by_head(op: Operator, x: Tensor, heads: int) -> Tensor:
     batch, tokens, width = x.shape
     require(heads > 0 and width % heads == 0, f"{width} features are not {heads} heads")
@@ -59,7 +54,7 @@ def _kept_keys(op: Operator, mask: Tensor, batch: int, length: int) -> Iterable[
     require(mask.shape in ((batch,), (2 * batch,)), f"a mask {list(mask.shape)} is not supported")
     bounds, keys = (
         op.reshape(op.cast(mask, DataType.SIGNED64), (-1, batch, 1, 1, 1)),
-        _count(op, length),
+        op.positions(length),
     )
     kept = op.compare(_BELOW, keys, op.take(bounds, 0, 0))
     if bounds.shape[0] == 1:
@@ -74,8 +69,8 @@ def _masked(op: Operator, scores: Tensor, mask: Tensor | None, bias: Tensor | No
     for kept in _kept_keys(op, mask, batch, length) if mask else ():
         scores = op.add(scores, op.select(kept, 0, penalty))
     if op.get("unidirectional") and tokens > 1:
-        positions = op.unsqueeze(_count(op, tokens, length - tokens), 1)
-        scores = op.select(op.compare(_AT_MOST, _count(op, length), positions), scores, -np.inf)
+        positions = op.unsqueeze(op.add(op.positions(tokens), length - tokens), 1)
+        scores = op.select(op.compare(_AT_MOST, op.positions(length), positions), scores, -np.inf)
     return scores
 
 
@@ -150,7 +145,7 @@ def rotary_embedding(
     if x.info.rank == 3:
         heads = _by_head(op, x, op.get("num_heads") or x.shape[2] // (2 * cos.shape[1]))
     if positions.info.size == 1:
-        positions = op.add(op.reshape(positions, (1, 1)), _count(op, heads.shape[2]))
+        positions = op.add(op.reshape(positions, (1, 1)), op.positions(heads.shape[2]))
     pairs = op.get("rotary_embedding_dim", 0) // 2 or cos.shape[1]
     tables = (op.take(table, 1, slice(pairs)) for table in (cos, sin))
     y = _rotated(op, heads, positions, tables, bool(op.get("interleaved")))
@@ -182,7 +177,7 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     else:
         last = op.reshape(op.cast(as_tensor(lasts), DataType.SIGNED64), (batch, 1))
         earlier = op.sub(last, tokens - 1)
-    positions = op.add(earlier, _count(op, tokens))
+    positions = op.add(earlier, op.positions(tokens))
     if op.get("do_rotary"):
         tables, interleaved = (as_tensor(cos), as_tensor(sin)), bool(op.get("rotary_interleaved"))
         angles = turns if turns and tokens < length else positions
@@ -197,7 +192,7 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     if cap := op.get("softcap"):
         scores = op.mul(op.activate(ActivationFunction.TANH, op.div(scores, cap)), cap)
     scores = op.add(scores, bias) if bias else scores
-    ages = op.sub(op.reshape(positions, (batch, 1, tokens, 1)), _count(op, length))
+    ages = op.sub(op.reshape(positions, (batch, 1, tokens, 1)), op.positions(length))
     scores = op.select(op.compare(_AT_MOST, 0, ages), scores, -np.inf)
     if (window := op.get("local_window_size", -1)) >= 0:
         scores = op.select(op.compare(_BELOW, ages, window), scores, -np.inf)
@@ -212,12 +207,12 @@ def _appended(
     """Return a cache with each item's `earlier` tokens, then the new ones, then zeros."""
     batch, heads, tokens, size = new.shape
     held = past.shape[2] if past else 0
-    slots = _count(op, max(length, held))
+    slots = op.positions(max(length, held))
     if past is None or tokens == length:
         return op.pad(new, [(0, slots.shape[0] - tokens), (0, 0)])
     rows = op.concat([past, new, op.zeros((batch, heads, 1, size), new.dtype)], 2)
     fresh = op.sub(slots, earlier)
     later = op.add(op.select(op.compare(_BELOW, fresh, tokens), fresh, tokens), held)
     sources = op.select(op.compare(_BELOW, fresh, 0), slots, later)
-    starts = op.reshape(op.mul(_count(op, batch * heads), rows.shape[2]), (batch, heads, 1))
+    starts = op.reshape(op.mul(op.positions(batch * heads), rows.shape[2]), (batch, heads, 1))
     return op.gather(op.reshape(rows, (-1, size)), op.add(starts, op.unsqueeze(sources, 1)))

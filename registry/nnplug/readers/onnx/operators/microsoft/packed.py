@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnplug.readers.onnx.composer import normalize_axis
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Narrow, Operator, Value, as_tensor, filled
 from nnplug.readers.onnx.operators.linear import dense
@@ -28,7 +28,7 @@ def _unpacked(packed: Array, bits: int) -> Array:
 
 def _real(op: Operator, steps: Array, scales: Array, zeros: Array, axis: int) -> Tensor:
     """Dequantize. `scales` and `zeros` have an element for each block along `axis`."""
-    op.draft.builder.reserve(4 * steps.size, f'the weights of "{op.name}"')
+    op.builder.reserve(4 * steps.size, f'the weights of "{op.name}"')
     block = op.get("block_size", 128)
     require(block > 0, "its blocks are empty")
     blocks = np.arange(steps.shape[axis]) // block

@@ -1,17 +1,18 @@
-"""Short ways to add layers, so that a composed operator reads like its formula."""
+"""The one vocabulary in which readers and passes add layers, so that code reads like a formula."""
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeAlias
 
 import numpy as np
-from attrs import evolve, frozen
+from attrs import define, evolve, field
 from numpy.typing import ArrayLike
 
+from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker, holds_exactly
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.graphs.stand_ins import standard
-from nnplug.readers.onnx.draft import Draft
-from nnplug.readers.onnx.limits import require
 from nnplug_spec import (
     DYNAMIC,
     Activation,
@@ -27,6 +28,7 @@ from nnplug_spec import (
     ElementwiseBinary,
     ElementwiseUnary,
     Gather,
+    GraphBuilder,
     Layer,
     Pad,
     Quantization,
@@ -36,7 +38,6 @@ from nnplug_spec import (
     Select,
     Shape,
     Splitter,
-    StandIn,
     StridedSlice,
     Tensor,
     TensorInfo,
@@ -44,41 +45,33 @@ from nnplug_spec import (
     UnaryOperation,
     ViewsDescriptor,
 )
+from nnplug_spec.layers.base import require
 
 Operand: TypeAlias = Tensor | Array | float
 """A tensor, or numbers that take the type of the tensor that they are combined with."""
 
 
-def normalize_axis(axis: int, rank: int) -> int:
-    """Return an axis counted from the front."""
-    require(-rank <= axis < rank, f"there is no axis {axis} in a tensor of rank {rank}")
-    return axis % rank
+_TABLE_ENTRY_BYTES: Final = 128
+"""Computing a table takes many temporary arrays of 8-byte numbers."""
 
 
-def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
-    """Return the shape with one axis replaced by any number of others."""
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
-
-
-def may_equal(a: Shape, b: Shape) -> bool:
-    """Whether two shapes can turn out the same at run time."""
-    return len(a) == len(b) and all(m == n or DYNAMIC in (m, n) for m, n in zip(a, b, strict=True))
-
-
-def product(lengths: Iterable[int]) -> int:
-    """Multiply lengths, any of which may be dynamic."""
-    lengths = list(lengths)
-    return DYNAMIC if DYNAMIC in lengths else math.prod(lengths)
-
-
-@frozen(eq=False)
+@define(eq=False)
 class Composer:
-    """Adds layers for the operator called `name`. One that would change nothing is left out."""
+    """Adds the layers of the operator called `name`. One that would change nothing is left out.
 
-    draft: Draft
+    Every layer passes through `add_layer`, which a reader overrides to name or quantize its own
+    way. Bad operands raise `LayerValidationError`.
+    """
+
+    builder: GraphBuilder
     name: str
-    quantization: Quantization | None
-    """What the result is rounded to, when the inputs are quantized tensors."""
+    tracker: RoundingTracker = field(factory=RoundingTracker, kw_only=True)
+
+    def add_layer(self, layer: Layer, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Hand a layer to the builder."""
+        kind = getattr(layer, "operation", None) or getattr(layer, "function", None)
+        name = f"{self.name}/{(kind.name if kind else type(layer).__name__).lower()}"
+        return self.builder.add_many(layer, *inputs, name=name)
 
     def emit(self, layer: Layer, *inputs: Tensor) -> Tensor:
         """Add a layer that has one output."""
@@ -86,10 +79,43 @@ class Composer:
 
     def emit_many(self, layer: Layer, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Add a layer and return all its outputs."""
-        if isinstance(layer, StandIn):
-            require(not any(t.dtype.is_quantized for t in inputs), "it has no quantized form")
-        rounds = layer.requantizes and inputs[layer.data_input].dtype.is_quantized
-        return self.draft.add(layer, inputs, self.name, self.quantization if rounds else None)
+        outputs = self.add_layer(layer, inputs)
+        self.tracker.record(layer, inputs, outputs)
+        return outputs
+
+    def without_narrowing(
+        self, build: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """Return `build(inputs)`, built in float32 between casts if `precision`'s rule needs that.
+
+        `build` is then called a second time, and the first call's layers are left unused. Inputs
+        and results that are not tensors pass unchanged.
+        """
+        self.tracker.narrows = False
+        results = tuple(build(inputs))
+        if not self.tracker.narrows:
+            return results
+        wide = build([self.widen(x) if isinstance(x, Tensor) else x for x in inputs])
+        return tuple(
+            self.cast(y, narrow.dtype) if isinstance(y, Tensor) and y.dtype.is_float else y
+            for y, narrow in zip(wide, results, strict=True)
+        )
+
+    def allow_rounding(self, x: Tensor) -> Tensor:
+        """Exempt a tensor from `precision`'s rule, where the caller knows rounding is harmless."""
+        self.tracker.rounded.discard(x)
+        return x
+
+    def reserve(self, info: TensorInfo, what: str) -> None:
+        """Check a size that a file dictates against the limits. Empty axes count as 1."""
+        if isinstance(self.builder, FoldingBuilder):
+            elements = math.prod(max(length, 1) for length in info.shape)
+            self.builder.reserve(elements * info.dtype.numpy.itemsize, f'{what} of "{self.name}"')
+
+    def reserve_table(self, shape: Iterable[int]) -> None:
+        """Check the size of a table of indices or coefficients before it is computed."""
+        lengths = [max(int(length), 1) for length in shape]
+        self.reserve(TensorInfo([*lengths, _TABLE_ENTRY_BYTES], DataType.UNSIGNED8), "a table")
 
     def at_run_time(
         self, name: str, inputs: Sequence[Tensor], output: TensorInfo, **attributes: Any
@@ -105,32 +131,45 @@ class Composer:
     ) -> Tensor:
         """Make a constant, of the array's own type unless one is given."""
         array = np.asarray(value)
-        if dtype is not None:
-            require(not dtype.is_quantized, "it has no quantized form")
-            array = array.astype(dtype.numpy, copy=False)
-        return self.draft.builder.constant(array, quantization, name=f"{self.name}/constant")
+        if dtype is None:
+            return self.builder.constant(array, quantization, name=f"{self.name}/constant")
+        require(not dtype.is_quantized, "it has no quantized form")
+        tensor = self.constant(array.astype(dtype.numpy, copy=False))
+        if dtype in NARROW_FLOATS and not holds_exactly(dtype, array):
+            self.tracker.rounded.add(tensor)
+        return tensor
+
+    def like(self, x: Tensor, real: ArrayLike) -> Tensor:
+        """Make a constant in the type and quantization of `x`."""
+        if x.dtype.is_quantized:
+            return self.constant(x.info.quantize(real), quantization=x.info.quantization)
+        return self.constant(real, x.dtype)
+
+    def positions(
+        self, length: int, axis: int = 0, rank: int = 1, dtype: DataType = DataType.SIGNED64
+    ) -> Tensor:
+        """Make the numbers from 0 up to `length`, lying along one of `rank` axes."""
+        require(length >= 0, "a length is negative or depends on data")
+        self.reserve(TensorInfo([length], DataType.SIGNED64), "a table")
+        shape = [length if index == axis else 1 for index in range(rank)]
+        return self.constant(np.arange(length).reshape(shape), dtype)
 
     def indices(self, value: ArrayLike) -> Tensor:
-        """Make a constant of ONNX's type for indices and lengths."""
+        """Make an int64 constant, as indices and lengths are."""
         return self.constant(value, DataType.SIGNED64)
 
     def zeros(self, shape: Shape, dtype: DataType) -> Tensor:
         """Make a constant full of zeros."""
         return self.broadcast_to(self.constant(0, dtype), shape)
 
-    def cast(self, x: Tensor, dtype: DataType) -> Tensor:
-        """Convert to another type."""
-        if x.dtype is dtype:
-            return x
-        require(not x.dtype.is_quantized, "it has no quantized form")
-        if dtype is DataType.FLOAT32 and x in self.draft.exact_floats:
-            return self.draft.exact_floats[x]
-        return self.emit(Cast(dtype), x)
+    def cast(self, x: Tensor, dtype: DataType, quantization: Quantization | None = None) -> Tensor:
+        """Convert the stored values to another type."""
+        same = (x.dtype, x.info.quantization) == (dtype, quantization)
+        return x if same else self.emit(Cast(dtype, quantization), x)
 
     def widen(self, x: Tensor) -> Tensor:
-        """Bring half floats to float32, for a formula whose every step would otherwise round."""
-        is_half = x.dtype in (DataType.FLOAT16, DataType.BFLOAT16)
-        return self.cast(x, DataType.FLOAT32) if is_half else x
+        """Return narrow floats as float32, and any other tensor as it is."""
+        return self.cast(x, DataType.FLOAT32) if x.dtype in NARROW_FLOATS else x
 
     def activate(self, function: ActivationFunction, x: Tensor, *parameters: float) -> Tensor:
         """Apply an activation function."""
@@ -148,6 +187,8 @@ class Composer:
     sub = functools.partialmethod(binary, BinaryOperation.SUB)
     mul = functools.partialmethod(binary, BinaryOperation.MUL)
     div = functools.partialmethod(binary, BinaryOperation.DIV)
+    maximum = functools.partialmethod(binary, BinaryOperation.MAXIMUM)
+    minimum = functools.partialmethod(binary, BinaryOperation.MINIMUM)
 
     def compare(self, operation: ComparisonOperation, a: Operand, b: Operand) -> Tensor:
         """Compare two numbers."""
@@ -164,14 +205,6 @@ class Composer:
         axes = sorted({normalize_axis(axis, x.info.rank) for axis in axes})
         return self.emit(Reduce(operation, axes, keep_dims), x) if axes else x
 
-    def shape_of(self, x: Tensor) -> Tensor:
-        """Return a tensor's shape as a tensor, which is a constant if the shape is static."""
-        if not x.info.is_dynamic:
-            return self.indices(x.shape)
-        shape = self.at_run_time("Shape", [x], TensorInfo([x.info.rank], DataType.SIGNED64))
-        self.draft.know_elements(shape, [None if n == DYNAMIC else n for n in x.shape])
-        return shape
-
     def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         """Give the elements another shape, in which one length may be left open."""
         shape = tuple(shape)
@@ -181,7 +214,9 @@ class Composer:
             return self.emit(Reshape(shape), x)
         # A view, where folding would copy the weights.
         (info,) = Reshape(shape).normalized([x.info]).infer(x.info)
-        return Tensor(x.name, info, x.value.reshape(info.shape))
+        view = Tensor(x.name, info, x.value.reshape(info.shape))
+        self.tracker.record(Reshape(info.shape), [x], [view])
+        return view
 
     def unsqueeze(self, x: Tensor, *axes: int) -> Tensor:
         """Insert axes of length 1, at these positions in the result."""
@@ -211,16 +246,14 @@ class Composer:
         order = list(permutation)
         if order == list(range(x.info.rank)):
             return x
-        if x.value is not None and (code := x.info.quantization) and code.axis is not None:
-            moved = evolve(code, axis=order.index(code.axis))
-            return self.constant(x.value.transpose(order), quantization=moved)
         if x.value is None:
             return self.emit(Transpose(order), x)
-        # Each turn of a loop, and each call of a function, may ask for the same weights.
-        key = x, tuple(order)
-        if key not in self.draft.transposed:
-            self.draft.transposed[key] = self.emit(Transpose(order), x)
-        return self.draft.transposed[key]
+        code = x.info.quantization
+        if code is not None and code.axis is not None:
+            code = evolve(code, axis=order.index(code.axis))
+        elif isinstance(self.builder, FoldingBuilder):
+            return self.emit(Transpose(order), x)  # It counts the copy against its limits.
+        return self.builder.constant(x.value.transpose(order), code, name=x.name)
 
     def move_axis(self, x: Tensor, source: int, target: int) -> Tensor:
         """Put one axis in another place."""
@@ -284,5 +317,5 @@ class Composer:
         return self.emit(Gather(axis), x, indices)
 
     def _tensors(self, *operands: Operand) -> list[Tensor]:
-        dtype = next(x.dtype for x in operands if isinstance(x, Tensor))
-        return [x if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands]
+        model = next(x for x in operands if isinstance(x, Tensor))
+        return [x if isinstance(x, Tensor) else self.like(model, x) for x in operands]
