@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import nnplug
 from support.models import assert_agrees
+from support.unsigned_products import has_products, with_unsigned_products
 
 MOVEMENT = {"Cast", "Reshape", "Transpose"}
 
@@ -58,17 +59,29 @@ def load(model, backend="CpuRef", **options):
     return nnplug.load(as_source(model), backends=[backend], **options)
 
 
+def _exact(model):
+    """Return a message, its bytes or a path as a source whose 8-bit products cannot saturate."""
+    if isinstance(model, bytes):
+        model = onnx.load_from_string(model)
+    if not isinstance(model, onnx.ModelProto):
+        if not has_products(onnx.load(model, load_external_data=False)):
+            return model
+        model = onnx.load(model)
+    return as_source(with_unsigned_products(model) if has_products(model) else model)
+
+
 class OnnxRuntime:
-    """Runs each operator as it is written, so that the answers do not depend on its optimiser."""
+    """Runs each operator as it is written, so that the answers depend on neither optimiser nor CPU.
+
+    With the optimiser off, a QDQ model's products are computed in floats.
+    """
 
     def __init__(self, model):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
-        # Without this, 8-bit products saturate at 16 bits on processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        self._session = onnxruntime.InferenceSession(as_source(model), options)
+        self._session = onnxruntime.InferenceSession(_exact(model), options)
 
     def run(self, inputs):
         names = [output.name for output in self._session.get_outputs()]

@@ -6,6 +6,7 @@ import pytest
 
 from nnplug_spec import DataType
 from support.ort import (
+    OnnxRuntime,
     assert_layers_within_one_step,
     assert_matches,
     computing,
@@ -200,3 +201,28 @@ def test_integer_sums_are_exact_beyond_the_precision_of_float32(operator, shapes
     assert expected.min() > 2**26
     with load(model) as network:
         assert network.run(feed)["y0"].ravel().tolist() == expected.ravel().tolist()
+
+
+@on_both_types
+@pytest.mark.parametrize(
+    "call",
+    [
+        "MatMulInteger(x, w, z)",
+        "ConvInteger(x, w, z)",
+        "QLinearMatMul(x, one, z, w, one, zero, step, z)",
+        "QLinearConv(x, one, z, w, one, zero, step, z)",
+        "com.microsoft.QGemm(x, one, z, w, one, zero, bias, step, z)",
+        "com.microsoft.MatMulIntegerToFloat(x, w, one, one, z)",
+        "com.microsoft.DynamicQuantizeMatMul(real, w, one)",
+    ],
+)
+def test_the_oracle_multiplies_the_largest_8_bit_numbers_exactly(dtype, call):
+    """Two such products overflow 16 bits. To see that, hide VNNI: `valgrind --tool=none`."""
+    limits, is_convolution = np.iinfo(dtype), "Conv" in call
+    x = np.full((1, 64, 1, 1) if is_convolution else (1, 64), limits.max, dtype)
+    w = np.full((8, 64, 1, 1) if is_convolution else (64, 8), 127, np.int8)
+    scalars = {"z": dtype(limits.min), "zero": np.int8(0), "one": np.float32(1)}
+    constants = {"x": x, "w": w, "real": np.full(x.shape, 255, np.float32), **scalars}
+    constants |= {"step": np.float32(64 * 127), "bias": np.zeros(8, np.int32)}
+    (y,) = OnnxRuntime(make_model(f"() => (y) {{ y = {call} }}", **constants)).run({}).values()
+    assert y.ravel().tolist() == [limits.max if "step" in call else 64 * 255 * 127] * 8
