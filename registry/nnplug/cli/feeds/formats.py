@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug.cli.feeds.wav import Sound, read_wav
 from nnplug.errors import InputError
@@ -44,6 +44,8 @@ class Tensors:
     """Arrays by name. A format without names has one array, under the empty name."""
 
     arrays: Mapping[str, Array]
+    unusable: Mapping[str, str] = field(factory=dict)
+    """Why each other member of an archive cannot be an input."""
 
 
 @frozen
@@ -90,7 +92,7 @@ def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
     if suffix in _PICKLE_SUFFIXES:
         raise InputError("it is a pickle, which could run code. Save the array with numpy.save.")
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return Tensors(_read_npz(data, limits))
+        return _read_npz(data, limits)
     if data.startswith(b"RIFF") and data[8:12] == b"WAVE":
         return read_wav(data)
     if suffix == ".pb":
@@ -123,19 +125,29 @@ def _read_npy(file: IO[bytes], limits: Limits) -> Array:
     return np.asarray(header.read_array(file, allow_pickle=False))
 
 
-def _read_npz(data: bytes, limits: Limits) -> dict[str, Array]:
-    arrays = {}
+def _read_npz(data: bytes, limits: Limits) -> Tensors:
+    """Class names, pickled settings and notes are often saved beside the arrays, and do no harm."""
+    arrays, unusable = {}, {}
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        members = archive.infolist()
-        if not all(member.filename.endswith(".npy") for member in members):
+        members = [member for member in archive.infolist() if _is_array(member.filename)]
+        if archive.infolist() and not members:
             raise InputError("it is a zip archive, but not of arrays. Save them with numpy.savez.")
         require_within(
             limits, "file_bytes", sum(member.file_size for member in members), "unpacking it"
         )
         for member in members:
+            name = member.filename.removesuffix(".npy")
             with archive.open(member) as file:
-                arrays[member.filename.removesuffix(".npy")] = _read_npy(file, limits)
-    return arrays
+                try:
+                    arrays[name] = _read_npy(file, limits)
+                except InputError as error:
+                    unusable[name] = str(error)
+    return Tensors(arrays, unusable)
+
+
+def _is_array(member: str) -> bool:
+    """macOS adds a file of attributes for each member, under the same suffix."""
+    return member.endswith(".npy") and not member.startswith("__MACOSX/")
 
 
 def _read_tensor_proto(data: bytes) -> Tensors:

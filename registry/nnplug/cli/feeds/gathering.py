@@ -91,6 +91,10 @@ def _sources(
         yield name or _only_input(specs, value), value, content
         return
     arrays, names = content.arrays, [spec.name for spec in specs]
+    for key, reason in content.unusable.items():
+        # Another array must not stand in for the one that was meant.
+        if not arrays or key in ([name] if name else names):
+            raise InputError(f'{value}, member "{key}": {reason}')
     if len(arrays) == 1 and (name or not arrays.keys() <= set(names)):
         yield name or _only_input(specs, value), value, content
         return

@@ -38,15 +38,18 @@ def fit_picture(
     if image.getexif().get(_EXIF_ORIENTATION, 1) != 1:
         image = ImageOps.exif_transpose(image)
         steps.append("turned upright, as its EXIF tag says")
-    count = stated.get("c") if "c" in axes else 1
+    count = _channel_count(stated.get("c") if "c" in axes else 1, preparation)
     image = _with_channels(image, count, preparation, steps)
     size = stated.get("w", image.width), stated.get("h", image.height)
     pixels = np.atleast_3d(np.asarray(_resized(image, size, preparation, steps), np.float64))
+    brightest = 65535 if image.mode == "F" else 255
+    if image.mode == "F":  # Pillow has no 16-bit colour, so gray is repeated here.
+        opaque = [np.full_like(pixels, brightest)]
+        pixels = np.dstack(([pixels] * 3 + opaque)[:count])
     if preparation.channels == "bgr":
         pixels[..., :3] = pixels[..., 2::-1].copy()
     order = (preparation.channels or "rgb").upper() if pixels.shape[2] > 1 else "gray"
     steps.append(f"{order} in {axes.upper()} order")
-    brightest = 65535 if image.mode == "F" else 255
     pixels = _scaled(pixels, (0, brightest), preparation, steps)
     present = "".join(axis for axis in "nhwc" if axis in axes)
     array = pixels[None].squeeze(tuple(i for i, axis in enumerate("nhwc") if axis not in axes))
@@ -136,24 +139,34 @@ def _image_axes(spec: TensorSpec, layout: str | None) -> str:
     return layout[1 - first :]
 
 
-def _with_channels(
-    image: "Image", count: int | None, preparation: Preparation, steps: list[str]
-) -> "Image":
+def _channel_count(stated: int | None, preparation: Preparation) -> int:
     asks_gray = preparation.channels in ("gray", "mono")
-    count = count or (1 if asks_gray else 3)
+    count = stated or (1 if asks_gray else 3)
     if count not in _MODES or (preparation.channels and asks_gray != (count == 1)):
         raise InputError(
             f"the input has {count} channel(s), which {preparation.channels or 'an image'} does "
             "not. Check --channels and --layout."
         )
+    return count
+
+
+def _with_channels(
+    image: "Image", count: int, preparation: Preparation, steps: list[str]
+) -> "Image":
+    """Return an 8-bit image with `count` channels, or 16-bit gray as one channel of floats."""
     if image.mode.startswith(("I", "F")):
-        if count != 1 or not image.mode.startswith("I;16"):
-            raise InputError(f"its pixels are not 8-bit (mode {image.mode}). Give a .npy file.")
+        # Pillow opens a 16-bit PGM in the mode that elsewhere means 32 bits.
+        if not image.mode.startswith("I;16") and (image.mode, image.format) != ("I", "PPM"):
+            raise InputError(
+                f"its pixels are neither 8-bit nor 16-bit (mode {image.mode}). Give a .npy file."
+            )
+        if count > 1:
+            steps.append("gray repeated in each channel")
         return image.convert("F")
     rgba = np.asarray(image.convert("RGBA"))
     is_gray = bool((rgba[..., :3] == rgba[..., :1]).all())
     if count == 1 and not is_gray:
-        if not asks_gray:
+        if not preparation.channels:
             raise InputError("it is in colour, and the input has one channel. Add --channels gray.")
         steps.append("turned to gray")
     if count > 1 and is_gray:
@@ -176,6 +189,8 @@ def _resized(
     steps.append(f"resized from {before} to {after} ({preparation.resize}, bilinear)")
     resize = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}
     resized: Image.Image = resize[preparation.resize](image, size, Image.Resampling.BILINEAR)  # type: ignore[operator]
+    if resized.mode == "F":  # Pillow rounds 8-bit pixels itself.
+        return Image.fromarray(np.rint(np.asarray(resized)))
     return resized
 
 

@@ -36,6 +36,12 @@ def npz(**arrays):
     return file.getvalue()
 
 
+def with_member(data, name):
+    with zipfile.ZipFile(file := io.BytesIO(data), "a") as archive:
+        archive.writestr(name, "no array")
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -44,6 +50,10 @@ def npz(**arrays):
         ("swapped.npy", npy(np.asfortranarray(VALUES.astype(">f4")))),
         ("only.npz", npz(arr_0=VALUES)),
         ("named.npz", npz(label=np.zeros(1), x=VALUES)),
+        ("classes.npz", npz(x=VALUES, classes=np.array(["cat"]), settings={"size": 3})),
+        ("only-numbers.npz", npz(data=VALUES, classes=np.array(["cat"]))),
+        ("notes.npz", with_member(npz(x=VALUES), "README.txt")),
+        ("macos.npz", with_member(npz(x=VALUES), "__MACOSX/._x.npy")),
         ("a.pb", onnx.numpy_helper.from_array(VALUES).SerializeToString()),
         ("a.raw", VALUES.tobytes()),
         ("bare", VALUES.tobytes()),
@@ -135,6 +145,7 @@ def test_nothing_is_unpickled(folder, name):
         ("cut.npz", npz(x=VALUES)[:-30], "damaged"),
         ("other.npz", npz(a=VALUES, b=VALUES), "holds a, b, but not x"),
         ("words.npy", npy(np.array(["a"])), "not real numbers"),
+        ("words.npz", npz(x=np.array(["a"]), y=VALUES), 'member "x": .*not real numbers'),
         ("junk.pb", b"\xff" * 9, "damaged"),
         ("named.pb", onnx.TensorProto(name="x").SerializeToString(), "not an ONNX TensorProto"),
         ("empty.raw", b"", "it is empty"),

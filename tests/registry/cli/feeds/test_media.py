@@ -104,6 +104,26 @@ def test_a_palette_and_sixteen_bits_keep_their_values():
     np.testing.assert_allclose(fed((2, 3), "deep.png", range=(0, 1)).array[0], [0, 0.2, 1], 1e-6)
 
 
+@pytest.mark.parametrize("file", ["deep.png", "deep.tiff", "big-endian.tiff", "deep.pgm"])
+def test_sixteen_bit_gray_serves_any_number_of_channels(folder, file):
+    gray = np.uint16([[0, 300, 1000, 13107, 65535]] * 2)
+    if file.endswith("pgm"):
+        (folder / file).write_bytes(b"P5 5 2 65535\n" + gray.astype(">u2").tobytes())
+    else:
+        Image.fromarray(gray.astype(">u2") if "big" in file else gray).save(file)
+    planes = [gray, gray, gray, np.full_like(gray, 65535)]
+    for count in (1, 3, 4):
+        assert fed((1, 2, 5, count), file).array[0].tolist() == np.dstack(planes[:count]).tolist()
+    wider = fed((2, 7), file, DataType.UNSIGNED16, resize="stretch").array
+    assert (wider[0, 0], wider[0, -1]) == (0, 65535)
+
+
+def test_pixels_of_32_bits_have_no_known_range_and_are_refused():
+    Image.fromarray(np.int32([[1, 2, 3]] * 2)).save("wide.tiff")
+    with pytest.raises(InputError, match="neither 8-bit nor 16-bit"):
+        fed((2, 3), "wide.tiff")
+
+
 def test_an_image_is_flattened_for_a_vector_when_asked():
     gray = fed(("batch", 10), "gray.bmp", reshape=True).array
     assert gray.tolist() == PIXELS[..., 0].reshape(1, 10).tolist()
