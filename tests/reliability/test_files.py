@@ -14,9 +14,10 @@ import nnplug_spec as spec
 from support.graphs import NEG, chain
 
 
-def zipped(name):
+def zipped(*names):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr(name, b"x")
+        for name in names:
+            archive.writestr(name, b"x")
     return buffer.getvalue()
 
 
@@ -33,6 +34,13 @@ IMPOSTORS = {
     "gzip archive": gzip.compress(b"x"),
     "tar archive": tarred(),
     "a PyTorch checkpoint. Export": zipped("archive/data.pkl"),
+    "zip archive that is truncated": zipped("model.onnx")[:-30],
+    r"torch.export \(.pt2\). Convert": zipped("m/data/sample_inputs/data.pkl", "m/archive_format"),
+    "saved by torch.export": zipped("serialized_exported_program.json"),
+    "TorchScript module. Export": zipped("m/data.pkl", "m/constants.pkl"),
+    "Keras model. Convert": zipped("config.json", "model.weights.h5"),
+    ".ort format. Give the .onnx": b"\x14\0\0\0ORTM" + bytes(20),
+    "ExecuTorch program": b"\x08\0\0\0ET12" + bytes(20),
     "Python pickle": pickle.dumps({}, protocol=2),
     "safetensors": (9).to_bytes(8, "little") + b'{"a": {}}',
     "empty file": b"",

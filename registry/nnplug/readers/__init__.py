@@ -1,6 +1,7 @@
 """Reading model files. A format's parser is imported only when a file of that format comes."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _UNPACK = "Unpack it, and give the .tflite or .onnx file inside."
 _EXPORT = "Export it with torch.onnx.export."
+_EXPORT_MODULE = "Export the module that it was made from with torch.onnx.export."
 _FETCH = "Download the file itself, not the page about it."
 _IMPOSTORS = [
     (b"version https://git-lfs", "a Git LFS pointer. Fetch the model with `git lfs pull`."),
@@ -30,6 +32,21 @@ _IMPOSTORS = [
     (b"\x93numpy", "a numpy array. Inputs go after the model, with --input."),
     (b"gguf", "a GGUF file. nnplug reads TFLite and ONNX."),
 ]
+# By a FlatBuffer's identifier, which follows its first four bytes.
+_FLATBUFFERS = {
+    b"ORTM": "a file in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.",
+    b"ET12": f"an ExecuTorch program (.pte). {_EXPORT_MODULE}",
+}
+# By the end of a member's path. A .pt2 file holds pickles too, so it comes before the checkpoint.
+_ARCHIVES = {
+    ("/archive_format", "serialized_exported_program.json"): (
+        "a program saved by torch.export (.pt2). Convert it with "
+        "torch.onnx.export(torch.export.load(path), f='model.onnx')."
+    ),
+    ("/constants.pkl",): f"a TorchScript module. {_EXPORT_MODULE}",
+    ("/data.pkl",): f"a PyTorch checkpoint. {_EXPORT}",
+    ("/model.weights.h5",): "a Keras model. Convert it to TFLite or ONNX.",
+}
 
 # A ModelProto may begin with any of its fields. These are their protobuf tags.
 _ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
@@ -91,11 +108,25 @@ def _reader(
 def _impostor(data: bytes) -> str | None:
     if not data:
         return "an empty file. Export or download it again."
-    if data.startswith(b"PK\x03\x04") and b"data.pkl" in data[:512]:
-        return f"a PyTorch checkpoint. {_EXPORT}"
+    if data[4:8] in _FLATBUFFERS:
+        return _FLATBUFFERS[data[4:8]]
+    if data.startswith(b"PK\x03\x04") and (archive := _known_archive(data)):
+        return archive
     if data[257:262] == b"ustar":
         return f"a tar archive. {_UNPACK}"
     if data[8:10] == b'{"' and data[4:8] == bytes(4):
         return f"a safetensors file, which holds weights and no graph. {_EXPORT}"
     head = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return next((what for magic, what in _IMPOSTORS if head.startswith(magic)), None)
+
+
+def _known_archive(data: bytes) -> str | None:
+    import zipfile
+
+    try:
+        members = [f"/{name}" for name in zipfile.ZipFile(io.BytesIO(data)).namelist()]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return "a zip archive that is truncated or damaged. Download it again."
+    return next(
+        (what for ends, what in _ARCHIVES.items() if any(m.endswith(ends) for m in members)), None
+    )

@@ -19,6 +19,12 @@ DATA_TYPES: Final[dict[int, DataType]] = {
     if not dtype.is_quantized
 }
 ELEMENT_TYPES: Final = {dtype: code for code, dtype in DATA_TYPES.items()}
+# These are packed several to a byte.
+_NARROW_BITS: Final = {
+    **dict.fromkeys(["INT2", "UINT2"], 2),
+    **dict.fromkeys(["INT4", "UINT4", "FLOAT4E2M1"], 4),
+    **dict.fromkeys(["FLOAT6E2M3", "FLOAT6E3M2"], 6),
+}
 
 
 def type_name(code: int) -> str:
@@ -98,7 +104,7 @@ class TensorReader:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 offset = int(entries.get("offset", 0))
-                length = int(entries.get("length", size - offset))
+                length = int(entries["length"]) if "length" in entries else _stored_bytes(proto)
                 if not 0 <= offset <= offset + length <= size:
                     raise ModelError(
                         f"{subject} at {offset} + {length}, but that has {size} bytes."
@@ -112,8 +118,14 @@ class TensorReader:
                 file.seek(offset)
                 data: bytes = file.read(length)
                 return data
-        except (OSError, RuntimeError, TypeError, ValueError) as error:
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{subject}, which cannot be read: {error}") from None
+
+
+def _stored_bytes(proto: TensorProto) -> int:
+    width = helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    bits = _NARROW_BITS.get(type_name(proto.data_type), 8 * width)
+    return (math.prod(proto.dims) * bits + 7) // 8
 
 
 def _is_stored_with(model: Path, location: str, target: Path) -> bool:

@@ -1,5 +1,6 @@
 """Damaged and hostile files, and external data, which is how a file could reach other files."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -131,6 +132,19 @@ def test_external_data_is_read_from_the_models_folder(with_external_data):
     with load(with_external_data()) as network:
         np.testing.assert_array_equal(network.run({"x0": W})["y0"], 2 * W)
     assert_refused(with_external_data().read_bytes(), "Load the model by its path")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.int4])
+def test_external_data_with_no_length_is_as_long_as_its_tensor(tmp_path, dtype):
+    text = "() => (float[3] y) { y = DequantizeLinear(w, scale) }"
+    model = make_model(text, 21, w=np.array([1, -2, 3], dtype), scale=np.float32(2))
+    tensor = model.graph.initializer[0]
+    (tmp_path / "w.bin").write_bytes(tensor.raw_data + b"the next tensor")
+    onnx.external_data_helper.set_external_data(tensor, "w.bin")
+    tensor.ClearField("raw_data")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with load(tmp_path / "model.onnx") as network:
+        assert network.run({})["y"].tolist() == [2, -4, 6]
 
 
 def test_external_data_is_never_read_from_outside_that_folder(with_external_data, tmp_path):
