@@ -84,8 +84,8 @@ def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]
 
     session: Session = request.param[0]
 
-    def examine() -> "SubjectResult":
-        result = session.examine(request.param[1])
+    def check_subject() -> "SubjectResult":
+        result = session.check_subject(request.param[1])
         folders = session.request.plugin_folders
         if failures := [describe_failure(failure, folders) for failure in result.failures]:
             pytest.fail("\n\n".join(failures), pytrace=False)
@@ -93,4 +93,4 @@ def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]
             pytest.skip("; ".join(result.unexercised) or "its layers have failed by themselves")
         return result
 
-    return examine
+    return check_subject

@@ -6,10 +6,10 @@ import numpy as np
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, Probe, Trial
-from nnplug.conformance.dice import Dice
-from nnplug.conformance.drafting import Draft
+from nnplug.conformance.generation.builder import TrialBuilder
+from nnplug.conformance.generation.sampler import LayerSampler
 
 ATTRIBUTES = {
     "is": "a key that the format uses too",
@@ -43,11 +43,13 @@ def every_layer():
     wanted += [(spec.Reshape, dtype) for dtype in spec.DataType]
     trials, rng = [stand_in(ATTRIBUTES)], random.Random(0)
     with nnplug.Runtime() as runtime:
-        bench = Bench(lambda: runtime, "CpuRef", {})
+        tested = BackendUnderTest(lambda: runtime, "CpuRef", {})
         for layer, dtype in wanted:
-            draft = Draft(bench, rng)
-            if draft.add(Dice(spec.Supports(layer, dtypes=dtype), rng), _too_large, attempts=400):
-                trial = draft.finish()
+            builder = TrialBuilder(tested, rng)
+            if builder.add(
+                LayerSampler(spec.Supports(layer, dtypes=dtype), rng), _too_large, attempts=400
+            ):
+                trial = builder.finish()
                 trials.append(Trial(trial.graph, trial.feeds[:1]))
     return Case(Probe.DENSE, tuple(trials))
 

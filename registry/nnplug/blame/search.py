@@ -9,17 +9,17 @@ from typing import Any, Final, SupportsIndex
 import numpy as np
 
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
-from nnplug.blame.units import Unit, witnessed
+from nnplug.blame.units import Unit, recording_units
 from nnplug.cli.feeds.gathering import gather_feeds
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe
-from nnplug.conformance.comparison import compare, compare_bias, relative_error
-from nnplug.conformance.examiner import Skipped, run_case
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import parameters
 from nnplug.conformance.reproducer import Reproducer
-from nnplug.conformance.rig import POISONS, Rig
-from nnplug.conformance.shrinking import shrink
+from nnplug.conformance.running.comparison import compare, compare_bias, relative_error
+from nnplug.conformance.running.guarded import POISONS, GuardedContext
+from nnplug.conformance.running.shrinking import shrink
+from nnplug.conformance.service import Skipped, run_case
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
 from nnplug.graphs.stand_ins import is_random
@@ -119,11 +119,11 @@ class _Search:
         self._oracle = Oracle(reference_of(runtime), float_tolerance)
         self._actual: _Values = {}
         """Each tensor between units, as the backends computed it."""
-        self._pure: _Values = {}
+        self._expected: _Values = {}
         """The same tensors in a run wholly on the reference."""
         self._outputs: Mapping[str, Tensor] = {}
         self._units: list[Unit] = []
-        self._stray: Finding | None = None
+        self._overrun: Finding | None = None
         self._faults: list[_Fault] = []
         self._results: list[UnitResult] = []
         self._drifts: list[OutputDrift] = []
@@ -131,17 +131,17 @@ class _Search:
 
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
-        settings, units = witnessed(settings_of(self._network))
-        with Rig(graph, settings) as rig:
-            rig.execute(feed, POISONS[0])
-            placed = rig.plan.graph
+        settings, units = recording_units(settings_of(self._network))
+        with GuardedContext(graph, settings) as guarded:
+            guarded.execute(feed, POISONS[0])
+            placed = guarded.plan.graph
             written = [tensor for node in placed.nodes for tensor in node.outputs]
-            self._pure = {tensor: feed[tensor.name] for tensor in placed.inputs}
-            self._actual = self._pure | {tensor: rig.read(tensor) for tensor in written}
+            self._expected = {tensor: feed[tensor.name] for tensor in placed.inputs}
+            self._actual = self._expected | {tensor: guarded.read(tensor) for tensor in written}
             try:
-                rig.inspect(feed, POISONS[0])
+                guarded.inspect(feed, POISONS[0])
             except CaseFailedError as failed:
-                self._stray = failed.finding
+                self._overrun = failed.finding
         position = {tensor: index for index, tensor in enumerate(written)}
         live = [unit for unit in units if unit.outputs]
         self._units = sorted(live, key=lambda unit: min(position[t] for t in unit.outputs))
@@ -153,18 +153,18 @@ class _Search:
         for done, unit in enumerate(self._units, start=1):
             names = tuple(node.name for node in unit.nodes)
             result = functools.partial(UnitResult, layers=names, backend=unit.backend.id)
-            if obstacle := self._obstacle(unit):
-                self._pure |= {tensor: self._actual[tensor] for tensor in unit.outputs}
+            if reason := self._why_incomparable(unit):
+                self._expected |= {tensor: self._actual[tensor] for tensor in unit.outputs}
                 if unit.backend is not reference:
                     skipped = result(verdict="skipped", relative_error=None, relative_drift=None)
                     self._results.append(skipped)
-                    self._notes.append(f"{obstacle}, so it was not compared.")
+                    self._notes.append(f"{reason}, so it was not compared.")
                 continue
-            pure = self._oracle.values(unit.nodes, {t: self._pure[t] for t in unit.inputs})
-            self._pure |= {tensor: pure[tensor] for tensor in unit.outputs}
+            expected = self._oracle.values(unit.nodes, {t: self._expected[t] for t in unit.inputs})
+            self._expected |= {tensor: expected[tensor] for tensor in unit.outputs}
             if unit.backend is not reference:
                 alike = self._oracle.values(unit.nodes, {t: self._actual[t] for t in unit.inputs})
-                error, drift = (self._error(unit, values) for values in (alike, pure))
+                error, drift = (self._error(unit, values) for values in (alike, expected))
                 verdict = self._judge(unit, alike, error)
                 self._results.append(
                     result(verdict=verdict, relative_error=error, relative_drift=drift)
@@ -186,21 +186,21 @@ class _Search:
         }
         for name, result in self._network.run(copies).items():
             tensor = self._outputs[name]
-            if tensor not in self._pure:
+            if tensor not in self._expected:
                 continue
-            pure, info = self._pure[tensor], tensor.info
+            expected, info = self._expected[tensor], tensor.info
             with np.errstate(all="ignore"):
                 gaps = (
-                    np.abs(result.astype(float) - pure.astype(float))
-                    if result.shape == pure.shape
+                    np.abs(result.astype(float) - expected.astype(float))
+                    if result.shape == expected.shape
                     else np.array(np.inf)
                 )
             largest = float(np.nan_to_num(gaps, posinf=np.inf).max(initial=0))
-            error = relative_error(result, pure, info)
+            error = relative_error(result, expected, info)
             self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
             allowed = self._oracle.relative.get(tensor.dtype, 0)
             is_changed |= relative_error(result, self._actual[tensor], info) > allowed
-        if not self._faults and (is_changed or self._stray):
+        if not self._faults and (is_changed or self._overrun):
             self._find_memory_fault()
 
     def report(self, folder: Path | None) -> DiffReport:
@@ -212,7 +212,7 @@ class _Search:
             notes=tuple(self._notes),
         )
 
-    def _obstacle(self, unit: Unit) -> str | None:
+    def _why_incomparable(self, unit: Unit) -> str | None:
         reference = self._oracle.reference.backend
         for node in unit.nodes:
             if is_random(node.layer):
@@ -225,7 +225,7 @@ class _Search:
         return max(relative_error(self._actual[t], values[t], t.info) for t in unit.outputs)
 
     def _judge(self, unit: Unit, values: _Values, error: float) -> str:
-        finding, probe = self._departure(unit, values), Probe.DENSE
+        finding, probe = self._compare(unit, values), Probe.DENSE
         verdict = "agrees" if finding is None else "drifts"
         if len(unit.nodes) > 1 and not any(node.is_dynamic for node in unit.nodes):
             allowed = min(self._oracle.relative.get(t.dtype, 0) for t in unit.outputs)
@@ -233,7 +233,9 @@ class _Search:
             may_hide = not allowed and len(unit.nodes) > _SHORT_UNIT
             if not may_hide and (finding is None or error <= allowed):
                 return verdict
-            outcome = run_case(self._bench(unit), Case(Probe.PREFIXES, (unit.trial(self._actual),)))
+            outcome = run_case(
+                self._tested(unit), Case(Probe.PREFIXES, (unit.trial(self._actual),))
+            )
             if not isinstance(outcome, Skipped):
                 finding, probe = outcome, Probe.PREFIXES
         if finding is None:
@@ -241,7 +243,7 @@ class _Search:
         self._faults.append((unit, probe, finding))
         return "wrong"
 
-    def _departure(self, unit: Unit, values: _Values) -> Finding | None:
+    def _compare(self, unit: Unit, values: _Values) -> Finding | None:
         """Hold the unit's outputs to what their last layers alone are allowed."""
         try:
             for node in (node for node in unit.nodes if set(node.outputs) & set(unit.outputs)):
@@ -267,13 +269,13 @@ class _Search:
             }
             probes |= {Probe.OFFSET: True, Probe.CALLER_BUFFERS: True}
             for probe in (probe for probe, applies in probes.items() if applies):
-                outcome = run_case(self._bench(unit), Case(probe, (unit.trial(self._actual),)))
+                outcome = run_case(self._tested(unit), Case(probe, (unit.trial(self._actual),)))
                 if isinstance(outcome, Finding):
                     self._faults.append((unit, probe, outcome))
                     return
-        if self._stray and units:
-            near = [u for u in units if self._stray.tensor in [t.name for t in u.outputs]]
-            self._faults.append(((near or units)[0], Probe.DENSE, self._stray))
+        if self._overrun and units:
+            near = [u for u in units if self._overrun.tensor in [t.name for t in u.outputs]]
+            self._faults.append(((near or units)[0], Probe.DENSE, self._overrun))
         else:
             self._notes.append(
                 "The outputs change when tensors share memory, though each layer is right when its "
@@ -281,9 +283,11 @@ class _Search:
                 "adds floats in no fixed order."
             )
 
-    def _bench(self, unit: Unit) -> Bench:
+    def _tested(self, unit: Unit) -> BackendUnderTest:
         backend = unit.backend
-        return Bench(lambda: self._runtime, backend.id, backend.options, self._float_tolerance)
+        return BackendUnderTest(
+            lambda: self._runtime, backend.id, backend.options, self._float_tolerance
+        )
 
     def _divergence(
         self, unit: Unit, probe: Probe, finding: Finding, folder: Path | None
@@ -314,7 +318,7 @@ class _Search:
 
     def _save(self, unit: Unit, probe: Probe, finding: Finding, folder: Path) -> Path:
         case = Case(probe, (unit.trial(self._actual),))
-        run = functools.partial(run_case, self._bench(unit))
+        run = functools.partial(run_case, self._tested(unit))
         if isinstance(alone := run(case), Finding):
             case, finding = shrink(case, alone, run, self._oracle, _SHRINKING_BUDGET)
         else:

@@ -59,7 +59,7 @@ class Unit:
         return Trial(Graph(nodes, [twins[t] for t in self.inputs], outputs), (feed,))
 
 
-class _Witness:
+class _RecordingBackend:
     """Stands in for a backend while a plan is made, and notes what it does with each partition.
 
     A plan keeps only the replacement of a part that was rewritten, and that may be what is wrong.
@@ -85,20 +85,20 @@ class _Witness:
         return views
 
 
-def witnessed(settings: Settings) -> tuple[Settings, list[Unit]]:
+def recording_units(settings: Settings) -> tuple[Settings, list[Unit]]:
     """Return settings that plan alike, and a list that planning with them fills."""
     units: list[Unit] = []
-    doubles: dict[Backend, Backend] = {}
+    wrappers: dict[Backend, Backend] = {}
 
-    def double(backend: Backend) -> Backend:
-        if backend not in doubles:
-            doubles[backend] = copy.copy(backend)
-            doubles[backend].instance = cast("IBackendInternal", _Witness(backend, units))
-        return doubles[backend]
+    def wrap(backend: Backend) -> Backend:
+        if backend not in wrappers:
+            wrappers[backend] = copy.copy(backend)
+            wrappers[backend].instance = cast("IBackendInternal", _RecordingBackend(backend, units))
+        return wrappers[backend]
 
     return evolve(
         settings,
-        preferred=tuple(map(double, settings.preferred)),
-        last_resort=settings.last_resort and double(settings.last_resort),
-        pins={key: double(backend) for key, backend in settings.pins.items()},
+        preferred=tuple(map(wrap, settings.preferred)),
+        last_resort=settings.last_resort and wrap(settings.last_resort),
+        pins={key: wrap(backend) for key, backend in settings.pins.items()},
     ), units

@@ -1,9 +1,9 @@
 """The conformance kit: tests that are derived from what a backend declares."""
 
 from nnplug.conformance.cases import Element
+from nnplug.conformance.checking import check, replay
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import ReproducerError
-from nnplug.conformance.verdicts import check, replay
 
 __all__ = [
     "CheckReport",

@@ -63,13 +63,13 @@ class Trial:
 
     graph: Graph
     feeds: tuple[Feed, ...]
-    elsewhere: frozenset[str] = frozenset()
+    on_reference: frozenset[str] = frozenset()
     """The names of the layers that run on the reference backend."""
 
     @property
     def nodes(self) -> list[Node]:
         """The layers that run on the backend under test."""
-        return [node for node in self.graph.nodes if node.name not in self.elsewhere]
+        return [node for node in self.graph.nodes if node.name not in self.on_reference]
 
     @property
     def size(self) -> int:

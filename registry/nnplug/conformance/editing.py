@@ -66,10 +66,10 @@ def cut(trial: Trial, nodes: Sequence[Node], values: Sequence[Mapping[Tensor, Ar
     written = [t for node in nodes for t in node.outputs]
     outputs = {t.name: t for t in written if graph.is_output(t) or t not in read}
     feeds = tuple({tensor.name: run[tensor] for tensor in inputs} for run in values)
-    return Trial(Graph(nodes, inputs, outputs), feeds, trial.elsewhere)
+    return Trial(Graph(nodes, inputs, outputs), feeds, trial.on_reference)
 
 
-def lookalikes(node: Node, rng: np.random.Generator) -> Iterator[Node]:
+def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
     """Yield layers with this one's name and shapes, each different in one other respect.
 
     They show a cache whose key leaves something out.

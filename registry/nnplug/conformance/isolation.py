@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import IO, Any, Final, NoReturn
 
 from nnplug.conformance.cases import CaseFailedError, Kind
-from nnplug.conformance.examiner import Examiner
 from nnplug.conformance.request import Request
+from nnplug.conformance.service import CheckService
 from nnplug.plugins.backend import PLUGIN_FAULTS
 from nnplug_spec import BackendUnavailableError, Error
 
@@ -244,14 +244,14 @@ def _serve(request: Request, folder: Path, calls: IO[bytes], answers: IO[bytes])
         faulthandler.register(signal.SIGTERM, 2, chain=True)
     last = time.monotonic()
 
-    def pulse() -> None:
+    def heartbeat() -> None:
         nonlocal last
         if time.monotonic() - last > _PULSE_SECONDS:
             last = time.monotonic()
             _write(answers, _PULSE)
 
     try:
-        examiner = Examiner(request, folder / "cache", pulse)
+        service = CheckService(request, folder / "cache", heartbeat)
     except PLUGIN_FAULTS as error:
         _write(answers, (False, _sendable(error)))
         return
@@ -263,7 +263,7 @@ def _serve(request: Request, folder: Path, calls: IO[bytes], answers: IO[bytes])
         except EOFError:
             return
         try:
-            answer = True, getattr(examiner, method)(*arguments)
+            answer = True, getattr(service, method)(*arguments)
         except PLUGIN_FAULTS as error:
             answer = False, _sendable(error)
         _write(answers, answer)

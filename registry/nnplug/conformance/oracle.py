@@ -76,7 +76,9 @@ class Oracle:
             results = self.reference.run(node, inputs)
             is_quantized = any(tensor.dtype.is_quantized for tensor in node.outputs)
             exact = self.unrounded(node, inputs) if is_quantized else None
-            shaken = [self.reference.run(node, arrays) for arrays in _shake(node, inputs, loose)]
+            perturbed = [
+                self.reference.run(node, arrays) for arrays in _perturbed(node, inputs, loose)
+            ]
             narrowed = [self._narrowed(node, inputs, dtype) for dtype in self._narrow]
             expectations = []
             for index, (tensor, stored) in enumerate(zip(node.outputs, results, strict=True)):
@@ -85,7 +87,7 @@ class Oracle:
                     return self.reference.run(node, arrays)[index]
 
                 own = tolerance(node, tensor, inputs, stored, compute, self.relative)
-                slack = own + _inherited(node, stored, [other[index] for other in shaken], loose)
+                slack = own + _inherited(node, stored, [other[index] for other in perturbed], loose)
                 slack = slack + _furthest(stored, [other[index] for other in narrowed])
                 real = stored.astype(np.float64) if exact is None else exact[index]
                 slack = np.where(np.isfinite(real) & ~np.isnan(slack), slack, np.inf)
@@ -130,7 +132,7 @@ def _keeps_elements_apart(node: Node) -> bool:
     return node.layer.elementwise or isinstance(node.layer, MOVEMENTS)
 
 
-def _shake(
+def _perturbed(
     node: Node, inputs: Sequence[Array], loose: Mapping[Tensor, Array]
 ) -> Iterator[list[Array]]:
     """Yield the inputs as they would be if earlier layers had used up their slack."""
@@ -166,10 +168,10 @@ def _furthest(stored: Array, others: Sequence[Array]) -> Array:
 
 
 def _inherited(
-    node: Node, stored: Array, shaken: Sequence[Array], loose: Mapping[Tensor, Array]
+    node: Node, stored: Array, perturbed: Sequence[Array], loose: Mapping[Tensor, Array]
 ) -> Array:
     """How far the output moves when the inputs are shaken."""
-    moved = _furthest(stored, shaken)
+    moved = _furthest(stored, perturbed)
     if not _keeps_elements_apart(node):
         # A few patterns of signs cannot find each element's worst, so all get the worst found.
         moved = np.full(stored.shape, moved.max(initial=0))

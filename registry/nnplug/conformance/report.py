@@ -14,7 +14,7 @@ from nnplug.output.documents import document
 from nnplug.output.wording import counted
 from nnplug_spec import Layer, Node, Tensor
 
-_CIRCUMSTANCES = {
+_PROBE_DESCRIPTIONS = {
     Probe.OFFSET: "on tensors that start at an offset inside larger ones",
     Probe.STRIDED: "on views with gaps, which it accepted as strided",
     Probe.IN_PLACE: "with the output written over an input, which it accepted as in_place",
@@ -154,8 +154,8 @@ def describe_failure(failure: Failure, plugin_folders: Iterable[Path] = ()) -> s
 def details(failure: Failure, plugin_folders: Iterable[Path]) -> Iterator[str]:
     """Yield the lines that explain a failure."""
     yield from failure.message.splitlines()
-    if failure.probe in _CIRCUMSTANCES:
-        yield f"run {_CIRCUMSTANCES[Probe(failure.probe)]}"
+    if failure.probe in _PROBE_DESCRIPTIONS:
+        yield f"run {_PROBE_DESCRIPTIONS[Probe(failure.probe)]}"
     yield from failure.layers[:_LAYERS_SHOWN]
     if len(failure.layers) > _LAYERS_SHOWN:
         yield f"and {counted(len(failure.layers) - _LAYERS_SHOWN, 'more layer')}"

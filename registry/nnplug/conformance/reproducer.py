@@ -180,7 +180,7 @@ def _write_trial(trial: Trial, arrays: dict[str, bytes]) -> dict[str, Any]:
                 "layer": _encode(node.layer, arrays),
                 "inputs": [index[tensor] for tensor in node.inputs],
                 "outputs": [index[tensor] for tensor in node.outputs],
-                "on_reference": node.name in trial.elsewhere,
+                "on_reference": node.name in trial.on_reference,
             }
             for node in graph.nodes
         ],
@@ -215,8 +215,8 @@ def _read_trial(entry: Any, archive: zipfile.ZipFile) -> Trial:
             Tensor(tensor.name, tensor.info, np.asarray(feeds[-1][tensor.name]))
     if not feeds or not graph.outputs or not all(map(graph.producer, graph.outputs.values())):
         raise ValueError("a network has no runs, or outputs that no layer writes")
-    elsewhere = frozenset(layer["name"] for layer in entry["layers"] if layer["on_reference"])
-    return Trial(graph, tuple(feeds), elsewhere)
+    on_reference = frozenset(layer["name"] for layer in entry["layers"] if layer["on_reference"])
+    return Trial(graph, tuple(feeds), on_reference)
 
 
 def _encode(value: Any, arrays: dict[str, bytes]) -> Any:

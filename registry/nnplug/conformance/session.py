@@ -8,13 +8,13 @@ from typing import Final, Self
 from attrs import evolve
 
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Kind, Probe
-from nnplug.conformance.examiner import Skipped, Suite, Survey
 from nnplug.conformance.isolation import Worker
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Request
-from nnplug.conformance.shrinking import shrink
+from nnplug.conformance.running.shrinking import shrink
+from nnplug.conformance.service import BackendSummary, Skipped, Suite
 from nnplug.errors import BackendError
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import BackendUnavailableError, Error
@@ -33,41 +33,41 @@ class Session:
         self.request = request
         self._worker = Worker(request)
         self._failed: set[str] = set()
-        self._stillborn: Failure | None = None
+        self._startup_failure: Failure | None = None
 
     @functools.cached_property
-    def survey(self) -> Survey:
+    def summary(self) -> BackendSummary:
         """What there is to check. Raises if the backend is unknown or unavailable."""
         try:
-            survey: Survey = self._worker.call("survey")
+            summary: BackendSummary = self._worker.call("summary")
         except BackendUnavailableError as error:
             raise BackendUnavailableError(
                 f"{self.request.backend} is unavailable: {error}"
             ) from None
         except (CaseFailedError, BackendError) as error:
-            self._stillborn = _failure_of(_STARTING, error)
-            return Survey(self.request.backend, "", {_STARTING: None}, False)
-        return evolve(survey, subjects={**survey.subjects, _EXITING: None})
+            self._startup_failure = _failure_of(_STARTING, error)
+            return BackendSummary(self.request.backend, "", {_STARTING: None}, False)
+        return evolve(summary, subjects={**summary.subjects, _EXITING: None})
 
     @property
     def subjects(self) -> list[str]:
         """The subjects that were asked for, in order."""
-        survey, words = self.survey, self.request.only
-        if not words or self._stillborn:
-            return list(survey.subjects)
-        texts = {name: f"{name} {text or ''}".lower() for name, text in survey.subjects.items()}
+        summary, words = self.summary, self.request.only
+        if not words or self._startup_failure:
+            return list(summary.subjects)
+        texts = {name: f"{name} {text or ''}".lower() for name, text in summary.subjects.items()}
         for word in words:
             if not word or not any(word.lower() in text for text in texts.values()):
                 kinds = ", ".join(dict.fromkeys(name.split()[0] for name in texts))
                 raise Error(
-                    f'nothing that {survey.backend} declares matches "{word}". Try the type of a '
+                    f'nothing that {summary.backend} declares matches "{word}". Try the type of a '
                     f"layer that it takes, or one of: {kinds}."
                 )
         return [name for name, text in texts.items() if any(w.lower() in text for w in words)]
 
-    def examine(self, subject: str) -> SubjectResult:
+    def check_subject(self, subject: str) -> SubjectResult:
         """Run all of one subject's cases."""
-        return evolve(self._examine(subject), description=self.survey.subjects[subject])
+        return evolve(self._check_subject(subject), description=self.summary.subjects[subject])
 
     def run(self, case: Case) -> Finding | Skipped | None:
         """Run one case. None means that it passed."""
@@ -91,12 +91,12 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _examine(self, subject: str) -> SubjectResult:
-        if subject == _STARTING and self._stillborn:
-            return SubjectResult(subject=subject, failures=(self._stillborn,))
+    def _check_subject(self, subject: str) -> SubjectResult:
+        if subject == _STARTING and self._startup_failure:
+            return SubjectResult(subject=subject, failures=(self._startup_failure,))
         try:
             if subject == _EXITING:
-                self._worker.call("survey")
+                self._worker.call("summary")
                 self._worker.finish()
                 return SubjectResult(subject=subject, passed=1)
             suite = self._worker.call("suite", subject, self.request.seed, self.request.effort)
@@ -128,7 +128,7 @@ class Session:
                 passed += outcome is None
                 if outcome is not None:
                     found.setdefault(outcome.kind, []).append((case, outcome))
-        failures = tuple(self._settle(subject, cases) for cases in found.values())
+        failures = tuple(self._shrink_and_save(subject, cases) for cases in found.values())
         if failures:
             self._failed.add(subject)
             self._worker.restart()  # Whatever went wrong may have damaged the process.
@@ -144,7 +144,7 @@ class Session:
             unexercised=(*suite.untried, *untried),
         )
 
-    def _settle(self, subject: str, failing: list[tuple[Case, Finding]]) -> Failure:
+    def _shrink_and_save(self, subject: str, failing: list[tuple[Case, Finding]]) -> Failure:
         """Shrink the smallest of some cases that failed alike, and save it."""
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
         with Runtime() as runtime:
@@ -153,7 +153,7 @@ class Session:
         request, path = self.request, None
         if request.reproducers is not None:
             saved = Reproducer(
-                backend=self.survey.backend,
+                backend=self.summary.backend,
                 options=request.own_options,
                 float_tolerance=request.float_tolerance,
                 subject=subject,
@@ -167,7 +167,7 @@ class Session:
         rules: tuple[str, ...] = ()
         with contextlib.suppress(CaseFailedError):  # The case may have damaged the process.
             names = self._worker.call("rules_in", case)
-            rules = tuple(self.survey.subjects[name] or name for name in names)
+            rules = tuple(self.summary.subjects[name] or name for name in names)
         return evolve(
             failure_in(subject, case, finding), count=len(failing), rules=rules, reproducer=path
         )

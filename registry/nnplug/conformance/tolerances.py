@@ -18,7 +18,7 @@ RELATIVE: Final[Mapping[DataType, float]] = {
 }
 """The error allowed in a float, as a share of the size of the numbers that made it."""
 
-JUMPS: Final = (
+DISCONTINUOUS: Final = (
     UnaryOperation.FLOOR,
     UnaryOperation.CEIL,
     UnaryOperation.ROUND,
@@ -28,8 +28,8 @@ JUMPS: Final = (
 )
 """Operations whose result can leap when an input moves by a rounding error."""
 
-TOUCHY: Final = (
-    *JUMPS,
+ILL_CONDITIONED: Final = (
+    *DISCONTINUOUS,
     BinaryOperation.DIV,
     BinaryOperation.POWER,
     spec.ReduceOperation.PROD,

@@ -6,8 +6,8 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, Kind
-from nnplug.conformance.comparison import BIAS_LIMIT, compare, compare_bias
 from nnplug.conformance.oracle import Oracle
+from nnplug.conformance.running.comparison import BIAS_LIMIT, compare, compare_bias
 from nnplug.runtime import reference_of
 from nnplug_spec import DataType, Quantization
 

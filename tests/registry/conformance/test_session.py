@@ -12,9 +12,9 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.conformance import check, replay
-from nnplug.conformance.examiner import Examiner
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Effort, Request
+from nnplug.conformance.service import CheckService
 from nnplug.conformance.session import Session
 from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID, devices, kernels, misbehaving
@@ -115,9 +115,9 @@ def test_the_forms_of_a_long_fusion_are_sampled_and_not_enumerated():
     step = spec.Supports(spec.Activation, function=spec.ActivationFunction.RELU)
     fusion = spec.Fusion("long", step, *[spec.Maybe(step)] * 40)
     plugin = declare(layer_support=[step], fusions=[fusion], create=Idle)
-    examiner = Examiner(Request(ID, plugins=[plugin]), None)
-    lengths = [len(case.nodes) for case, _ in examiner.suite("fusion long", 0, Effort.QUICK).cases]
-    examiner.close()
+    service = CheckService(Request(ID, plugins=[plugin]), None)
+    lengths = [len(case.nodes) for case, _ in service.suite("fusion long", 0, Effort.QUICK).cases]
+    service.close()
     assert lengths[0] == 41 and min(lengths) < 5 and len(lengths) < 100
 
 
@@ -173,9 +173,9 @@ def test_the_edges_of_a_rule_are_reached():
 
 def test_each_axis_of_a_rule_is_drawn_apart_and_up_to_its_own_edge():
     rule = spec.Supports(spec.Pooling2d, kernel=(spec.Between(1, 9), [1, 9, 10]), dilation=1)
-    examiner = Examiner(Request(ID, plugins=[declare(layer_support=[rule], create=Idle)]), None)
-    suite = examiner.suite("rule Pooling2d", 0, Effort.QUICK)
-    examiner.close()
+    service = CheckService(Request(ID, plugins=[declare(layer_support=[rule], create=Idle)]), None)
+    suite = service.suite("rule Pooling2d", 0, Effort.QUICK)
+    service.close()
     heights, widths = zip(*(case.nodes[0].layer.kernel for case, _ in suite.cases), strict=True)
     assert (min(heights), max(heights), set(widths), suite.untried) == (1, 9, {1, 9, 10}, [])
 

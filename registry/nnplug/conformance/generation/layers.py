@@ -8,54 +8,59 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, Probe, Trial
-from nnplug.conformance.claims import Claims, edges, family_members
-from nnplug.conformance.corners import Corner, corners
-from nnplug.conformance.dice import FURTHEST_EDGE, Dice, Stretch
-from nnplug.conformance.drafting import Draft, make_trial
-from nnplug.conformance.editing import lookalikes
-from nnplug.conformance.stand_ins import operators_beyond
-from nnplug.conformance.traits import traits
+from nnplug.conformance.editing import variants
+from nnplug.conformance.generation.builder import TrialBuilder, make_trial
+from nnplug.conformance.generation.claims import Claims, edges, family_members
+from nnplug.conformance.generation.corners import Corner, corners
+from nnplug.conformance.generation.features import features
+from nnplug.conformance.generation.sampler import FURTHEST_EDGE, LayerSampler, LongAxis
+from nnplug.conformance.generation.stand_ins import operators_beyond
 from nnplug_spec import Accepted, DataType, Supports
 from nnplug_spec.constraints import show
 
 _Target = tuple[DataType, Mapping[str, object]]
 
-_INTRICATE: Final = (spec.SpatialLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce)
+_COMPLEX_LAYERS: Final = (spec.SpatialLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce)
 """Layers with many paths through a kernel, which get a larger share of the cases."""
 _USUAL_TYPES: Final = (DataType.FLOAT32, DataType.QASYMM_S8, DataType.SIGNED32)
-_STRETCHES: Final = (
-    Stretch("channels", 1, 1031),
-    Stretch("length", 1, 1031),
-    Stretch("channels", 2, 1031),
-    Stretch("length", 2, 1031),
-    Stretch("channels", 1, 4099),
+_LONG_AXES: Final = (
+    LongAxis("channels", 1, 1031),
+    LongAxis("length", 1, 1031),
+    LongAxis("channels", 2, 1031),
+    LongAxis("length", 2, 1031),
+    LongAxis("channels", 1, 4099),
 )
 """Past the size of most tiles and work-groups."""
-_BULK: Final = Stretch("channels", 1, 66_001)
+_HUGE_AXIS: Final = LongAxis("channels", 1, 66_001)
 """Past what a 16-bit index or a launch grid's side can hold."""
-_SPARE_DRAWS: Final = 3
+_EXTRA_DRAWS: Final = 3
 """For each case of the quota, how many more layers are drawn in search of untried traits."""
 
 
 def weight(rule: Supports) -> int:
     """A rule's share of the cases."""
-    return 2 if issubclass(rule.layer, _INTRICATE) else 1
+    return 2 if issubclass(rule.layer, _COMPLEX_LAYERS) else 1
 
 
 class LayerCases:
     """Draws about `quota` layers inside a rule, and more if that leaves a claim untried."""
 
     def __init__(
-        self, bench: Bench, claims: Claims, rule: Supports, quota: int, rng: random.Random
+        self,
+        tested: BackendUnderTest,
+        claims: Claims,
+        rule: Supports,
+        quota: int,
+        rng: random.Random,
     ) -> None:
-        self._bench = bench
+        self._tested = tested
         self._claims = claims
         self._rule = rule
         self._quota = quota
         self._rng = rng
-        self._dice = Dice(rule, rng)
+        self._sampler = LayerSampler(rule, rng)
         self._seen: set[object] = set()
         self._trials: list[Trial] = []
         self._ambiguous: list[Trial] = []
@@ -66,35 +71,35 @@ class LayerCases:
             self._draw_all(members)
         self._draw_corners()
         self._usual = list(self._trials)
-        self._draw_stretched()
+        self._draw_long_axes()
         if rule.layer is spec.StandIn and (others := operators_beyond(rule)):
             self.untried.append(f"{others}: no inputs can be made up. Try `nnplug diff` on a model")
 
     def cases(self) -> Iterator[Case]:
         """Each layer on dense tensors, then some of them in each other way."""
         yield from (Case(Probe.DENSE, (trial,)) for trial in self._trials)
-        trials, backend = self._usual, self._bench.backend
+        trials, backend = self._usual, self._tested.backend
         verdicts = [(trial, backend.judge(trial.nodes[0])) for trial in trials]
         accepted = [(trial, yes) for trial, yes in verdicts if isinstance(yes, Accepted)]
         few = max(3, self._quota // 6)
         # A workload for strides may be compiled anew. The other probes reuse the dense one.
         chosen = {
             Probe.IN_PLACE: [t for t, yes in accepted if yes.in_place and _fits_over_input(t)],
-            Probe.STRIDED: _varied([trial for trial, yes in accepted if yes.strided], few),
-            Probe.OFFSET: _varied(trials, 2 * few),
-            Probe.CALLER_BUFFERS: _varied(trials, 2 * few),
-            Probe.THREADS: _varied(_modest(trials), max(2, few // 2)),
+            Probe.STRIDED: _most_diverse([trial for trial, yes in accepted if yes.strided], few),
+            Probe.OFFSET: _most_diverse(trials, 2 * few),
+            Probe.CALLER_BUFFERS: _most_diverse(trials, 2 * few),
+            Probe.THREADS: _most_diverse(_medium_sized(trials), max(2, few // 2)),
         }
         for probe, some in chosen.items():
             yield from (Case(probe, (trial,)) for trial in some)
         numbers = np.random.default_rng(self._rng.getrandbits(64))
-        heaviest = sorted(_modest(trials), key=_constant_bytes)[-1:]
-        varied = _varied(_modest(trials), self._quota // 12)
+        heaviest = sorted(_medium_sized(trials), key=_constant_bytes)[-1:]
+        varied = _most_diverse(_medium_sized(trials), self._quota // 12)
         for trial in dict.fromkeys([*heaviest, *self._ambiguous, *varied]):
             others = [
                 make_trial([node], (), numbers)
-                for node in lookalikes(trial.nodes[0], numbers)
-                if self._claims.objection(self._rule, node) is None
+                for node in variants(trial.nodes[0], numbers)
+                if self._claims.rejection(self._rule, node) is None
             ]
             yield Case(Probe.NETWORKS, (trial, *(others or [trial])))
 
@@ -120,14 +125,14 @@ class LayerCases:
             return
         self._draw_edges()
         usable = [dtype for dtype in dtypes if dtype.name in hit]
-        for spare in range(self._quota * (1 + _SPARE_DRAWS)):
-            dtype, member = self._dice.deal("target", reached)
+        for spare in range(self._quota * (1 + _EXTRA_DRAWS)):
+            dtype, member = self._sampler.choose("target", reached)
             dtype = self._rng.choice([other for other in usable if _kind(other) == _kind(dtype)])
             # New traits come first. What is left of the quota is then filled with anything.
-            is_picky = spare < self._quota * _SPARE_DRAWS
-            if len(self._trials) >= self._quota * (3 if is_picky else 2) // 2:
+            needs_new = spare < self._quota * _EXTRA_DRAWS
+            if len(self._trials) >= self._quota * (3 if needs_new else 2) // 2:
                 break
-            self._draw((dtype, member), attempts=12, only_if_new=is_picky)
+            self._draw((dtype, member), attempts=12, only_if_new=needs_new)
 
     def _draw_edges(self) -> None:
         for name, edge in edges(self._rule):
@@ -140,7 +145,7 @@ class LayerCases:
 
             if any(reaches(trial.nodes[0]) for trial in self._trials):
                 continue
-            dtype, member = self._dice.deal("edge", self._reached)
+            dtype, member = self._sampler.choose("edge", self._reached)
             if edge <= FURTHEST_EDGE:
                 self._draw((dtype, {**member, name: edge}), attempts=60, only_if_new=False)
             if not reaches(self._trials[-1].nodes[0]):
@@ -158,59 +163,59 @@ class LayerCases:
         self._rng.shuffle(wanted)
         # Where the quota allows, each is drawn twice: a fault may need a second thing to show.
         for corner, targets in (2 * wanted)[: max(1, self._quota // 2)]:
-            self._draw_corner(corner, self._dice.deal("corner", targets))
+            self._draw_corner(corner, self._sampler.choose("corner", targets))
 
     def _draw_corner(self, corner: Corner, target: _Target) -> None:
         numbers = np.random.default_rng(self._rng.getrandbits(64))
 
-        def objection(node: spec.Node) -> str | None:
+        def rejection(node: spec.Node) -> str | None:
             try:
                 edited = corner.edit(node, numbers)
             except spec.LayerValidationError as error:
                 return str(error)
-            if (reason := self._claims.objection(self._rule, edited)) is None:
+            if (reason := self._claims.rejection(self._rule, edited)) is None:
                 self._trials.append(make_trial([edited], (), numbers))
                 self._ambiguous += self._trials[-1:] if corner.is_ambiguous else []
             return reason
 
         pinned = {**target[1], **corner.pinned}
-        draft, self._dice.sizing = Draft(self._bench, self._rng), corner.room
-        draft.add(self._dice, objection, dtype=target[0], pinned=pinned, attempts=20)
-        self._dice.sizing = None
+        builder, self._sampler.sizing = TrialBuilder(self._tested, self._rng), corner.sizes
+        builder.add(self._sampler, rejection, dtype=target[0], pinned=pinned, attempts=20)
+        self._sampler.sizing = None
 
-    def _draw_stretched(self) -> None:
+    def _draw_long_axes(self) -> None:
         kinds = dict.fromkeys(_kind(dtype) for dtype, _ in self._reached)
-        wanted = list(itertools.product(_STRETCHES, kinds))[: max(1, self._quota // 3)]
-        for stretch, kind in [*wanted, *((_BULK, kind) for kind in list(kinds)[:1])]:
-            self._dice.sizing = stretch
+        wanted = list(itertools.product(_LONG_AXES, kinds))[: max(1, self._quota // 3)]
+        for long_axis, kind in [*wanted, *((_HUGE_AXIS, kind) for kind in list(kinds)[:1])]:
+            self._sampler.sizing = long_axis
             targets = [target for target in self._reached if _kind(target[0]) == kind]
-            self._draw(self._dice.deal("stretched", targets), attempts=30, only_if_new=False)
-        self._dice.sizing = None
+            self._draw(self._sampler.choose("stretched", targets), attempts=30, only_if_new=False)
+        self._sampler.sizing = None
 
     def _reach(self, target: _Target, missed: dict[str, str]) -> bool:
-        draft = self._draw(target, attempts=120, only_if_new=False)
-        if draft.nodes:
+        builder = self._draw(target, attempts=120, only_if_new=False)
+        if builder.nodes:
             self._reached.append(target)
-        elif draft.objections:
-            reason = f"each layer drawn was turned down ({draft.objections.most_common(1)[0][0]})"
+        elif builder.rejections:
+            reason = f"each layer drawn was turned down ({builder.rejections.most_common(1)[0][0]})"
             words = [target[0].name, *map(show, target[1].values())]
             # Nobody claimed the functions that a sampled rule leaves open.
             missed |= dict.fromkeys([] if self._rule in self._claims.sampled else words, reason)
-        return bool(draft.nodes)
+        return bool(builder.nodes)
 
-    def _draw(self, target: _Target, *, attempts: int, only_if_new: bool) -> Draft:
-        draft = Draft(self._bench, self._rng)
-        node = draft.add(
-            self._dice,
-            lambda node: self._claims.objection(self._rule, node),
+    def _draw(self, target: _Target, *, attempts: int, only_if_new: bool) -> TrialBuilder:
+        builder = TrialBuilder(self._tested, self._rng)
+        node = builder.add(
+            self._sampler,
+            lambda node: self._claims.rejection(self._rule, node),
             dtype=target[0],
             pinned=target[1],
             attempts=attempts,
         )
-        if node and not (only_if_new and traits(node) <= self._seen):
-            self._seen |= traits(node)
-            self._trials.append(draft.finish())
-        return draft
+        if node and not (only_if_new and features(node) <= self._seen):
+            self._seen |= features(node)
+            self._trials.append(builder.finish())
+        return builder
 
 
 def _kind(dtype: DataType) -> str:
@@ -232,14 +237,14 @@ def _fits_over_input(trial: Trial) -> bool:
     return any((t.shape, t.dtype) == (output.shape, output.dtype) for t in trial.graph.inputs)
 
 
-def _modest(trials: Sequence[Trial]) -> list[Trial]:
+def _medium_sized(trials: Sequence[Trial]) -> list[Trial]:
     """Those of which several copies fit in a small memory, and that are more than a few numbers."""
     return [trial for trial in trials if 200 <= trial.size <= 16_000] or list(trials)
 
 
-def _varied(trials: Sequence[Trial], count: int) -> list[Trial]:
+def _most_diverse(trials: Sequence[Trial], count: int) -> list[Trial]:
     """Choose trials that between them have as many traits as possible."""
-    left = {trial: traits(trial.nodes[0]) for trial in trials}
+    left = {trial: features(trial.nodes[0]) for trial in trials}
     chosen: list[Trial] = []
     while left and len(chosen) < count:
         chosen.append(max(left, key=lambda trial: len(left[trial])))

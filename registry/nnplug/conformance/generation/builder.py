@@ -10,11 +10,11 @@ import numpy as np
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Feed, Trial
-from nnplug.conformance.data import Style, make_data
-from nnplug.conformance.dice import Dice
-from nnplug.conformance.recipes import RECIPES
+from nnplug.conformance.generation.data import Pattern, make_data
+from nnplug.conformance.generation.recipes import RECIPES
+from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import MOVEMENTS
 from nnplug_spec import (
     ActivationFunction,
@@ -33,13 +33,13 @@ from nnplug_spec import (
 from nnplug_spec.graph import infer_outputs
 from nnplug_spec.layers.base import require
 
-Objection = Callable[[Node], str | None]
+Rejection = Callable[[Node], str | None]
 """Says why a node will not do, if it will not."""
 
 _PARAMETERS: Final = ("weights", "recurrent_weights", "bias", "scale")
 _MOST_PRODUCTS: Final = 600_000
 _MOST_INVALID: Final = 30
-_CUSTOMARY_RANGES: Final[Mapping[object, tuple[float, float]]] = {
+_FIXED_RANGES: Final[Mapping[object, tuple[float, float]]] = {
     spec.Softmax: (0.0, 1.0),
     spec.LogSoftmax: (-16.0, 0.0),
     ActivationFunction.SIGMOID: (0.0, 1.0),
@@ -48,23 +48,23 @@ _CUSTOMARY_RANGES: Final[Mapping[object, tuple[float, float]]] = {
 """The output ranges that TFLite prescribes, and that accelerators often demand."""
 
 
-class Draft:
+class TrialBuilder:
     """A network in the making, with the value that each tensor has in its ordinary run."""
 
-    def __init__(self, bench: Bench, rng: random.Random) -> None:
+    def __init__(self, tested: BackendUnderTest, rng: random.Random) -> None:
         self.nodes: list[Node] = []
-        self.objections: Counter[str] = Counter()
+        self.rejections: Counter[str] = Counter()
         """Why valid layers were turned down."""
-        self._oracle = bench.oracle
-        self._pulse = bench.pulse
+        self._oracle = tested.oracle
+        self._heartbeat = tested.heartbeat
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
         self._values: dict[Tensor, Array] = {}
 
     def add(
         self,
-        dice: Dice,
-        objection: Objection,
+        sampler: LayerSampler,
+        rejection: Rejection,
         *,
         dtype: DataType | None = None,
         pinned: Mapping[str, object] | None = None,
@@ -76,35 +76,35 @@ class Draft:
         It reads the first tensor of `after`, and the others wherever they fit.
         """
         given = after[0].info if after else None
-        turned_down = invalid = 0
-        while turned_down < attempts and invalid < _MOST_INVALID + turned_down * 3:
-            self._pulse()
-            kind = given.dtype if given else dtype or dice.deal("dtype", dice.rule.dtypes)
-            dice.start(kind, pinned or {}, given, turned_down + invalid // 3)
+        rejected = invalid = 0
+        while rejected < attempts and invalid < _MOST_INVALID + rejected * 3:
+            self._heartbeat()
+            kind = given.dtype if given else dtype or sampler.choose("dtype", sampler.rule.dtypes)
+            sampler.start(kind, pinned or {}, given, rejected + invalid // 3)
             try:
-                node = self._draw(dice, after)
+                node = self._draw(sampler, after)
             except LayerValidationError:
                 invalid += 1
                 continue
-            if (reason := objection(node)) is None:
+            if (reason := rejection(node)) is None:
                 self.nodes.append(node)
                 return node
-            self.objections[reason] += 1
-            turned_down += 1
+            self.rejections[reason] += 1
+            rejected += 1
         return None
 
     def finish(self, outputs: Iterable[Tensor] = ()) -> Trial:
         """Return the trial. What no layer reads is an output, besides those given."""
         return make_trial(self.nodes, outputs, self._numbers)
 
-    def _draw(self, dice: Dice, after: Sequence[Tensor]) -> Node:
-        layer, sketched = RECIPES[dice.rule.layer](dice)
-        fixed = {i: x for i, x in enumerate(sketched) if isinstance(x, np.ndarray)}
+    def _draw(self, sampler: LayerSampler, after: Sequence[Tensor]) -> Node:
+        layer, sampled = RECIPES[sampler.rule.layer](sampler)
+        fixed = {i: x for i, x in enumerate(sampled) if isinstance(x, np.ndarray)}
         infos = [
             x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
-            for x in sketched
+            for x in sampled
         ]
-        for field, constraint in dice.rule.fields.items():
+        for field, constraint in sampler.rule.fields.items():
             # A recipe knows nothing of a rule that lists whole shapes or paddings.
             if isinstance(constraint, OneOf) and not constraint.allows(getattr(layer, field)):
                 if field != "axis" and all(isinstance(v, tuple) for v in constraint.values):
@@ -113,36 +113,36 @@ class Draft:
                     layer = evolve(layer, padding=cast("int", self._rng.choice(constraint.values)))
         name = f"layer{len(self.nodes) + 1}"
         results = infer_outputs(name, layer, [Tensor("", info) for info in infos])
-        _require_small(dice, layer, infos, results)
-        inputs = self._inputs(dice, name, layer, infos, after)
+        _require_small(sampler, layer, infos, results)
+        inputs = self._inputs(sampler, name, layer, infos, after)
         for position, value in fixed.items():
             inputs[position] = evolve(inputs[position], value=value)
         names = [f"{name}:{index}" for index in range(len(results))]
         node = Node(name, layer, inputs, map(Tensor, names, results))
         if layer.requantizes and node.output.dtype.is_quantized:
-            node = self._calibrated(dice, node)
+            node = self._calibrated(sampler, node)
         return node
 
     def _inputs(
         self,
-        dice: Dice,
+        sampler: LayerSampler,
         name: str,
         layer: Layer,
         infos: Sequence[TensorInfo],
         after: Sequence[Tensor],
     ) -> list[Tensor]:
         roles = layer.input_names or [f"part{i}" for i in range(len(infos))]
-        free = [i for i, role in enumerate(roles) if role not in dice.rule.constant_inputs]
-        variable = next((i for i in free if infos[i] is dice.given), None)
+        free = [i for i, role in enumerate(roles) if role not in sampler.rule.constant_inputs]
+        variable = next((i for i in free if infos[i] is sampler.given), None)
         if after and variable is None:
             raise LayerValidationError("the layer has no place for the tensor to follow")
         if variable is None:
             variable = max(free or [0], key=lambda i: (roles[i] not in _PARAMETERS, infos[i].size))
             variable = 0 if roles[0] in ("input", "part0") else variable
-        parameters_vary = dice.vary("variable parameters", (False, False, False, True))
+        parameters_vary = sampler.vary("variable parameters", (False, False, False, True))
         spare, inputs = list(after[1:]), []
         for position, (role, info) in enumerate(zip(roles, infos, strict=True)):
-            is_peer = position in free and info.dtype is dice.dtype and role not in _PARAMETERS
+            is_peer = position in free and info.dtype is sampler.dtype and role not in _PARAMETERS
             fitting = [t for t in spare if (t.shape, t.dtype) == (info.shape, info.dtype)]
             if after and position == variable:
                 inputs.append(after[0])
@@ -153,23 +153,23 @@ class Draft:
                 if role in _PARAMETERS:
                     is_constant = not (parameters_vary and self._rng.random() < 0.8)
                 else:
-                    is_constant = dice.vary("constant operand", (False, False, True))
+                    is_constant = sampler.vary("constant operand", (False, False, True))
                 is_constant = position != variable and (is_constant or position not in free)
-                value = make_data(layer, infos, position, Style.ORDINARY, self._numbers)
+                value = make_data(layer, infos, position, Pattern.ORDINARY, self._numbers)
                 inputs.append(Tensor(f"{name}.{role}", info, value if is_constant else None))
                 self._values[inputs[-1]] = value
         return inputs
 
-    def _calibrated(self, dice: Dice, node: Node) -> Node:
+    def _calibrated(self, sampler: LayerSampler, node: Node) -> Node:
         """Give the outputs a range that most results fill, and that a few overflow."""
         layer, dtype = node.layer, node.output.dtype
         keeps = (*MOVEMENTS, spec.Pooling2d, spec.Resize, spec.Activation, spec.Reduce)
         is_selective = isinstance(layer, keeps) or node.layer.elementwise
-        customary = _CUSTOMARY_RANGES.get(getattr(layer, "function", type(layer)))
-        is_usual = dice.vary("usual output", (True, False, False))
-        if is_usual and customary:
-            code = _spanning(*customary, dtype)
-        elif is_usual and is_selective and (isinstance(layer, keeps) or dice.plain()):
+        fixed_range = _FIXED_RANGES.get(getattr(layer, "function", type(layer)))
+        is_usual = sampler.vary("usual output", (True, False, False))
+        if is_usual and fixed_range:
+            code = _spanning(*fixed_range, dtype)
+        elif is_usual and is_selective and (isinstance(layer, keeps) or sampler.plain()):
             return node
         else:
             missing = [n for n in self.nodes if n.output not in self._values]
@@ -193,11 +193,11 @@ def _spanning(low: float, high: float, dtype: DataType) -> Quantization:
 
 
 def _require_small(
-    dice: Dice, layer: Layer, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    sampler: LayerSampler, layer: Layer, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> None:
     sizes = [info.size for info in (*inputs, *outputs)]
-    require(0 < min(sizes) <= max(sizes) <= dice.most_elements, "it is empty or large")
-    require(max(sizes) >= dice.least_elements, "it has no such length")
+    require(0 < min(sizes) <= max(sizes) <= sampler.most_elements, "it is empty or large")
+    require(max(sizes) >= sampler.least_elements, "it has no such length")
     if "weights" in (layer.input_names or ()):
         terms = inputs[1].size // inputs[-1].shape[-1]
     else:
@@ -215,16 +215,16 @@ def make_trial(nodes: Sequence[Node], outputs: Iterable[Tensor], rng: np.random.
     inputs = [tensor for tensor in readers if not tensor.is_constant and tensor not in written]
     leaving = [*(tensor for tensor in written if tensor not in readers), *outputs]
 
-    def feed(style: Style) -> Feed:
+    def feed(pattern: Pattern) -> Feed:
         arrays = {}
         for tensor in inputs:
             node = readers[tensor]
             infos, position = [t.info for t in node.inputs], node.inputs.index(tensor)
-            arrays[tensor.name] = make_data(node.layer, infos, position, style, rng)
+            arrays[tensor.name] = make_data(node.layer, infos, position, pattern, rng)
         return arrays
 
     graph = Graph(nodes, inputs, {tensor.name: tensor for tensor in leaving})
-    return Trial(graph, tuple(map(feed, Style)))
+    return Trial(graph, tuple(map(feed, Pattern)))
 
 
 def refusal(verdict: object) -> str | None:

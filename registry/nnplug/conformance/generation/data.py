@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
-from nnplug.conformance.tolerances import JUMPS, operation_of
+from nnplug.conformance.tolerances import DISCONTINUOUS, operation_of
 from nnplug_spec import (
     Array,
     BinaryOperation,
@@ -26,21 +26,21 @@ _MASKS: Final = (-1e4, -1e9, -8e37)
 """What attention puts in place of the scores that it hides."""
 
 
-class Style(enum.Enum):
+class Pattern(enum.Enum):
     """The character of one run's data. A network's runs come in this order."""
 
     ORDINARY = "spread about zero, or over the whole quantized range"
     EXTREME = "large enough to overflow an exponential, with the type's limits"
     NEGATIVE = "all below zero, which shows a maximum that starts from zero"
     COARSE = "on a grid of halves, so with zeros, repeats and ties"
-    FAINT = "close to zero, which shows a misplaced epsilon or a dropped zero point"
+    SMALL = "close to zero, which shows a misplaced epsilon or a dropped zero point"
 
 
 def make_data(
     layer: Layer,
     inputs: Sequence[TensorInfo],
     position: int,
-    style: Style,
+    pattern: Pattern,
     rng: np.random.Generator,
 ) -> Array:
     """Return values for the input of a layer at this position."""
@@ -49,16 +49,18 @@ def make_data(
     values: Array
     if role == "indices":
         length = inputs[0].shape[getattr(layer, "axis", 0)]
-        bounds = {Style.EXTREME: (-length - 3, length + 3), Style.NEGATIVE: (-length, 0)}
-        values = rng.integers(*bounds.get(style, (0, length)), info.shape)
+        bounds = {Pattern.EXTREME: (-length - 3, length + 3), Pattern.NEGATIVE: (-length, 0)}
+        values = rng.integers(*bounds.get(pattern, (0, length)), info.shape)
     elif role not in ("input", "a", "b"):
         values = _parameter(role, inputs, info, rng)
     elif info.dtype is DataType.BOOLEAN:
-        values = rng.random(info.shape) < {Style.FAINT: 0.03, Style.EXTREME: 0.97}.get(style, 0.5)
+        values = rng.random(info.shape) < {Pattern.SMALL: 0.03, Pattern.EXTREME: 0.97}.get(
+            pattern, 0.5
+        )
     elif info.dtype.is_float:
-        values = _floats(layer, info, position, style, rng)
+        values = _floats(layer, info, position, pattern, rng)
     else:
-        values = _integers(layer, info, position, style, rng)
+        values = _integers(layer, info, position, pattern, rng)
     return np.array(values).astype(info.dtype.numpy)
 
 
@@ -82,19 +84,19 @@ def _parameter(
 
 
 def _floats(
-    layer: Layer, info: TensorInfo, position: int, style: Style, rng: np.random.Generator
+    layer: Layer, info: TensorInfo, position: int, pattern: Pattern, rng: np.random.Generator
 ) -> Array:
     operation = operation_of(layer)
     x = np.asarray(2 * rng.standard_normal(info.shape))
     if operation is ReduceOperation.PROD:
         return np.asarray(np.copysign(np.exp(x / 32), x))
     is_moderate = operation in (*_MODERATE, BinaryOperation.POWER) or isinstance(layer, spec.Lstm)
-    if style is Style.EXTREME:
+    if pattern is Pattern.EXTREME:
         x = x * (2 if is_moderate else 8 if info.dtype is DataType.FLOAT16 else 60)
         if isinstance(layer, spec.Softmax):
             masks = _MASKS[: 1 if info.dtype is DataType.FLOAT16 else None]
             x = np.where(rng.random(x.shape) < 0.15, rng.choice(masks, x.shape), x)
-    elif style is Style.NEGATIVE:
+    elif pattern is Pattern.NEGATIVE:
         x = -np.abs(x) - 0.1
         if isinstance(layer, spec.LayerNormalization | spec.Softmax | spec.LogSoftmax):
             # These ignore what a row has in common, but a careless formula does not.
@@ -104,18 +106,18 @@ def _floats(
             x = x - rng.choice(
                 (0, 30) if info.dtype.numpy.itemsize == 2 else (0, 30, 1000, 1000), rows
             )
-    elif style is Style.COARSE:
+    elif pattern is Pattern.COARSE:
         x = np.round(2 * x) / 2
         if isinstance(layer, spec.Quantize):
             steps = rng.integers(-120, 120, info.shape) + 0.5
             x = steps * layer.quantization.broadcast(info.rank)[0]
-    elif style is Style.FAINT:
+    elif pattern is Pattern.SMALL:
         x = x / 64
-    if operation in JUMPS:
+    if operation in DISCONTINUOUS:
         x = np.round(16 * x) / 16  # No quotient is then within rounding error of a jump.
     if operation is BinaryOperation.POWER:
         # A negative base is defined only with whole exponents, which the coarse run has.
-        x = np.round(x) if style is Style.COARSE else x / 2 if position else np.abs(x)
+        x = np.round(x) if pattern is Pattern.COARSE else x / 2 if position else np.abs(x)
     if isinstance(layer, spec.Cast):
         x = x.astype(np.float32)
         if not layer.to.is_float and layer.to is not DataType.BOOLEAN:
@@ -125,27 +127,27 @@ def _floats(
 
 
 def _integers(
-    layer: Layer, info: TensorInfo, position: int, style: Style, rng: np.random.Generator
+    layer: Layer, info: TensorInfo, position: int, pattern: Pattern, rng: np.random.Generator
 ) -> Array:
     limits, operation = np.iinfo(info.dtype.numpy), operation_of(layer)
     low, high, zero, unit = int(limits.min), int(limits.max), 0, 1
     if info.quantization is not None:
         zero, unit = info.quantization.zero_points[0], (high - low + 1) // 256
         if operation is ReduceOperation.PROD:
-            return info.quantize(_floats(layer, info, position, style, rng))
+            return info.quantize(_floats(layer, info, position, pattern, rng))
     elif operation is BinaryOperation.POWER:
         low, high = max(low, -2 if position else -9), 5 if position else 9
-    elif style is not Style.EXTREME or operation in _ACCUMULATING or _to_half(layer):
+    elif pattern is not Pattern.EXTREME or operation in _ACCUMULATING or _to_half(layer):
         low, high = max(low, -100), 100
     bounds = {
-        Style.NEGATIVE: (low, max(zero - 1, low + 9)),
-        Style.COARSE: (zero - 3, zero + 3),
-        Style.FAINT: (zero - 16 * unit, zero + 16 * unit),
+        Pattern.NEGATIVE: (low, max(zero - 1, low + 9)),
+        Pattern.COARSE: (zero - 3, zero + 3),
+        Pattern.SMALL: (zero - 16 * unit, zero + 16 * unit),
     }
-    first, last = bounds.get(style, (low, high))
+    first, last = bounds.get(pattern, (low, high))
     dtype = info.dtype.numpy
     x = rng.integers(max(first, low), min(last, high), info.shape, dtype, endpoint=True)
-    if style is Style.EXTREME:
+    if pattern is Pattern.EXTREME:
         ends = rng.choice(np.array([low, high, high], dtype), info.shape)
         x = np.where(rng.random(info.shape) < 0.4, ends, x)
     if operation is ReduceOperation.PROD:

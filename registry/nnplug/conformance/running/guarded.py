@@ -26,7 +26,7 @@ GUARD_BYTES: Final = 256
 POISONS: Final = (0xFF, 0x5B, 0xA6)
 """What memory holds before a run, in turn. The first is NaN in every float type."""
 
-_APART: Final = Optimizations(
+_NO_SHARING: Final = Optimizations(
     imports=False, exports=False, views=False, in_place=False, reuse=False
 )
 
@@ -39,17 +39,17 @@ class _Frame:
     box: tuple[slice, ...]
 
 
-class Rig(ExecutionContext):
+class GuardedContext(ExecutionContext):
     """Runs a graph on poisoned memory, and fails if anything but its results has changed."""
 
     def __init__(self, graph: Graph, settings: Settings, probe: Probe = Probe.DENSE) -> None:
-        apart = evolve(_APART, fusion=settings.optimizations.fusion)
+        apart = evolve(_NO_SHARING, fusion=settings.optimizations.fusion)
         plan, backends = make_plan(graph, evolve(settings, optimizations=apart))
         self.plan = plan
         self._registry = BackendFactories(backends)
         self._given = {end.name: end.slot for end in plan.inputs if end.slot}
         self._frames: dict[Slot, _Frame] = {}
-        self._spent: set[Slot] = set()
+        self._overwritten: set[Slot] = set()
         self._aliases: set[Slot] = set()
         self._wholes: dict[Slot, Arena] = {}
         if probe is Probe.IN_PLACE:
@@ -109,7 +109,10 @@ class Rig(ExecutionContext):
                     "the view were written. Honour the handle's offset and strides",
                 )
         for name, slot in self._given.items():
-            if slot not in self._spent and self.read(slot.tensor).tobytes() != feed[name].tobytes():
+            if (
+                slot not in self._overwritten
+                and self.read(slot.tensor).tobytes() != feed[name].tobytes()
+            ):
                 raise CaseFailedError(Kind.INPUT_CHANGED, f'the run changed its input "{name}"')
 
     def read(self, tensor: Tensor) -> Array:
@@ -152,9 +155,9 @@ class Rig(ExecutionContext):
         if not alike or not (factory.allocator or is_copyable(factory)):
             raise InapplicableError("no input can share its bytes with the output")
         # Either operand may be the spent one. The size picks, so that a replay picks the same.
-        spent = alike[output.tensor.info.size % len(alike)]
-        self.plan.storage.link(output, Alias(spent))
-        self._spent.add(spent)
+        overwritten = alike[output.tensor.info.size % len(alike)]
+        self.plan.storage.link(output, Alias(overwritten))
+        self._overwritten.add(overwritten)
         self._aliases.add(output)
 
     def _frame(self, *, gaps: bool) -> None:

@@ -43,7 +43,7 @@ class _Legacy(ITensorHandleFactory):
         return expect(self.backend.create_tensor_handle(info), ITensorHandle)
 
 
-class Specimen:
+class FactoryUnderTest:
     """One factory under test."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Specimen:
     def handle(self, info: TensorInfo, *, managed: bool = True) -> ITensorHandle:
         """Return a handle with no memory, to be released when the case ends."""
         handle = expect(self.factory.create_tensor_handle(info, managed=managed), ITensorHandle)
-        self.cleanup.callback(self._retire, handle)
+        self.cleanup.callback(self._release, handle)
         require(handle.info == info, f"a handle made for {info} is one for {handle.info}")
         return handle
 
@@ -125,7 +125,7 @@ class Specimen:
         if maps:
             handle.unmap()
 
-    def _retire(self, handle: ITensorHandle) -> None:
+    def _release(self, handle: ITensorHandle) -> None:
         self.synchronize()
         if handle.has_memory:
             handle.release()

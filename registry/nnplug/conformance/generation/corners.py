@@ -13,7 +13,7 @@ import numpy as np
 from attrs import evolve, field, frozen
 
 import nnplug_spec as spec
-from nnplug.conformance.dice import Room
+from nnplug.conformance.generation.sampler import AxisSizes
 from nnplug_spec import Array, Layer, Node, Quantization, Supports, Tensor
 from nnplug_spec.graph import infer_outputs
 from nnplug_spec.layers.base import require
@@ -27,7 +27,7 @@ _WEIGHTED: Final = (
 _JOINING: Final = (spec.ElementwiseBinary, spec.Comparison, spec.BatchMatMul, spec.Concat)
 _MANY_PARTS: Final = 19
 _LONG_TABLE: Final = 100_003
-_FAR: Final[Mapping[str, Sequence[object]]] = {
+_LARGE_FIELDS: Final[Mapping[str, Sequence[object]]] = {
     "kernel": ((25, 23), (11, 9)),
     "stride": ((9, 5),),
     "dilation": ((6, 9),),
@@ -37,9 +37,9 @@ _FAR: Final[Mapping[str, Sequence[object]]] = {
 """Past what a narrow register or a 16-bit sum holds, as in global pooling, patches and DeepLab."""
 _COMMON_WINDOWS: Final = ((3, 1), (1, 1), (3, 2))
 """The kernels and strides that most backends have code of their own for."""
-CUBE: Final = Room((4,), (4,))
+CUBE: Final = AxisSizes((4,), (4,))
 """All lengths are equal, so shapes say nothing of what a layer does."""
-_ROOMS: Final = (Room((9, 11, 13), (16, 17, 19)), Room((8, 12), (16, 32)))
+_FAST_PATH_SIZES: Final = (AxisSizes((9, 11, 13), (16, 17, 19)), AxisSizes((8, 12), (16, 32)))
 """Tiles leave a remainder in the first, and none in the second."""
 
 
@@ -49,7 +49,7 @@ class Corner:
 
     edit: Callable[[Node, np.random.Generator], Node]
     pinned: Mapping[str, object] = field(factory=dict)
-    room: Room | None = None
+    sizes: AxisSizes | None = None
     is_ambiguous: bool = False
     """Whether other values of its fields give the same shapes, and so may fool a cache."""
 
@@ -60,7 +60,7 @@ def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
     if issubclass(layer, _WEIGHTED):
         yield Corner(_pruned)
         if quantized:
-            yield from map(Corner, (_at_the_limits, _steep))
+            yield from map(Corner, (_at_the_limits, _with_multiplier_over_one))
         if quantized and not rule.per_tensor:
             yield Corner(_with_dead_channels)
     elif quantized and layer.requantizes:
@@ -72,30 +72,30 @@ def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
     if layer is spec.ElementwiseBinary:
         yield from (Corner(functools.partial(_with_a_constant, number)) for number in (0, 1))
     if any(hasattr(layer, name) for name in ("axis", "axes", "permutation")):
-        yield Corner(_of_several_axes, room=CUBE, is_ambiguous=True)
+        yield Corner(_of_several_axes, sizes=CUBE, is_ambiguous=True)
     if issubclass(layer, spec.SpatialLayer | spec.Lstm):
         yield Corner(_as_drawn, {"batch": 9})
     elif rule.rank is None:
-        yield Corner(_as_drawn, {"rank": 7}, Room((2, 3), (2, 3)))
+        yield Corner(_as_drawn, {"rank": 7}, AxisSizes((2, 3), (2, 3)))
     if layer is spec.Lstm and not quantized:  # A step of error would be fed back for too long.
         yield Corner(_as_drawn, {"time": 19})
     if layer is spec.Gather:
         yield Corner(_from_a_long_table)
     if issubclass(layer, spec.FullyConnected | spec.BatchMatMul):
-        yield from (Corner(_as_drawn, room=room) for room in _ROOMS)
+        yield from (Corner(_as_drawn, sizes=sizes) for sizes in _FAST_PATH_SIZES)
     if issubclass(layer, spec.WindowLayer):
         yield from _of_windows(rule)
 
 
 def _of_windows(rule: Supports) -> Iterator[Corner]:
     layer = rule.layer
-    for (kernel, stride), room in itertools.product(_COMMON_WINDOWS, _ROOMS):
+    for (kernel, stride), sizes in itertools.product(_COMMON_WINDOWS, _FAST_PATH_SIZES):
         pinned = {"kernel": (kernel,) * 2, "stride": (stride,) * 2, "dilation": (1, 1), "groups": 1}
         if all(
             name not in rule.fields or rule.fields[name].allows(pinned[name]) for name in pinned
         ):
-            yield Corner(_as_drawn, pinned, room)
-    for name, values in _FAR.items():
+            yield Corner(_as_drawn, pinned, sizes)
+    for name, values in _LARGE_FIELDS.items():
         # A rule that limits the field has its own edges tried instead.
         if hasattr(layer, name) and name not in rule.fields:
             yield from (Corner(_sliding, {name: value}) for value in values)
@@ -154,7 +154,7 @@ def _at_the_limits(node: Node, rng: np.random.Generator) -> Node:
     return _with_values(node, rng.choice([limits.min, limits.max], weights.shape))
 
 
-def _steep(node: Node, rng: np.random.Generator) -> Node:
+def _with_multiplier_over_one(node: Node, rng: np.random.Generator) -> Node:
     """One step of the sum is several of the output, so requantizing shifts to the left."""
     x, weights, bias = node.inputs
     code = weights.require_quantization()

@@ -21,8 +21,8 @@ def shrink(
     case: Case, finding: Finding, run: Callable[[Case], object], oracle: Oracle, budget: int
 ) -> tuple[Case, Finding]:
     """Try at most `budget` simpler cases, and return the last that failed, with its finding."""
-    stages = (_plainer_probe, _fewer_trials, _fewer_layers, _fewer_runs, _plainer_layers, _shorter)
-    for stage in (*stages, _plainer_probe, _plainer_layers, _shorter):
+    stages = (_simpler_probe, _fewer_trials, _fewer_layers, _fewer_runs, _simpler_layers, _shorter)
+    for stage in (*stages, _simpler_probe, _simpler_layers, _shorter):
         candidates = stage(case, oracle)
         while budget > 0 and (candidate := next(candidates, None)) is not None:
             budget -= 1
@@ -33,7 +33,7 @@ def shrink(
     return case, finding
 
 
-def _plainer_probe(case: Case, _: Oracle) -> Iterator[Case]:
+def _simpler_probe(case: Case, _: Oracle) -> Iterator[Case]:
     if case.trials and case.probe is not Probe.DENSE:
         yield evolve(case, probe=Probe.DENSE)
 
@@ -66,16 +66,16 @@ def _fewer_layers(case: Case, oracle: Oracle) -> Iterator[Case]:
                 yield evolve(case, trials=(smaller,))
 
 
-def _plainer_layers(case: Case, _: Oracle) -> Iterator[Case]:
+def _simpler_layers(case: Case, _: Oracle) -> Iterator[Case]:
     for trial in case.trials if len(case.trials) == 1 else ():
         for node in (node for node in trial.nodes if not isinstance(node.layer, StandIn)):
-            for changes in _plainer_fields(node.layer):
+            for changes in _simpler_fields(node.layer):
                 with contextlib.suppress(Error):
                     layer = evolve(node.layer, **changes)
                     yield evolve(case, trials=(_edited(trial, (), 0, {node: layer}),))
 
 
-def _plainer_fields(layer: Layer) -> Iterator[dict[str, Any]]:
+def _simpler_fields(layer: Layer) -> Iterator[dict[str, Any]]:
     for field in attrs.fields(type(layer)):
         default = field.default
         is_plain = default is attrs.NOTHING or isinstance(default, attrs.Factory)  # type: ignore[arg-type]
@@ -131,4 +131,4 @@ def _edited(
         }
         for feed in trial.feeds
     )
-    return Trial(Graph(nodes, inputs, outputs), feeds, trial.elsewhere)
+    return Trial(Graph(nodes, inputs, outputs), feeds, trial.on_reference)

@@ -9,10 +9,10 @@ from typing import Final
 
 from attrs import evolve
 
-from nnplug.conformance.examiner import Examiner, Skipped
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import DEFAULT_TIMEOUT, Request
+from nnplug.conformance.service import CheckService, Skipped
 from nnplug.conformance.session import Session, failure_in
 from nnplug_spec import Error
 
@@ -70,19 +70,19 @@ def check(
     )
     results = []
     with Session(request) as session:
-        survey = session.survey
+        summary = session.summary
         for subject in session.subjects:
-            results.append(session.examine(subject))
+            results.append(session.check_subject(subject))
             if on_result:
                 on_result(results[-1])
             if fail_fast and results[-1].failures:
                 break
-    notes = [_SELF_COMPARISON.format(survey.backend)] if survey.is_reference else []
+    notes = [_SELF_COMPARISON.format(summary.backend)] if summary.is_reference else []
     if float_tolerance is not None:
         notes.append(f"float32 results were held to {float_tolerance:g}, not the usual tolerance.")
     return CheckReport(
-        backend=survey.backend,
-        device=survey.device or None,
+        backend=summary.backend,
+        device=summary.device or None,
         seed=seed,
         effort=request.effort.value,
         float_tolerance=float_tolerance,
@@ -125,9 +125,9 @@ def replay(
     if backend.lower() == saved.backend.lower():
         request = evolve(request, options={backend: {**saved.options, **request.own_options}})
     with contextlib.ExitStack() as stack:
-        runner: Examiner | Session
+        runner: CheckService | Session
         if in_process:
-            runner = Examiner(request, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            runner = CheckService(request, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         else:
             runner = Session(request)
         stack.callback(runner.close)

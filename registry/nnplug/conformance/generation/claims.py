@@ -9,11 +9,11 @@ from typing import Any
 
 import attrs
 
-from nnplug.conformance.bench import Bench
-from nnplug.conformance.dice import Dice, constraints_of
-from nnplug.conformance.drafting import Draft, refusal
-from nnplug.conformance.recipes import RECIPES
-from nnplug.conformance.stand_ins import operators_in
+from nnplug.conformance.backend_under_test import BackendUnderTest
+from nnplug.conformance.generation.builder import TrialBuilder, refusal
+from nnplug.conformance.generation.recipes import RECIPES
+from nnplug.conformance.generation.sampler import LayerSampler, constraints_of
+from nnplug.conformance.generation.stand_ins import operators_in
 from nnplug_spec import (
     Accepted,
     Between,
@@ -35,9 +35,9 @@ _USUAL_TYPES = (DataType.FLOAT32, DataType.QASYMM_S8, DataType.QASYMM_U8)
 class Claims:
     """The rules to test, by name."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        backend = bench.backend
+    def __init__(self, tested: BackendUnderTest) -> None:
+        self._tested = tested
+        backend = tested.backend
         self.sampled: list[Supports] = []
         """Rules that stand for what a custom `ILayerSupport` accepted when it was asked."""
         if type(backend.layer_support) not in (RuleSupport, Supports):
@@ -53,33 +53,35 @@ class Claims:
 
     def name_for(self, node: Node) -> str | None:
         """The name of the rule that decides about a node: the first to accept it."""
-        judge = self._bench.backend.judge
+        judge = self._tested.backend.judge
         for name, rule in self.rules.items():
             if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), Accepted):
                 return name
         return None
 
-    def objection(self, rule: Supports, node: Node) -> str | None:
+    def rejection(self, rule: Supports, node: Node) -> str | None:
         """Say why a node is no case of this rule."""
-        backend = self._bench.backend
+        backend = self._tested.backend
         if reason := refusal(backend.judge(node, rule)) or refusal(backend.judge(node)):
             return reason
         if self.rules.get(self.name_for(node) or "") is not rule:
             return "an earlier rule takes it"
-        reference = self._bench.oracle.reference.backend
+        reference = self._tested.oracle.reference.backend
         return (reason := refusal(reference.judge(node))) and f"{reference.id} lacks it: {reason}"
 
-    def impossibility(self, rule: Supports) -> str | None:
+    def why_unreachable(self, rule: Supports) -> str | None:
         """Say why no model can hold a layer of this rule, whatever its sizes and its predicate."""
         if rule.layer is StandIn:
             return None
         rng, members = random.Random(0), list(family_members(rule))
-        dice = Dice(Supports(rule.layer, dtypes=DataType), rng)
+        sampler = LayerSampler(Supports(rule.layer, dtypes=DataType), rng)
         valid = [
             dtype
             for dtype in DataType
             if any(
-                Draft(self._bench, rng).add(dice, lambda _: None, dtype=dtype, pinned=member)
+                TrialBuilder(self._tested, rng).add(
+                    sampler, lambda _: None, dtype=dtype, pinned=member
+                )
                 for member in members
             )
         ]
@@ -93,13 +95,13 @@ class Claims:
         fields: dict[str, Any] = (
             {"data_layout": DataLayout} if issubclass(layer, SpatialLayer) else {}
         )
-        rng, judge = random.Random(0), self._bench.backend.judge
-        dice = Dice(Supports(layer, dtypes=DataType, **fields), rng)
+        rng, judge = random.Random(0), self._tested.backend.judge
+        sampler = LayerSampler(Supports(layer, dtypes=DataType, **fields), rng)
         accepted = [
             dtype
             for dtype in DataType
-            if Draft(self._bench, rng).add(
-                dice,
+            if TrialBuilder(self._tested, rng).add(
+                sampler,
                 lambda node: refusal(judge(node)),
                 dtype=dtype,
                 attempts=80 if dtype in _USUAL_TYPES else 10,

@@ -5,7 +5,7 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from nnplug.conformance.dice import Dice
+from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug_spec import Array, DataType, OneOf, StandIn, Supports, TensorInfo
 from nnplug_spec.layers.base import require
@@ -14,46 +14,50 @@ _Parts: TypeAlias = tuple[dict[str, Any], Sequence[TensorInfo | Array], Sequence
 """The attributes, the inputs (an array is a constant), and the outputs."""
 
 
-def _function(dice: Dice) -> _Parts:
-    require(dice.dtype.is_float, "it takes floats")
-    x = dice.input()
+def _function(sampler: LayerSampler) -> _Parts:
+    require(sampler.dtype.is_float, "it takes floats")
+    x = sampler.input()
     return {}, [x], [x]
 
 
-def _cumulative_sum(dice: Dice) -> _Parts:
-    require(dice.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type")
-    x = dice.input(least_rank=1)
-    attributes = {name: dice.vary(name, (0, 1)) for name in ("exclusive", "reverse")}
-    return attributes, [x, np.array(dice.axis(x.rank), np.int64)], [x]
+def _cumulative_sum(sampler: LayerSampler) -> _Parts:
+    require(
+        sampler.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type"
+    )
+    x = sampler.input(least_rank=1)
+    attributes = {name: sampler.vary(name, (0, 1)) for name in ("exclusive", "reverse")}
+    return attributes, [x, np.array(sampler.axis(x.rank), np.int64)], [x]
 
 
-def _top_k(dice: Dice) -> _Parts:
-    require(dice.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type")
-    x = dice.input(least_rank=1)
-    axis = dice.axis(x.rank)
-    k = dice.rng.randint(1, x.shape[axis])
+def _top_k(sampler: LayerSampler) -> _Parts:
+    require(
+        sampler.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type"
+    )
+    x = sampler.input(least_rank=1)
+    axis = sampler.axis(x.rank)
+    k = sampler.rng.randint(1, x.shape[axis])
     values = x.with_shape(k if i == axis else n for i, n in enumerate(x.shape))
-    attributes = {"axis": axis, "largest": dice.vary("largest", (1, 0))}
+    attributes = {"axis": axis, "largest": sampler.vary("largest", (1, 0))}
     indices = TensorInfo(values.shape, DataType.SIGNED64)
     return attributes, [x, np.array([k], np.int64)], [values, indices]
 
 
-def _gather_elements(dice: Dice) -> _Parts:
-    x = dice.input(least_rank=1)
-    axis = dice.axis(x.rank)
-    y = x.with_shape(dice.length() if i == axis else n for i, n in enumerate(x.shape))
-    indices = [dice.rng.randrange(-x.shape[axis], x.shape[axis]) for _ in range(y.size)]
+def _gather_elements(sampler: LayerSampler) -> _Parts:
+    x = sampler.input(least_rank=1)
+    axis = sampler.axis(x.rank)
+    y = x.with_shape(sampler.length() if i == axis else n for i, n in enumerate(x.shape))
+    indices = [sampler.rng.randrange(-x.shape[axis], x.shape[axis]) for _ in range(y.size)]
     return {"axis": axis}, [x, np.array(indices, np.int64).reshape(y.shape)], [y]
 
 
-def _gather_nd(dice: Dice) -> _Parts:
-    x = dice.input(least_rank=1)
-    depth, count = dice.rng.randint(1, x.rank), dice.length()
-    indices = [[dice.rng.randrange(-n, n) for n in x.shape[:depth]] for _ in range(count)]
+def _gather_nd(sampler: LayerSampler) -> _Parts:
+    x = sampler.input(least_rank=1)
+    depth, count = sampler.rng.randint(1, x.rank), sampler.length()
+    indices = [[sampler.rng.randrange(-n, n) for n in x.shape[:depth]] for _ in range(count)]
     return {}, [x, np.array(indices, np.int64)], [x.with_shape((count, *x.shape[depth:]))]
 
 
-_OPERATORS: Final[Mapping[str, Callable[[Dice], _Parts]]] = {
+_OPERATORS: Final[Mapping[str, Callable[[LayerSampler], _Parts]]] = {
     **dict.fromkeys(("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh"), _function),
     "CumSum": _cumulative_sum,
     "GatherElements": _gather_elements,
@@ -78,12 +82,12 @@ def operators_beyond(rule: Supports) -> str | None:
     return ", ".join(str(n) for n in name.values if n not in operators_in(rule)) or None
 
 
-def draw_stand_in(dice: Dice) -> tuple[StandIn, Sequence[TensorInfo | Array]]:
+def draw_stand_in(sampler: LayerSampler) -> tuple[StandIn, Sequence[TensorInfo | Array]]:
     """Draw one of the operators that the rule allows."""
-    require(not dice.dtype.is_quantized, "ONNX has no quantized types")
-    name = dice.field("name", operators_in(dice.rule))
+    require(not sampler.dtype.is_quantized, "ONNX has no quantized types")
+    name = sampler.field("name", operators_in(sampler.rule))
     require(name in _OPERATORS, "there is no recipe")
-    attributes, inputs, outputs = _OPERATORS[name](dice)
+    attributes, inputs, outputs = _OPERATORS[name](sampler)
     infos = [
         x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
         for x in inputs

@@ -7,11 +7,11 @@ on the inputs that the prefix before it gave, so error never builds up, however 
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Feed, Kind, Probe, Trial
-from nnplug.conformance.comparison import compare, compare_bias, relative_error
 from nnplug.conformance.oracle import Expectation
-from nnplug.conformance.rig import POISONS
+from nnplug.conformance.running.comparison import compare, compare_bias, relative_error
+from nnplug.conformance.running.guarded import POISONS
 from nnplug.errors import PlanningError
 from nnplug_spec import Array, Graph, Node, SubgraphView, Tensor
 
@@ -19,33 +19,33 @@ _CLOBBERED: Final = 0.25
 """How far an earlier result must move between prefixes to have been overwritten, not rounded."""
 
 
-def run_prefixes(bench: Bench, case: Case) -> None:
+def run_prefixes(tested: BackendUnderTest, case: Case) -> None:
     """Fail at the first layer of each network that is wrong."""
     for trial in case.trials:
         for feed in trial.feeds:
-            _scan(bench, trial.graph, feed)
+            _scan(tested, trial.graph, feed)
 
 
-def _scan(bench: Bench, graph: Graph, feed: Feed) -> None:
+def _scan(tested: BackendUnderTest, graph: Graph, feed: Feed) -> None:
     known = {tensor: feed[tensor.name] for tensor in graph.inputs}
     settled: dict[Tensor, Expectation] = {}
     new: list[Node] = []
     for count, node in enumerate(graph.nodes, start=1):
         new.append(node)
         results = _submit(
-            bench, graph, graph.nodes[:count], {t: feed[t.name] for t in graph.inputs}
+            tested, graph, graph.nodes[:count], {t: feed[t.name] for t in graph.inputs}
         )
         if results is None:
             continue  # The next prefix that it takes answers for this layer too.
-        expected = _expect(bench, new, known, {})
+        expected = _expect(tested, new, known, {})
         try:
             _require(results, expected)
         except CaseFailedError:
             if count == len(new):
                 raise
-            _require(_submit(bench, graph, new, known) or {}, expected)
+            _require(_submit(tested, graph, new, known) or {}, expected)
             # It is right alone. Fused with earlier layers, it may see their unrounded results.
-            loose = _expect(bench, new, known, settled)
+            loose = _expect(tested, new, known, settled)
             for tensor in (tensor for tensor in results if tensor in loose):
                 compare(
                     results[tensor], loose[tensor], " after the layers before it, but not alone"
@@ -60,32 +60,32 @@ def _scan(bench: Bench, graph: Graph, feed: Feed) -> None:
 
 
 def _submit(
-    bench: Bench, graph: Graph, nodes: Sequence[Node], values: Mapping[Tensor, Array]
+    tested: BackendUnderTest, graph: Graph, nodes: Sequence[Node], values: Mapping[Tensor, Array]
 ) -> dict[Tensor, Array] | None:
     """Run some layers as a network of their own. None if the backend does not take them so."""
     view = SubgraphView.of(graph, nodes)
     feed = {tensor.name: values[tensor] for tensor in view.inputs}
     trial = Trial(Graph(nodes, view.inputs, {t.name: t for t in view.outputs}), (feed,))
-    if not view.outputs or not bench.takes(trial):
+    if not view.outputs or not tested.takes(trial):
         return None
     try:
-        rig = bench.rig(trial, Probe.DENSE)
+        guarded = tested.guarded(trial, Probe.DENSE)
     except PlanningError:
         return None
-    with rig:
-        rig.execute(feed, POISONS[0])
-        return {t: rig.read(rig.plan.graph.outputs[t.name]) for t in view.outputs}
+    with guarded:
+        guarded.execute(feed, POISONS[0])
+        return {t: guarded.read(guarded.plan.graph.outputs[t.name]) for t in view.outputs}
 
 
 def _expect(
-    bench: Bench,
+    tested: BackendUnderTest,
     nodes: Sequence[Node],
     known: Mapping[Tensor, Array],
     earlier: Mapping[Tensor, Expectation],
 ) -> dict[Tensor, Expectation]:
     values, expected = dict(known), dict[Tensor, Expectation]()
     for node in nodes:
-        for each in bench.oracle.expect_layer(node, values, {**earlier, **expected}):
+        for each in tested.oracle.expect_layer(node, values, {**earlier, **expected}):
             values[each.tensor], expected[each.tensor] = each.stored, each
     return expected
 

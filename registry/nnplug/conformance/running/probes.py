@@ -13,10 +13,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from nnplug.conformance.bench import Bench, Scorer
+from nnplug.conformance.backend_under_test import BackendUnderTest, Scorer
 from nnplug.conformance.cases import Case, CaseFailedError, Feed, Kind, Probe, Trial
-from nnplug.conformance.prefixes import run_prefixes
-from nnplug.conformance.rig import GUARD_BYTES, POISONS
+from nnplug.conformance.running.guarded import GUARD_BYTES, POISONS
+from nnplug.conformance.running.prefixes import run_prefixes
 from nnplug.errors import InputError
 from nnplug.network import Network
 from nnplug_spec import Array, HostAllocator, TensorInfo
@@ -28,24 +28,24 @@ _RELOADS: Final = 24
 _PAGE: Final = 4096
 
 
-def run_in_rig(bench: Bench, case: Case) -> None:
+def run_guarded(tested: BackendUnderTest, case: Case) -> None:
     """Run each feed on poisoned memory, then the first again."""
     for trial in case.trials:
-        scorer, outputs = Scorer(bench, trial), trial.graph.outputs
+        scorer, outputs = Scorer(tested, trial), trial.graph.outputs
         constants = {
             t: t.value.copy() for n in trial.nodes for t in n.inputs if t.value is not None
         }
-        news = ", whose weights are not those of run 1" if _feeds_weights(trial) else ""
-        with bench.rig(trial, case.probe) as rig:
+        hint = ", whose weights are not those of run 1" if _feeds_weights(trial) else ""
+        with tested.guarded(trial, case.probe) as guarded:
             for turn, run in enumerate([*range(len(trial.feeds)), 0]):
                 feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
-                rig.execute(feed, poison)
-                results = {name: rig.read(rig.plan.graph.outputs[name]) for name in outputs}
-                rig.inspect(feed, poison)
+                guarded.execute(feed, poison)
+                results = {name: guarded.read(guarded.plan.graph.outputs[name]) for name in outputs}
+                guarded.inspect(feed, poison)
                 for tensor, value in constants.items():
                     _require_unchanged(tensor.value, value, f'the constant "{tensor.name}"')
                 scorer.score(
-                    run, results, f" in run {turn + 1}{news if run else ''}" if turn else "", poison
+                    run, results, f" in run {turn + 1}{hint if run else ''}" if turn else "", poison
                 )
         for name, tensor in outputs.items():
             # Floats may differ: a device is free to add in any order.
@@ -82,13 +82,13 @@ class _CallerBuffer:
             raise CaseFailedError(Kind.OVERRUN, message)
 
 
-def run_on_caller_buffers(bench: Bench, case: Case) -> None:
+def run_on_caller_buffers(tested: BackendUnderTest, case: Case) -> None:
     """Run as users do: on new buffers, on misaligned ones, on the same ones refilled."""
     for trial in case.trials:
-        scorer = Scorer(bench, trial)
+        scorer = Scorer(tested, trial)
         runs = itertools.cycle(range(len(trial.feeds)))
         kept: list[tuple[int, Mapping[str, Array]]] = []
-        with bench.load(trial) as network:
+        with tested.load(trial) as network:
             for aligned, imports in ((True, False), (False, False), (True, True)):
                 _run_twice(network, trial, scorer, (next(runs), next(runs)), aligned, imports)
                 run = next(runs)
@@ -130,11 +130,11 @@ def _run_twice(
         scorer.score(run, results, f" on the caller's {kind} buffers{again}", poison)
 
 
-def run_in_threads(bench: Bench, case: Case) -> None:
+def run_in_threads(tested: BackendUnderTest, case: Case) -> None:
     """Run one network from several threads, which are made to take turns inside the plugin."""
     for trial in case.trials:
-        scorer, barrier = Scorer(bench, trial), threading.Barrier(_THREADS)
-        with bench.load(trial, _THREADS) as network, ThreadPoolExecutor(_THREADS) as pool:
+        scorer, barrier = Scorer(tested, trial), threading.Barrier(_THREADS)
+        with tested.load(trial, _THREADS) as network, ThreadPoolExecutor(_THREADS) as pool:
             work = [
                 pool.submit(_run_among_others, network, trial, first, barrier)
                 for first in range(_THREADS)
@@ -179,11 +179,11 @@ def _pausing() -> Callable[[FrameType, str, object], Any]:
     return trace
 
 
-def run_side_by_side(bench: Bench, case: Case) -> None:
+def run_side_by_side(tested: BackendUnderTest, case: Case) -> None:
     """Load all the networks, run them in turn, then close them one at a time."""
-    scorers = [Scorer(bench, trial) for trial in case.trials]
+    scorers = [Scorer(tested, trial) for trial in case.trials]
     with contextlib.ExitStack() as stack:
-        networks = [stack.enter_context(bench.load(trial)) for trial in case.trials]
+        networks = [stack.enter_context(tested.load(trial)) for trial in case.trials]
         loaded = list(zip(networks, case.trials, scorers, strict=True))
         for turn in range(len(loaded) + 1):
             when = " beside a similar network" if len(networks) > 1 else ""
@@ -195,11 +195,11 @@ def run_side_by_side(bench: Bench, case: Case) -> None:
                 loaded.pop(0)[0].close()
 
 
-def run_a_lifetime(bench: Bench, case: Case) -> None:
+def run_a_lifetime(tested: BackendUnderTest, case: Case) -> None:
     """Run many times, load many times, and close in every way that a program may."""
     for trial in case.trials:
-        scorer, feed = Scorer(bench, trial), trial.feeds[0]
-        with bench.load(trial) as network:
+        scorer, feed = Scorer(tested, trial), trial.feeds[0]
+        with tested.load(trial) as network:
             first = network.run(_copied(feed, "C"))
             for turn in range(1, _LONG_LIFE_RUNS):
                 run = turn % len(trial.feeds)
@@ -207,14 +207,14 @@ def run_a_lifetime(bench: Bench, case: Case) -> None:
                     run, network.run(_copied(trial.feeds[run], "C")), f" in run {turn + 1}"
                 )
         for turn in range(_RELOADS):
-            network = bench.load(trial)
+            network = tested.load(trial)
             if turn % 4:
                 scorer.score(0, network.run(_copied(feed, "C")), f" after {turn + 2} loads")
             if turn % 2:
                 network.close()
         gc.collect()
-        bench.reopen()
-        with bench.load(trial) as network:
+        tested.reopen()
+        with tested.load(trial) as network:
             results = network.run(_copied(feed, "C"))
         scorer.score(0, results, " in a second runtime, which finds the compile cache filled")
         scorer.score(0, first, " once its runtime has closed")
@@ -230,11 +230,11 @@ def _require_unchanged(now: Array | None, before: Array, what: str) -> None:
         raise CaseFailedError(Kind.INPUT_CHANGED, f"the run changed {what}")
 
 
-NETWORK_PROBES: Final[Mapping[Probe, Callable[[Bench, Case], None]]] = {
-    Probe.DENSE: run_in_rig,
-    Probe.OFFSET: run_in_rig,
-    Probe.STRIDED: run_in_rig,
-    Probe.IN_PLACE: run_in_rig,
+NETWORK_PROBES: Final[Mapping[Probe, Callable[[BackendUnderTest, Case], None]]] = {
+    Probe.DENSE: run_guarded,
+    Probe.OFFSET: run_guarded,
+    Probe.STRIDED: run_guarded,
+    Probe.IN_PLACE: run_guarded,
     Probe.CALLER_BUFFERS: run_on_caller_buffers,
     Probe.THREADS: run_in_threads,
     Probe.NETWORKS: run_side_by_side,

@@ -37,7 +37,7 @@ FURTHEST_EDGE: Final = 64
 
 
 @frozen
-class Stretch:
+class LongAxis:
     """Makes one of a layer's lengths very long, and the others very short."""
 
     kind: Literal["channels", "length"]
@@ -47,7 +47,7 @@ class Stretch:
 
 
 @frozen
-class Room:
+class AxisSizes:
     """Makes all of a layer's lengths fairly long at once, which is when kernels take fast paths."""
 
     lengths: tuple[int, ...]
@@ -64,7 +64,7 @@ def constraints_of(rule: Supports) -> dict[str, Constraint]:
     return found
 
 
-class Dice:
+class LayerSampler:
     """Draws the parts of one layer after another for a rule.
 
     Named choices are dealt from a shuffled deck, so every option comes up before any repeats.
@@ -74,8 +74,8 @@ class Dice:
         self.rule = rule
         self.rng = rng
         self._constraints = constraints_of(rule)
-        self._decks: dict[Hashable, list[int]] = {}
-        self.sizing: Stretch | Room | None = None
+        self._remaining: dict[Hashable, list[int]] = {}
+        self.sizing: LongAxis | AxisSizes | None = None
         self.start(rule.dtypes[0], {}, None, 0)
 
     def start(
@@ -83,28 +83,30 @@ class Dice:
     ) -> None:
         """Begin a layer. Later attempts are plainer, since a predicate may want the usual."""
         self.dtype, self.given, self.pinned = dtype, given, pinned
-        self._plainness = self.rng.choice((0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95))
-        self._build = self.deal("build", ("short", "short", "short", "long", "aligned"))
+        self._default_rate = self.rng.choice(
+            (0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95)
+        )
+        self._size_class = self.choose("build", ("short", "short", "short", "long", "aligned"))
         self._drawn: Counter[str] = Counter()
         self.dyadic = False
         """Whether scales are powers of two, so that dequantizing is exact in any precision."""
 
-    def deal(self, name: str, options: Sequence[_T]) -> _T:
+    def choose(self, name: str, options: Sequence[_T]) -> _T:
         """Return the next option from the deck of this name."""
         if not options:
             raise LayerValidationError(f"the rule leaves no {name} that fits")
-        deck = self._decks.setdefault((name, len(options)), [])
-        if not deck:
-            deck += self.rng.sample(range(len(options)), len(options))
-        return options[deck.pop()]
+        remaining = self._remaining.setdefault((name, len(options)), [])
+        if not remaining:
+            remaining += self.rng.sample(range(len(options)), len(options))
+        return options[remaining.pop()]
 
     def vary(self, name: str, options: Sequence[_T]) -> _T:
         """Like `deal`, but a plain layer takes the first option."""
-        return options[0] if options and self.plain() else self.deal(name, options)
+        return options[0] if options and self.plain() else self.choose(name, options)
 
     def plain(self) -> bool:
         """Whether to make the usual choice this time."""
-        return self.rng.random() < self._plainness
+        return self.rng.random() < self._default_rate
 
     def options(self, name: str, usual: Sequence[_T]) -> list[_T]:
         """Return the usual values that the rule allows for a field, and the rule's own edges."""
@@ -151,19 +153,19 @@ class Dice:
         """Choose a length of the kind that kernels vectorise over."""
         if length := self._sized("channels"):
             return length
-        if self._build == "long" and self.rng.random() < 0.4:
+        if self._size_class == "long" and self.rng.random() < 0.4:
             return self.rng.choice(_LONG)
-        return self.rng.choice(_ALIGNED if self._build == "aligned" else _CHANNELS)
+        return self.rng.choice(_ALIGNED if self._size_class == "aligned" else _CHANNELS)
 
     def extent(self) -> int:
         """Choose how far a window travels along a side of an image."""
-        usual = (1, 2, 18, 35, 67) if self._build == "long" else _SHORT
+        usual = (1, 2, 18, 35, 67) if self._size_class == "long" else _SHORT
         return self._sized("length") or self.rng.choice(usual)
 
     @property
     def least_elements(self) -> int:
         """The size that a layer's largest tensor must reach."""
-        return self.sizing.length if isinstance(self.sizing, Stretch) else 1
+        return self.sizing.length if isinstance(self.sizing, LongAxis) else 1
 
     @property
     def most_elements(self) -> int:
@@ -173,7 +175,7 @@ class Dice:
     def _sized(self, kind: str) -> int | None:
         if self.sizing is None:
             return None
-        if isinstance(self.sizing, Room):
+        if isinstance(self.sizing, AxisSizes):
             return self.rng.choice(
                 self.sizing.lengths if kind == "length" else self.sizing.channels
             )
@@ -193,7 +195,7 @@ class Dice:
         lengths = [self.channels() if axis == 0 else self.length() for axis in range(rank)][::-1]
         if self.sizing:
             return tuple(lengths)
-        if rank and self._build == "long" and max(lengths) < _LONG[0]:
+        if rank and self._size_class == "long" and max(lengths) < _LONG[0]:
             lengths[self.rng.randrange(rank)] = self.rng.choice(_LONG)
         if rank > 1 and self.plain():
             lengths[0] = 1

@@ -10,7 +10,7 @@ import numpy as np
 from nnplug_spec import Node, Shape, Tensor
 
 
-def traits(node: Node) -> set[object]:
+def features(node: Node) -> set[object]:
     """Return a layer's traits. Float and quantized kernels are apart, so each is tried on both."""
     data = node.inputs[node.layer.data_input]
     found = [

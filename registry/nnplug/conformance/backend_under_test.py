@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from nnplug.conformance.cases import Feed, InapplicableError, Probe, Trial
-from nnplug.conformance.comparison import compare, compare_bias
 from nnplug.conformance.oracle import Expectation, Oracle
-from nnplug.conformance.rig import Rig
+from nnplug.conformance.running.comparison import compare, compare_bias
+from nnplug.conformance.running.guarded import GuardedContext
 from nnplug.errors import BackendError
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations, Settings
@@ -16,7 +16,7 @@ from nnplug_spec import Accepted, Array, Fusion, Maybe, Node, Supports, Tensor
 Expected = Mapping[Tensor, Expectation]
 
 
-class Bench:
+class BackendUnderTest:
     """Holds the runtime that cases run in."""
 
     def __init__(
@@ -25,9 +25,9 @@ class Bench:
         backend_id: str,
         options: Mapping[str, object],
         float_tolerance: float | None = None,
-        pulse: Callable[[], None] = lambda: None,
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         """Called at each step of progress, so that long work is not taken for a hang."""
         self._open_runtime = open_runtime
         self._id = backend_id
@@ -57,19 +57,19 @@ class Bench:
             for node in trial.nodes
         )
 
-    def rig(self, trial: Trial, probe: Probe) -> Rig:
+    def guarded(self, trial: Trial, probe: Probe) -> GuardedContext:
         """Bind the trial to memory that is laid out for inspection."""
-        self.pulse()
+        self.heartbeat()
         pins = {node.name: self._home(trial, node) for node in trial.graph.nodes}
         # The last resort is for the layers that the host adds to a backend's rewrite.
         spare = self.oracle.reference.backend
-        return Rig(
+        return GuardedContext(
             trial.graph, Settings(preferred=(self.backend,), last_resort=spare, pins=pins), probe
         )
 
     def load(self, trial: Trial, contexts: int = 1) -> Network:
         """Load the trial as a user's model is, except that its layers stay as they are."""
-        self.pulse()
+        self.heartbeat()
         return self.runtime.load(
             trial.graph,
             [self.backend.id],
@@ -89,23 +89,23 @@ class Bench:
             raise InapplicableError(f"the reference cannot compute it: {error}") from error
 
     def _home(self, trial: Trial, node: Node) -> Backend:
-        return self.oracle.reference.backend if node.name in trial.elsewhere else self.backend
+        return self.oracle.reference.backend if node.name in trial.on_reference else self.backend
 
 
 class Scorer:
     """Holds a trial's runs against their expectations, one by one and then together."""
 
-    def __init__(self, bench: Bench, trial: Trial) -> None:
+    def __init__(self, tested: BackendUnderTest, trial: Trial) -> None:
         self._trial = trial
-        self._pulse = bench.pulse
-        self._expected = [bench.expect(trial, feed) for feed in trial.feeds]
+        self._heartbeat = tested.heartbeat
+        self._expected = [tested.expect(trial, feed) for feed in trial.feeds]
         self._seen: dict[Tensor, dict[int, tuple[Array, Expectation]]] = {}
 
     def score(
         self, run: int, results: Mapping[str, Array], when: str = "", poison: int | None = None
     ) -> None:
         """Fail unless these are the results of the feed with this index."""
-        self._pulse()
+        self._heartbeat()
         names = {tensor: name for name, tensor in self._trial.graph.outputs.items()}
         for tensor, expected in self._expected[run].items():
             if tensor in names:

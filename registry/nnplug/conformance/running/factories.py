@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.conformance.cases import Probe
-from nnplug.conformance.specimens import Specimen, require
+from nnplug.conformance.running.factory_under_test import FactoryUnderTest, require
 from nnplug.execution.handles import aligned_array, host_array
 from nnplug.planning.packing import validate
 from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
@@ -70,30 +70,30 @@ def try_factory(
 ) -> None:
     """Run one probe on a fresh instance of the factory, with the types that the rules claim."""
     with contextlib.ExitStack() as cleanup:
-        _PROBES[probe](Specimen(backend, rules, factory_id, cleanup))
+        _PROBES[probe](FactoryUnderTest(backend, rules, factory_id, cleanup))
 
 
-def _copy(specimen: Specimen) -> None:
-    for info in specimen.infos():
-        (first, held), (second, _) = specimen.filled(info), specimen.filled(info)
+def _copy(tested: FactoryUnderTest) -> None:
+    for info in tested.infos():
+        (first, held), (second, _) = tested.filled(info), tested.filled(info)
         for _ in range(2):
-            values = specimen.values(info)
+            values = tested.values(info)
             source = values.copy()
             second.copy_in_from(source)
-            source[...] = specimen.values(info)
+            source[...] = tested.values(info)
             on_return = _visible_bytes(second)
-            specimen.synchronize()
+            tested.synchronize()
             require(
                 on_return == _visible_bytes(second),
                 "copy_in_from returned before its bytes arrived. Another queue may read them next",
             )
-            specimen.require_holds(
+            tested.require_holds(
                 second,
                 values,
                 "copy_out_to does not give what copy_in_from got. Each must move every byte, and "
                 "be done with the caller's array when it returns",
             )
-        specimen.require_holds(first, held, "filling one handle changed another")
+        tested.require_holds(first, held, "filling one handle changed another")
 
 
 def _visible_bytes(handle: ITensorHandle) -> bytes | None:
@@ -102,54 +102,54 @@ def _visible_bytes(handle: ITensorHandle) -> bytes | None:
     return block.tobytes() if isinstance(block, np.ndarray) else None
 
 
-def _map(specimen: Specimen) -> None:
-    for info in specimen.infos():
-        handle, held = specimen.filled(info)
+def _map(tested: FactoryUnderTest) -> None:
+    for info in tested.infos():
+        handle, held = tested.filled(info)
         for blocking in (True, False, True):
             mapped = expect(handle.map() if blocking else handle.map(blocking=False), np.ndarray)
             if not blocking:
-                specimen.synchronize()
+                tested.synchronize()
             require(
                 (mapped.shape, mapped.dtype) == (info.shape, info.dtype.numpy),
                 f"map gives {mapped.dtype}{list(mapped.shape)} for a tensor of {info}",
             )
             require(np.array_equal(mapped, held), f"map does not show what {info} holds")
-            mapped[...] = held = specimen.values(info)
-            if specimen.factory.coherent:
+            mapped[...] = held = tested.values(info)
+            if tested.factory.coherent:
                 problem = "it is declared coherent, yet a write to a mapped array needs an unmap"
-                specimen.require_holds(handle, held, problem)
+                tested.require_holds(handle, held, problem)
             handle.unmap()
-            specimen.require_holds(handle, held, "a write to a mapped array is lost by unmap")
-            handle.copy_in_from((held := specimen.values(info)).copy())
+            tested.require_holds(handle, held, "a write to a mapped array is lost by unmap")
+            handle.copy_in_from((held := tested.values(info)).copy())
             require(
-                not specimen.factory.coherent or np.array_equal(mapped, held),
+                not tested.factory.coherent or np.array_equal(mapped, held),
                 "it is declared coherent, yet a mapped array does not follow the tensor",
             )
 
 
-def _arena(specimen: Specimen) -> None:
-    factory, infos = specimen.factory, list(specimen.infos())
+def _arena(tested: FactoryUnderTest) -> None:
+    factory, infos = tested.factory, list(tested.infos())
     assert factory.allocator is not None
     alignment = factory.alignment
     sizes = [-(-info.nbytes // alignment) * alignment for info in infos]
     placed = []
     for block_number in range(4):
         block = factory.allocator.allocate(sum(sizes) + block_number, alignment)
-        specimen.cleanup.callback(factory.allocator.free, block)
+        tested.cleanup.callback(factory.allocator.free, block)
         if isinstance(block, np.ndarray):
             _require_aligned(block, alignment, "a block from its allocator")
         # A small memory must hold all four blocks, so the later ones hold one tensor each.
         for index, info in enumerate(infos[: 1 if block_number else None]):
-            handle = specimen.handle(info)
+            handle = tested.handle(info)
             handle.manage(block, sum(sizes[:index]))
-            handle.copy_in_from((values := specimen.values(info)).copy())
+            handle.copy_in_from((values := tested.values(info)).copy())
             placed.append((handle, values))
             if _MALLOC in factory.export_flags:
                 _require_aligned(handle.export_memory(_MALLOC), alignment, "an exported tensor")
         sizes = sizes[:1]
     for handle, values in placed:
         problem = "tensors at different offsets, or in different blocks, overwrite each other"
-        specimen.require_holds(handle, values, problem)
+        tested.require_holds(handle, values, problem)
     if factory.memory_strategy is not None:
         rng = np.random.default_rng(0)
         for count in (1, 2, 5, 12, 40):
@@ -166,14 +166,14 @@ def _require_aligned(array: Array, alignment: int, what: str) -> None:
     )
 
 
-def _import(specimen: Specimen) -> None:
-    alignment = specimen.factory.alignment
-    for info in specimen.infos():
-        handle = specimen.handle(info, managed=False)
-        first, second = specimen.values(info), specimen.values(info)
+def _import(tested: FactoryUnderTest) -> None:
+    alignment = tested.factory.alignment
+    for info in tested.infos():
+        handle = tested.handle(info, managed=False)
+        first, second = tested.values(info), tested.values(info)
         block = aligned_array(TensorInfo([info.nbytes + 64], DataType.UNSIGNED8), alignment)
         shifted = host_array(block, info.dtype.numpy.itemsize, info)
-        shifted[...] = specimen.values(info)
+        shifted[...] = tested.values(info)
         require(
             handle.can_be_imported(first, _MALLOC),
             f"import_flags has MALLOC, yet a dense array of {info} on {alignment} bytes is refused",
@@ -182,27 +182,27 @@ def _import(specimen: Specimen) -> None:
             if handle.can_be_imported(array, _MALLOC):
                 handle.import_memory(array, _MALLOC)
                 kind = "a misaligned array" if array is shifted else "an array"
-                _require_shared(specimen, handle, array, f"{kind} that it imported")
+                _require_shared(tested, handle, array, f"{kind} that it imported")
         held = first.copy()
         handle.unimport()
         require(not handle.has_memory, "a handle still has memory after unimport")
         require(np.array_equal(first, held), "unimport changed the caller's array")
 
 
-def _export(specimen: Specimen) -> None:
-    factory = specimen.factory
-    for info in specimen.infos():
-        handle, held = specimen.filled(info)
+def _export(tested: FactoryUnderTest) -> None:
+    factory = tested.factory
+    for info in tested.infos():
+        handle, held = tested.filled(info)
         subjects = [(handle, held, "what it exported")]
         if factory.allocator is not None:
             block = factory.allocator.allocate(factory.alignment + info.nbytes, factory.alignment)
-            specimen.cleanup.callback(factory.allocator.free, block)
-            placed = specimen.handle(info)
+            tested.cleanup.callback(factory.allocator.free, block)
+            placed = tested.handle(info)
             placed.manage(block, factory.alignment)
             placed.copy_in_from(held.copy())
             subjects.append((placed, held, "what it exported from an offset in an arena"))
         for handle, held, what in subjects:
-            with specimen.on_host(handle):
+            with tested.on_host(handle):
                 exported = expect(handle.export_memory(_MALLOC), np.ndarray)
                 require(
                     exported.dtype == held.dtype
@@ -210,26 +210,28 @@ def _export(specimen: Specimen) -> None:
                     and np.array_equal(exported.ravel(), held.ravel()),
                     f"{what} is not a dense array of the tensor's elements ({info})",
                 )
-            _require_shared(specimen, handle, exported.reshape(info.shape), what)
+            _require_shared(tested, handle, exported.reshape(info.shape), what)
 
 
-def _require_shared(specimen: Specimen, handle: ITensorHandle, array: Array, what: str) -> None:
+def _require_shared(
+    tested: FactoryUnderTest, handle: ITensorHandle, array: Array, what: str
+) -> None:
     """Fail unless the handle and the array are the very same bytes."""
-    specimen.require_holds(handle, array.copy(), f"a handle does not hold {what}")
-    if not array.flags.writeable or not is_copyable(specimen.factory):
+    tested.require_holds(handle, array.copy(), f"a handle does not hold {what}")
+    if not array.flags.writeable or not is_copyable(tested.factory):
         return
-    with specimen.on_host(handle):
-        array[...] = values = specimen.values(handle.info)
-    specimen.require_holds(handle, values, f"a handle misses a later write to {what}: it is a copy")
-    handle.copy_in_from((values := specimen.values(handle.info)).copy())
-    with specimen.on_host(handle):
+    with tested.on_host(handle):
+        array[...] = values = tested.values(handle.info)
+    tested.require_holds(handle, values, f"a handle misses a later write to {what}: it is a copy")
+    handle.copy_in_from((values := tested.values(handle.info)).copy())
+    with tested.on_host(handle):
         require(np.array_equal(array, values), f"a write to a handle does not reach {what}")
 
 
-def _sub_tensors(specimen: Specimen) -> None:
-    factory = specimen.factory
-    for info in specimen.infos(_PARENT):
-        parent, held = specimen.filled(info)
+def _sub_tensors(tested: FactoryUnderTest) -> None:
+    factory = tested.factory
+    for info in tested.infos(_PARENT):
+        parent, held = tested.filled(info)
         for shape, origin in _BOXES:
             view, part = parent, held
             # The second turn takes a view of the view: its last row.
@@ -241,16 +243,16 @@ def _sub_tensors(specimen: Specimen) -> None:
                 require(made is not None, f"{where} is accepted, and then not made")
                 view = expect(made, ITensorHandle)
                 part = part[tuple(slice(at, at + n) for at, n in zip(origin, shape, strict=True))]
-                _require_view(specimen, view, part, parent, held, where)
+                _require_view(tested, view, part, parent, held, where)
                 shape, origin = (1, *shape[1:]), (shape[0] - 1, 0, 0, 0)
         alias = factory.create_alias_handle(parent, info.with_shape((info.size // 8, 8)))
-        _require_view(specimen, alias, held.reshape(-1, 8), parent, held, "an alias")
+        _require_view(tested, alias, held.reshape(-1, 8), parent, held, "an alias")
         alias.release()
-        specimen.require_holds(parent, held, "releasing a view took its parent's memory")
+        tested.require_holds(parent, held, "releasing a view took its parent's memory")
 
 
 def _require_view(
-    specimen: Specimen,
+    tested: FactoryUnderTest,
     view: ITensorHandle,
     part: Array,
     parent: ITensorHandle,
@@ -266,51 +268,51 @@ def _require_view(
         f"{what} has the strides {list(view.strides)}, not {list(part.strides)}",
     )
     # The host copies dense tensors only, so gaps are tried only where they can be mapped.
-    if view.is_dense or specimen.factory.supports_map_unmap:
-        specimen.require_holds(view, part, f"{what} does not show that part of its parent")
-        part[...] = specimen.values(view.info)
+    if view.is_dense or tested.factory.supports_map_unmap:
+        tested.require_holds(view, part, f"{what} does not show that part of its parent")
+        part[...] = tested.values(view.info)
         if view.is_dense:
             view.copy_in_from(part.copy())
         else:
             view.map()[...] = part
             view.unmap()
-        specimen.require_holds(parent, whole, f"a write to {what} lands elsewhere")
+        tested.require_holds(parent, whole, f"a write to {what} lands elsewhere")
 
 
-def _release(specimen: Specimen) -> None:
-    info = next(specimen.infos((64, 64)))
-    (handle, _), (other, held) = specimen.filled(info), specimen.filled(info)
-    specimen.synchronize()
+def _release(tested: FactoryUnderTest) -> None:
+    info = next(tested.infos((64, 64)))
+    (handle, _), (other, held) = tested.filled(info), tested.filled(info)
+    tested.synchronize()
     handle.release()
     require(not handle.has_memory, "a handle still has memory after release")
-    if is_copyable(specimen.factory):
+    if is_copyable(tested.factory):
         with contextlib.suppress(*PLUGIN_FAULTS):
-            specimen.read(handle)
+            tested.read(handle)
             handle = other
         require(handle is not other, "a released handle can still be read. Any use must raise")
     # Enough to exhaust a small memory to which nothing comes back.
-    for _ in range(1 if is_import_only(specimen.factory) else 1500):
-        passing = specimen.factory.create_tensor_handle(info)
-        if not is_import_only(specimen.factory):
+    for _ in range(1 if is_import_only(tested.factory) else 1500):
+        passing = tested.factory.create_tensor_handle(info)
+        if not is_import_only(tested.factory):
             passing.allocate()
         passing.release()
-    specimen.filled(info)
-    specimen.require_holds(other, held, "releasing one handle gave away another's memory")
-    if _MALLOC in specimen.factory.import_flags:
-        _release_import(specimen, info)
+    tested.filled(info)
+    tested.require_holds(other, held, "releasing one handle gave away another's memory")
+    if _MALLOC in tested.factory.import_flags:
+        _release_import(tested, info)
 
 
-def _release_import(specimen: Specimen, info: TensorInfo) -> None:
-    handle, array = specimen.handle(info, managed=False), specimen.values(info)
+def _release_import(tested: FactoryUnderTest, info: TensorInfo) -> None:
+    handle, array = tested.handle(info, managed=False), tested.values(info)
     held = array.copy()
     if handle.can_be_imported(array, _MALLOC):
         handle.import_memory(array, _MALLOC)
         handle.release()
-        specimen.filled(info)
+        tested.filled(info)
         require(np.array_equal(array, held), "release changed or reused an imported array")
 
 
-_PROBES: Final[Mapping[Probe, Callable[[Specimen], None]]] = {
+_PROBES: Final[Mapping[Probe, Callable[[FactoryUnderTest], None]]] = {
     Probe.COPY: _copy,
     Probe.MAP: _map,
     Probe.ARENA: _arena,

@@ -10,15 +10,15 @@ from typing import Final
 
 from attrs import frozen
 
-from nnplug.conformance.bench import Bench
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, InapplicableError, Kind, Probe
-from nnplug.conformance.claims import Claims
-from nnplug.conformance.factories import probes_for, try_factory, untried
-from nnplug.conformance.fusion_cases import FusionCases
-from nnplug.conformance.layer_cases import LayerCases, weight
-from nnplug.conformance.network_cases import CLAUSES, NetworkCases, applies
-from nnplug.conformance.probes import NETWORK_PROBES
+from nnplug.conformance.generation.claims import Claims
+from nnplug.conformance.generation.fusions import FusionCases
+from nnplug.conformance.generation.layers import LayerCases, weight
+from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases, applies
 from nnplug.conformance.request import Effort, Request
+from nnplug.conformance.running.factories import probes_for, try_factory, untried
+from nnplug.conformance.running.probes import NETWORK_PROBES
 from nnplug.errors import BackendError, PlanningError
 from nnplug.plugins.backend import PLUGIN_FAULTS, describe
 from nnplug.plugins.factory_registry import BackendFactories
@@ -28,13 +28,13 @@ from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
 _LAYERS_IN_ALL: Final = 400
 _LAYERS_FOR_A_RULE: Final = 24
 _FUSED_CHAINS_IN_ALL: Final = 40
-_SURELY_FITS: Final = 128_000
+_MIN_CAPACITY_BYTES: Final = 128_000
 """The bytes of tensors up to which a refusal is a failure. No rule can state a capacity."""
 _LOADING_CALLS: Final = ("create_workload", "optimize_subgraph_view", "scratch_bytes")
 
 
 @frozen
-class Survey:
+class BackendSummary:
     """What there is to check. A subject is a factory, rule, fusion or part of the contract."""
 
     backend: str
@@ -63,11 +63,11 @@ class Skipped:
     is_too_large: bool = False
 
 
-class Examiner:
+class CheckService:
     """Opens the backend, derives its cases, and runs any case."""
 
     def __init__(
-        self, request: Request, cache_folder: Path, pulse: Callable[[], None] = lambda: None
+        self, request: Request, cache_folder: Path, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
         def open_runtime() -> Runtime:
             return Runtime(
@@ -76,17 +76,17 @@ class Examiner:
                 cache_folder=cache_folder,
             )
 
-        self._bench = Bench(
-            open_runtime, request.backend, request.own_options, request.float_tolerance, pulse
+        self._tested = BackendUnderTest(
+            open_runtime, request.backend, request.own_options, request.float_tolerance, heartbeat
         )
 
     @functools.cached_property
     def _claims(self) -> Claims:
-        return Claims(self._bench)
+        return Claims(self._tested)
 
-    def survey(self) -> Survey:
+    def summary(self) -> BackendSummary:
         """List the subjects, each after those that it depends on."""
-        backend = self._bench.backend
+        backend = self._tested.backend
         registry = BackendFactories([backend])
         factories = dict.fromkeys([*backend.preferences, *(f.id for f in registry.factories)])
         factories.pop(HOST_FACTORY_ID)
@@ -94,16 +94,18 @@ class Examiner:
         subjects: dict[str, str | None] = dict.fromkeys(f"factory {id}" for id in ids)
         subjects |= {f"rule {name}": str(rule) for name, rule in self._claims.rules.items()}
         subjects |= dict.fromkeys(f"fusion {fusion.name}" for fusion in backend.fusions)
-        subjects |= dict.fromkeys(f"contract {name}" for name in CLAUSES if applies(name, backend))
-        is_reference = backend is self._bench.oracle.reference.backend
-        return Survey(backend.id, backend.device, subjects, is_reference)
+        subjects |= dict.fromkeys(
+            f"contract {name}" for name in CONTRACT_CHECKS if applies(name, backend)
+        )
+        is_reference = backend is self._tested.oracle.reference.backend
+        return BackendSummary(backend.id, backend.device, subjects, is_reference)
 
     def suite(self, subject: str, seed: int, effort: Effort) -> Suite:
         """Derive one subject's cases. They depend on no other subject's."""
         kind, _, name = subject.partition(" ")
         rng = random.Random(f"{seed} {subject}")
         notes: list[str] = []
-        bench, claims = self._bench, self._claims
+        tested, claims = self._tested, self._claims
         if kind == "factory":
             cases = list(self._factory_cases(name, notes))
         elif kind == "rule":
@@ -111,17 +113,17 @@ class Examiner:
             share = min(
                 _LAYERS_FOR_A_RULE, _LAYERS_IN_ALL / sum(map(weight, claims.rules.values()))
             )
-            drawn = LayerCases(bench, claims, rule, effort.scale(share * weight(rule)), rng)
+            drawn = LayerCases(tested, claims, rule, effort.scale(share * weight(rule)), rng)
             cases, notes = list(drawn.cases()), drawn.untried
-            if not cases and (why := claims.impossibility(rule)):
+            if not cases and (why := claims.why_unreachable(rule)):
                 return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
         elif kind == "fusion":
-            fusions = bench.backend.fusions
+            fusions = tested.backend.fusions
             count = effort.scale(max(4, _FUSED_CHAINS_IN_ALL / len(fusions)))
-            named = [FusionCases(bench, claims, f, rng) for f in fusions if f.name == name]
+            named = [FusionCases(tested, claims, f, rng) for f in fusions if f.name == name]
             cases = [case for each in named for case in each.cases(count)]
         else:
-            networks, (draw, count) = NetworkCases(bench, claims, rng), CLAUSES[name]
+            networks, (draw, count) = NetworkCases(tested, claims, rng), CONTRACT_CHECKS[name]
             cases = [case for _ in range(effort.scale(count)) for case in draw(networks)]
         if not cases and not notes:
             notes = ["all of it: no graph for it was found among the layers that the backend takes"]
@@ -134,14 +136,14 @@ class Examiner:
 
     def run(self, case: Case) -> Finding | Skipped | None:
         """Run a case. None means that it passed."""
-        return run_case(self._bench, case)
+        return run_case(self._tested, case)
 
     def close(self) -> None:
         """Close the backend."""
-        self._bench.runtime.close()
+        self._tested.runtime.close()
 
     def _factory_cases(self, factory_id: str, notes: list[str]) -> Iterator[Case]:
-        factory = BackendFactories([self._bench.backend]).get(factory_id)
+        factory = BackendFactories([self._tested.backend]).get(factory_id)
         probes = []
         if factory_id == LEGACY_FACTORY_ID:
             probes = [Probe.COPY, Probe.RELEASE]
@@ -154,14 +156,14 @@ class Examiner:
         yield from (Case(probe, factory=factory_id) for probe in probes)
 
 
-def run_case(bench: Bench, case: Case) -> Finding | Skipped | None:
+def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
     """Run a case in this process. None means that it passed."""
     try:
         if case.factory is not None:
-            rules = bench.backend.rules or Claims(bench).sampled
-            try_factory(bench.backend, rules, case.factory, case.probe)
-        elif all(map(bench.takes, case.trials)):
-            NETWORK_PROBES[case.probe](bench, case)
+            rules = tested.backend.rules or Claims(tested).sampled
+            try_factory(tested.backend, rules, case.factory, case.probe)
+        elif all(map(tested.takes, case.trials)):
+            NETWORK_PROBES[case.probe](tested, case)
         else:
             return Skipped("the backend does not claim its layers")
     except CaseFailedError as failed:
@@ -172,7 +174,9 @@ def run_case(bench: Bench, case: Case) -> Finding | Skipped | None:
         call = error.call if isinstance(error, BackendError) else None
         is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
         is_full = (call or "").startswith(("allocat", "storing a constant"))
-        if (is_refusal or is_full) and sum(trial.size for trial in case.trials) > _SURELY_FITS:
+        if (is_refusal or is_full) and sum(
+            trial.size for trial in case.trials
+        ) > _MIN_CAPACITY_BYTES:
             return Skipped(_trace(error), is_too_large=True)
         if is_refusal:
             return Finding(Kind.REFUSED, f"it claimed the layer, then refused it: {_trace(error)}")
