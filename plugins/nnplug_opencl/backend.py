@@ -1,5 +1,7 @@
 """The backend: one device, one OpenCL context, and a queue for each execution context."""
 
+from collections.abc import Sequence
+
 from nnplug_opencl.batched import BatchedWorkloadFactory
 from nnplug_opencl.codegen.kernel import scratch_bytes
 from nnplug_opencl.devices import choose_device, describe, open_context, shares_host_memory
@@ -11,9 +13,12 @@ from nnplug_opencl.memory import Stream
 from nnplug_opencl.merging import merge
 from nnplug_opencl.programs import Programs
 from nnplug_opencl.queued import QueuedWorkloadFactory
+from nnplug_opencl.support import GPU_FUSIONS, GPU_LAYER_SUPPORT
 from nnplug_spec import (
     BackendSetup,
+    Fusion,
     IBackendInternal,
+    ILayerSupport,
     ITensorHandleFactoryRegistry,
     IWorkloadFactory,
     Node,
@@ -41,6 +46,14 @@ class ClBackend(IBackendInternal):
     def device_identity(self) -> str:
         device = self.device
         return f"{device.name.strip()} ({device.platform.name}, driver {device.driver_version})"
+
+    @property
+    def layer_support(self) -> ILayerSupport:
+        return GPU_LAYER_SUPPORT if self.target.family == "gpu" else super().layer_support
+
+    @property
+    def fusions(self) -> Sequence[Fusion]:
+        return GPU_FUSIONS if self.target.family == "gpu" else super().fusions
 
     def register_tensor_handle_factories(self, registry: ITensorHandleFactoryRegistry) -> None:
         stream = Stream(self.context)

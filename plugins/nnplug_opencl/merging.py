@@ -7,7 +7,6 @@ from nnplug_spec import (
     Activation,
     BatchMatMul,
     Convolution2d,
-    DataType,
     DepthwiseConvolution2d,
     ElementwiseBinary,
     ElementwiseUnary,
@@ -52,7 +51,7 @@ def _layers(node: Node) -> Sequence[Node]:
 def _is_arithmetic(node: Node) -> bool:
     return all(
         isinstance(layer.layer, Activation | ElementwiseBinary | ElementwiseUnary)
-        and all(tensor.dtype is DataType.FLOAT32 for tensor in layer.inputs + layer.outputs)
+        and all(tensor.dtype.is_float for tensor in layer.inputs + layer.outputs)
         for layer in _layers(node)
     )
 

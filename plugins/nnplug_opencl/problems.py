@@ -10,7 +10,7 @@ from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import Kernel
 from nnplug_opencl.codegen.scalars import zero_point
 from nnplug_opencl.target import Target
-from nnplug_spec import Array, DataType, Shape, Tensor
+from nnplug_spec import Array, Shape, Tensor
 
 Pair = tuple[int, int]
 
@@ -20,7 +20,7 @@ class Convolution:
     """A convolution of a dense NHWC tensor with constant weights.
 
     A product with a constant matrix comes as one too, with a 1 x 1 window over an image that is
-    one row high. Elements are float32, quantized, or plain integers of at most 32 bits. An integer
+    one row high. Elements are floats, quantized, or plain integers of at most 32 bits. An integer
     sum may be kept in 32 bits: either it fits, or it is meant to wrap around.
     """
 
@@ -48,7 +48,7 @@ class Convolution:
     @property
     def is_float(self) -> bool:
         """Whether sums are floats."""
-        return self.x.dtype is DataType.FLOAT32
+        return self.x.dtype.is_float
 
     @property
     def pixels(self) -> int:
@@ -66,7 +66,7 @@ class Convolution:
         return self.window == self.stride == (1, 1) and self.input_size == self.output_size
 
     def centred_weights(self) -> Array:
-        """Return the weights less their zero points: float32, int16 if quantized, else int32."""
+        """Return the weights less their zero points: floats, int16 if quantized, else int32."""
         if self.is_float:
             return self.weights
         kind = "int16" if self.x.dtype.is_quantized else "int32"
@@ -100,7 +100,7 @@ class Convolution:
 
 @frozen(kw_only=True, eq=False)
 class MatrixProduct:
-    """`batches` products of float32 matrices, `[rows, depth]` by `[depth, columns]`."""
+    """`batches` products of float matrices, `[rows, depth]` by `[depth, columns]`."""
 
     a: Tensor
     b: Tensor

@@ -1,6 +1,9 @@
 """The layers that the backend takes, and the chains of them that it runs as one kernel."""
 
+from collections.abc import Collection
 from typing import Any
+
+from attrs import asdict, filters
 
 import nnplug_spec as spec
 from nnplug_spec import (
@@ -10,6 +13,7 @@ from nnplug_spec import (
     Fusion,
     Maybe,
     Node,
+    OneOf,
     RuleSupport,
     Supports,
 )
@@ -87,7 +91,7 @@ _THEN_BINARY = Maybe(Supports(spec.ElementwiseBinary, dtypes=_REALS))
 _THEN_ACTIVATION = Maybe(Supports(spec.Activation, dtypes=_REALS))
 _EPILOGUE = _THEN_BINARY, _THEN_BINARY, _THEN_ACTIVATION, _THEN_BINARY
 
-# No half floats or per-channel scales: inside a chain, nothing would round to them or look them up.
+# No per-channel scales: inside a chain, nothing would look them up.
 _ELEMENTWISE_RUN = (
     Maybe(Supports(spec.Dequantize, dtypes=_QUANTIZED, per_tensor=True, to=DataType.FLOAT32)),
     Maybe(Supports(spec.Cast, dtypes=_ALL, to=list(_ALL))),
@@ -99,3 +103,26 @@ FUSIONS = (
     *(Fusion(name, rule, *_EPILOGUE) for name, rule in _PRODUCTS.items()),
     Fusion("elementwise", *_ELEMENTWISE_RUN),
 )
+
+
+def _with_half(rule: Supports) -> Supports:
+    """Allow float16 wherever the rule allows float32. A recurrence would compound its rounding."""
+
+    def widen(dtypes: Collection[Any]) -> list[DataType]:
+        allows = DataType.FLOAT32 in dtypes and rule.layer is not spec.Lstm
+        return list(dict.fromkeys([*dtypes, *[DataType.FLOAT16] * allows]))
+
+    stated = asdict(rule, recurse=False, filter=filters.exclude("accepted", "fields"))
+    stated |= {**asdict(rule.accepted), **rule.fields, "dtypes": widen(rule.dtypes)}
+    if isinstance(results := rule.fields.get("to"), OneOf):
+        stated["to"] = widen(results.values)
+    return Supports(**stated)
+
+
+def _step_with_half(step: Supports | Maybe) -> Supports | Maybe:
+    return Maybe(_with_half(step.rule)) if isinstance(step, Maybe) else _with_half(step)
+
+
+# A CPU has no faster arithmetic for float16, so there the host widens it.
+GPU_LAYER_SUPPORT = _Support(map(_with_half, LAYER_SUPPORT.rules))
+GPU_FUSIONS = tuple(Fusion(fusion.name, *map(_step_with_half, fusion.steps)) for fusion in FUSIONS)

@@ -9,7 +9,7 @@ from attrs import frozen
 from nnplug_opencl.codegen.formulas import formula
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
 from nnplug_opencl.codegen.kernel import Argument, Packed
-from nnplug_opencl.codegen.scalars import c_type, from_steps, scale
+from nnplug_opencl.codegen.scalars import c_type, centred, from_real, from_steps, scale
 from nnplug_spec import Node, Shape, Tensor
 
 
@@ -62,7 +62,7 @@ def _biased(bias: Tensor | None, arguments: dict[str, Argument]) -> str:
     if bias is None:
         return "(sum)"
     arguments["bias"] = bias
-    return "((sum) + ALONG_ROW(bias, column))"
+    return f"((sum) + {centred(bias.info, 'ALONG_ROW(bias, column)')})"
 
 
 def _product(head: Node, arguments: dict[str, Argument]) -> str:
@@ -70,7 +70,7 @@ def _product(head: Node, arguments: dict[str, Argument]) -> str:
     total, result = _biased(bias[0] if bias else None, arguments), head.output.info
     code = weights.info.quantization
     if code is None:
-        return f"(({c_type(result.dtype)}){total})"
+        return from_real(result, total)
     # Scales are data, not source, so that layers of one shape can share a kernel.
     factors = np.broadcast_to(code.scales, result.shape[-1]) * scale(x.info) / scale(result)
     arguments["factors"] = Packed("float", lambda: factors.astype(np.float32))

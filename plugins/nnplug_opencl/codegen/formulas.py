@@ -107,7 +107,7 @@ def wrapping_type(dtype: DataType) -> str:
 
 
 def formula(node: Node, operands: Sequence[str]) -> str:
-    """Express a stored element of the output by those of the inputs. Halves come as floats."""
+    """Express a stored element of the output by those of the inputs."""
     layer, source, result = node.layer, node.inputs[0].info, node.output.info
     reals = [to_real(x.info, operand) for x, operand in zip(node.inputs, operands, strict=True)]
     match layer:
@@ -130,15 +130,17 @@ def formula(node: Node, operands: Sequence[str]) -> str:
             return f"({reals[0]} {_COMPARISONS[layer.operation]} {reals[1]})"
         case Select():
             return f"({operands[0]} ? {operands[1]} : {operands[2]})"
+        case Cast() if layer.to.is_float:
+            return from_real(result, f"(float){reals[0]}")
         case Cast():
-            return _cast(source.dtype, layer.to, operands[0])
+            return _cast(source.dtype, layer.to, reals[0])
         case Quantize() if source.quantization is None:
             steps = f"nan_to_zero({reals[0]} / {float_literal(scale(result))})"
             return from_steps(result, steps, layer.rounding)
         case Quantize():
             return requantize(source, result, operands[0], layer.rounding)
         case Dequantize():
-            return reals[0]
+            return from_real(result, reals[0])
     raise AssertionError(f"{node.type} is not elementwise")
 
 
@@ -155,8 +157,6 @@ def _may_be_nan(node: Node) -> bool:
 def _cast(source: DataType, to: DataType, operand: str) -> str:
     if to is DataType.BOOLEAN:
         return f"({operand} != 0)"
-    if to.is_float:
-        return f"((float){operand})"
     if source.is_float and to is not DataType.UNSIGNED64:
         # A float beyond a narrow type's range wraps around, as it does in numpy.
         operand = f"({'int' if to.numpy.itemsize < 4 else 'long'}){operand}"

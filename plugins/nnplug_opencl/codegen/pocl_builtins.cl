@@ -15,5 +15,5 @@ float PURE log(float);
 float PURE log1p(float);
 float PURE pow(float, float);
 float PURE sin(float);
-float BUILTIN vload_half(size_t, const global half *);
-void BUILTIN vstore_half(float, size_t, global half *);
+float BUILTIN vload_half(size_t, const private half *);
+void BUILTIN vstore_half(float, size_t, private half *);

@@ -34,13 +34,20 @@
 #define RINT rint
 #endif
 
+// A half is stored as its bits, and all arithmetic on it is a float's.
 #if INLINE_MATH && defined(__F16C__)
-#define LOAD_HALF(at, pointer) __builtin_load_halff(pointer + (at))
-#define STORE_HALF(value, at, pointer) __builtin_store_halff(value, pointer + (at))
+#define LOAD_HALF(pointer) __builtin_load_halff(pointer)
+#define STORE_HALF(value, pointer) __builtin_store_halff(value, pointer)
 #else
-#define LOAD_HALF vload_half
-#define STORE_HALF vstore_half
+#define LOAD_HALF(pointer) vload_half(0, pointer)
+#define STORE_HALF(value, pointer) vstore_half(value, 0, pointer)
 #endif
+FUNCTION float half_value(ushort bits) { return LOAD_HALF((const half *)&bits); }
+FUNCTION ushort half_bits(float value) {
+    ushort bits;
+    STORE_HALF(value, (half *)&bits);
+    return bits;
+}
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -7,7 +7,7 @@ import numpy as np
 from nnplug_spec import DataType, Rounding, TensorInfo
 
 _C_TYPES = {
-    "float16": "half",
+    "float16": "ushort",
     "float32": "float",
     "bool": "uchar",
     "int8": "char",
@@ -22,7 +22,7 @@ _C_TYPES = {
 
 
 def c_type(dtype: DataType) -> str:
-    """Return the type that elements are stored as."""
+    """Return the type that elements are stored as. OpenCL C has no variables of type `half`."""
     return _C_TYPES[dtype.value.removeprefix("quantized ")]
 
 
@@ -39,6 +39,8 @@ def float_literal(value: float) -> str:
 
 def literal(value: float, dtype: DataType) -> str:
     """Spell a stored element."""
+    if dtype is DataType.FLOAT16:
+        return f"half_bits({float_literal(value)})"
     if dtype.is_float:
         return float_literal(value)
     # Through the unsigned bits, as the most negative long has no literal.
@@ -66,19 +68,23 @@ def scale(info: TensorInfo) -> float:
 
 
 def centred(info: TensorInfo, stored: str) -> str:
-    """Express a stored element less its zero point."""
+    """Express a stored element less its zero point, in a type that has arithmetic."""
+    if info.dtype is DataType.FLOAT16:
+        return f"half_value({stored})"
     return f"({stored} - ({zero_point(info)}))" if zero_point(info) else stored
 
 
 def to_real(info: TensorInfo, stored: str) -> str:
     """Express the number that a stored element stands for."""
     if info.quantization is None:
-        return stored
+        return centred(info, stored)
     return f"({centred(info, stored)} * {float_literal(scale(info))})"
 
 
 def from_real(info: TensorInfo, real: str) -> str:
     """Express the stored element for a number."""
+    if info.dtype is DataType.FLOAT16:
+        return f"half_bits({real})"
     if info.quantization is None:
         return f"(({c_type(info.dtype)})({real}))"
     return from_steps(info, f"({real}) * {float_literal(1 / scale(info))}")

@@ -1,7 +1,7 @@
 """The kernel family for GPUs: work groups that share tiles through local memory."""
 
 from nnplug_opencl.codegen.kernel import Kernel
-from nnplug_opencl.gpu import operands, winograd
+from nnplug_opencl.gpu import operands, widening, winograd
 from nnplug_opencl.gpu.channelwise import depthwise
 from nnplug_opencl.gpu.product import multiply
 from nnplug_opencl.problems import Convolution, MatrixProduct
@@ -17,6 +17,8 @@ def convolution(problem: Convolution, target: Target) -> list[Kernel] | None:
     """Multiply the image's patches, gathered as they are needed, by the weights."""
     if problem.groups > 1 and problem.filters // problem.groups < _NARROWEST_GROUP:
         return None
+    if widening.pays(problem, target):
+        return widening.convolve(problem, target)
     if winograd.pays(problem, target):
         return winograd.convolve(problem, target)
     return multiply(operands.of_convolution(problem, target), target)

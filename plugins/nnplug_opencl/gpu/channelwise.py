@@ -7,6 +7,7 @@ from nnplug_opencl.codegen.scalars import c_type
 from nnplug_opencl.gpu.quads import finish_quads, instructions, load_quad
 from nnplug_opencl.problems import Convolution, Pair
 from nnplug_opencl.target import Target
+from nnplug_spec import DataType
 
 _MOST_UNROLLED_TAPS = 100
 
@@ -19,6 +20,7 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
     weights = Packed(
         word, lambda: problem.centred_weights().reshape(problem.filters, -1).T.astype(element)
     )
+    is_half = problem.x.dtype is DataType.FLOAT16
     block, group = choose_block(problem, target), target.group_size
     return [
         Kernel(
@@ -31,7 +33,7 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
                 **load_quad(c_type(problem.x.dtype), target),
                 **finish_quads(problem.epilogue, target, problem.filters, problem.filters),
                 "QUAD": f"{word}4",
-                "TO_QUAD": f"convert_{word}4",
+                "TO_QUAD": "quad_values" if is_half else f"convert_{word}4",
                 "BLOCK_H": block[0],
                 "BLOCK_W": block[1],
             },

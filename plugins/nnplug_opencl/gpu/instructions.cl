@@ -3,20 +3,45 @@
 
 #if PTX_LEVEL >= 80
 // Copies to local memory that pass by the registers. They write zeros unless `present`.
-#define COPY_ASYNC(bytes, to, from, present)                                                    \
-    asm volatile("cp.async.ca.shared.global [%0], [%1], " #bytes ", %2;"                        \
+#define COPY_ASYNC(cache, bytes, to, from, present)                                             \
+    asm volatile("cp.async." #cache ".shared.global [%0], [%1], " #bytes ", %2;"                \
                  :: "r"((uint)(size_t)(to)), "l"((ulong)(from)), "r"((present) ? bytes : 0)     \
                  : "memory")
-#define COPY_WORD(to, from, present) COPY_ASYNC(4, to, from, present)
-#define COPY_QUAD(to, from, present) COPY_ASYNC(16, to, from, present)
+#define COPY_WORD(to, from, present) COPY_ASYNC(ca, 4, to, from, present)
+#define COPY_PAIR(to, from, present) COPY_ASYNC(ca, 8, to, from, present)
+#define COPY_QUAD(to, from, present) COPY_ASYNC(ca, 16, to, from, present)
+// The same, for data that the compute unit will not want again.
+#define STREAM_QUAD(to, from, present) COPY_ASYNC(cg, 16, to, from, present)
 #define END_OF_STAGE asm volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_ALL_STAGES_BUT(count) asm volatile("cp.async.wait_group %0;" :: "n"(count) : "memory")
 #else
 #define COPY_WORD(to, from, present) *(to) = (present) ? *(from) : 0
+#define COPY_PAIR(to, from, present) vstore2((present) ? vload2(0, from) : 0, 0, to)
 #define COPY_QUAD(to, from, present) *(to) = (present) ? LOAD_QUAD(from) : 0
+#define STREAM_QUAD COPY_QUAD
 #define END_OF_STAGE
 #define AWAIT_ALL_STAGES_BUT(count)
 #endif
+
+// A word holds two halves.
+FUNCTION float2 pair_values(uint word) {
+    return (float2)(half_value(as_ushort2(word).x), half_value(as_ushort2(word).y));
+}
+FUNCTION float4 quad_values(ushort4 bits) {
+    return (float4)(pair_values(as_uint2(bits).x), pair_values(as_uint2(bits).y));
+}
+FUNCTION uint pair_bits(float low, float high) {
+#if PTX_LEVEL >= 80
+    uint word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+#else
+    return as_uint((ushort2)(half_bits(low), half_bits(high)));
+#endif
+}
+FUNCTION float add_half_products(uint a, uint b, float sum) {
+    return sum + pair_values(a).x * pair_values(b).x + pair_values(a).y * pair_values(b).y;
+}
 
 // Adds the products of two words' bytes to a sum. The bytes are signed.
 FUNCTION int add_byte_products(int a, int b, int sum) {
@@ -40,22 +65,31 @@ FUNCTION uint round_to_tf32(float x) {
 #endif
 }
 
-// One warp adds the product of a 16 x 8 and an 8 x 8 matrix to a 16 x 8 one. With g = lane / 4 and
-// t = lane % 4, a lane holds a(g, t), a(g + 8, t), a(g, t + 4), a(g + 8, t + 4), then b(t, g) and
-// b(t + 4, g), then c(g, 2t), c(g, 2t + 1), c(g + 8, 2t), c(g + 8, 2t + 1).
+// One warp adds the product of a 16 x 8 and an 8 x 8 matrix of words to a 16 x 8 one of floats. A
+// word is one term in TF32, or two in halves. With g = lane / 4 and t = lane % 4, a lane holds
+// a(g, t), a(g + 8, t), a(g, t + 4), a(g + 8, t + 4), then b(t, g) and b(t + 4, g), then c(g, 2t),
+// c(g, 2t + 1), c(g + 8, 2t), c(g + 8, 2t + 1). Each kernel has its own portable form.
 #if PTX_LEVEL >= 80
-FUNCTION float4 warp_product(uint4 a, uint2 b, float4 c) {
-    float c0 = c.x, c1 = c.y, c2 = c.z, c3 = c.w;
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-    return (float4)(c0, c1, c2, c3);
-}
+#define WARP_PRODUCT_FUNCTION(name, shape, type)                                            \
+    FUNCTION float4 name(uint4 a, uint2 b, float4 c) {                                      \
+        float c0 = c.x, c1 = c.y, c2 = c.z, c3 = c.w;                                       \
+        asm volatile("mma.sync.aligned." #shape ".row.col.f32." #type "." #type ".f32 "     \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+                     : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                               \
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));         \
+        return (float4)(c0, c1, c2, c3);                                                    \
+    }
+WARP_PRODUCT_FUNCTION(tf32_warp_product, m16n8k8, tf32)
+WARP_PRODUCT_FUNCTION(half_warp_product, m16n8k16, f16)
 #endif
 
+// A float is the sum of the part that a tensor core keeps, and a remainder. That of an infinity is
+// a NaN.
+#define TF32_BITS 0xffffe000u
+FUNCTION uint remainder_bits(uint x) { return as_uint(as_float(x) - as_float(x & TF32_BITS)); }
+
 // Element `index` of an array that starts on 16 bytes. Reads of one quad merge into one load.
-FUNCTION float load_from_quad(global const float *array, uint index) {
+FUNCTION float float_from_quad(global const float *array, uint index) {
     global const float4 *address = (global const float4 *)array + index / 4;
 #if PTX_LEVEL
     float a, b, c, d;  // Left to itself, the compiler would narrow each load first.
@@ -63,6 +97,17 @@ FUNCTION float load_from_quad(global const float *array, uint index) {
         : "=f"(a), "=f"(b), "=f"(c), "=f"(d) : "l"((ulong)address));
 #else
     const float a = (*address).x, b = (*address).y, c = (*address).z, d = (*address).w;
+#endif
+    return index % 4 == 0 ? a : index % 4 == 1 ? b : index % 4 == 2 ? c : d;
+}
+FUNCTION ushort ushort_from_quad(global const ushort *array, uint index) {
+    global const ushort4 *address = (global const ushort4 *)array + index / 4;
+#if PTX_LEVEL
+    ushort a, b, c, d;
+    asm("ld.global.v4.u16 {%0, %1, %2, %3}, [%4];"
+        : "=h"(a), "=h"(b), "=h"(c), "=h"(d) : "l"((ulong)address));
+#else
+    const ushort a = (*address).x, b = (*address).y, c = (*address).z, d = (*address).w;
 #endif
     return index % 4 == 0 ? a : index % 4 == 1 ? b : index % 4 == 2 ? c : d;
 }

@@ -1,9 +1,11 @@
 """Convolutions and products of tensors, stated as batches of matrix products."""
 
+import math
+
 import numpy as np
 
 from nnplug_opencl.codegen.epilogue import Epilogue
-from nnplug_opencl.codegen.kernel import Packed
+from nnplug_opencl.codegen.kernel import Packed, ceil_div
 from nnplug_opencl.codegen.scalars import zero_point
 from nnplug_opencl.gpu.product import Product
 from nnplug_opencl.gpu.quads import Defines
@@ -27,6 +29,8 @@ def dense_rows(name: str, sizes: Sizes, target: Target) -> Defines:
 
 def of_tensors(problem: MatrixProduct, target: Target) -> Product:
     """State a product whose right matrices are known only at run time."""
+    if problem.a.dtype is DataType.FLOAT16:
+        return _of_half_tensors(problem, target)
     is_dense = problem.a_strides == (problem.depth, 1)
     return Product(
         sizes=Sizes(problem.batches, problem.rows, problem.depth, problem.columns),
@@ -43,6 +47,26 @@ def of_tensors(problem: MatrixProduct, target: Target) -> Product:
     )
 
 
+def _of_half_tensors(problem: MatrixProduct, target: Target) -> Product:
+    depth, is_dense = problem.depth, problem.a_strides == (problem.depth, 1)
+    fetch = _fetch_halves(depth, target) if is_dense else 0
+    return Product(
+        sizes=Sizes(problem.batches, problem.rows, ceil_div(depth, 2), problem.columns),
+        word="uint",
+        arguments={"a": problem.a, "b": problem.b},
+        defines={
+            **problem.defines,
+            **_half_words("A(batch, (origin).x, k)", "1", depth, fetch),
+            "ORIGIN(row)": "(int4)(row)",
+            "RIGHT_HALF(k, column)": f"(ushort)((k) < {depth} ? B(batch, k, column) : 0)",
+            "RIGHT(k, column)": (
+                "as_uint((ushort2)(RIGHT_HALF((k) * 2, column), RIGHT_HALF((k) * 2 + 1, column)))"
+            ),
+        },
+        epilogue=problem.epilogue,
+    )
+
+
 def of_convolution(problem: Convolution, target: Target) -> Product:
     """State a convolution as the image's patches by the weights, with a batch for each group."""
     channels, filters = problem.channels // problem.groups, problem.filters // problem.groups
@@ -52,7 +76,14 @@ def of_convolution(problem: Convolution, target: Target) -> Product:
 
     defines, epilogue = problem.defines | _patches(problem), problem.epilogue
     word, depth, make = "int", problem.depth, weights
-    if problem.is_float:
+    if problem.x.dtype is DataType.FLOAT16:
+        word, depth, fetch = "uint", ceil_div(depth, 2), _fetch_halves(channels, target)
+        defines |= _half_words("x[AT(origin, k)]", "HAS_TERM(origin, k)", problem.depth, fetch)
+
+        def make() -> Array:
+            by_filter = problem.weights.reshape(problem.groups, filters, -1)
+            return in_pairs(by_filter).transpose(0, 2, 1)
+    elif problem.is_float:
         word = "float"
         defines |= {"LEFT(origin, k)": "x[AT(origin, k)]", "LEFT_FETCH": _fetch(channels, target)}
     elif _has_signed_bytes(problem) and channels % 4 == 0:
@@ -87,6 +118,40 @@ def _fetch(run: int, target: Target) -> int:
     return 4 if run % 4 == 0 and (target.aligned or not needs_alignment) else 1
 
 
+def _fetch_halves(run: int, target: Target) -> int:
+    """Return the pairs of halves to copy at once, from runs of this length, or 0 for none."""
+    return math.gcd(run, 8) // 2 if target.aligned else 0
+
+
+def in_pairs(halves: Array) -> Array:
+    """Return the last axis as words, padded with a zero if its length is odd."""
+    if halves.shape[-1] % 2:
+        halves = np.concatenate([halves, np.zeros_like(halves[..., :1])], -1)
+    return np.ascontiguousarray(halves).view(np.uint32)
+
+
+def _half_words(element: str, is_present: str, depth: int, fetch: int) -> Defines:
+    """Define a word as two halves. The expressions are of `origin`, and a half's number `k`."""
+    parts = ", ".join(f"add_half_products(a, (b).s{n}, (sum).s{n})" for n in range(4))
+    defines: Defines = {
+        "ELEMENT(origin, k)": element,
+        "HAS_ELEMENT(origin, k)": is_present,
+        "LEFT_FETCH": fetch,
+        "MULTIPLY_ADD(a, b, sum)": f"(float4)({parts})",
+    }
+    if fetch:
+        return defines | {
+            "LEFT(origin, k)": "(*(global const uint *)&ELEMENT(origin, (k) * 2))",
+            "HAS_LEFT(origin, k)": "HAS_ELEMENT(origin, (k) * 2)",
+        }
+    return defines | {
+        "HALF(origin, k)": f"(ushort)((k) < {depth} && {is_present} ? {element} : 0)",
+        "LEFT(origin, k)": "as_uint((ushort2)(HALF(origin, (k) * 2), HALF(origin, (k) * 2 + 1)))",
+        "HAS_LEFT(origin, k)": "1",
+        "PADDING": 0,
+    }
+
+
 def _patches(problem: Convolution) -> Defines:
     """Define where term `k` of a patch is. An origin is its corner's offset, row and column."""
     group = "batch * (CHANNELS / GROUPS)"
@@ -108,6 +173,7 @@ def _patches(problem: Convolution) -> Defines:
         "AT(origin, k)": "((origin).x + (int)(TAP(k) + (k) % (CHANNELS / GROUPS)))",
         "HAS_TERM(origin, k)": "(((origin).y + DOWN(k) < IN_H) & ((origin).z + ACROSS(k) < IN_W))",
         "HAS_LEFT(origin, k)": "HAS_TERM(origin, k)",
+        "COPY_LEFT": "COPY_QUAD",  # Neighbouring patches overlap.
     }
 
 

@@ -6,8 +6,9 @@
 // slabs. A work item sums ITEM_ROWS x ITEM_QUADS quads, which are four neighbouring columns.
 //
 // The caller defines ORIGIN(row), an int4, and with it LEFT(origin, k) and HAS_LEFT(origin, k). The
-// right matrix is RIGHT(k, column), or else `weights`, packed as it will lie in local memory. The
-// core defines ITEM_ROW(i), ITEM_QUAD and MULTIPLY_SLAB.
+// right matrix is RIGHT(k, column), or else `weights`, packed as it will lie in local memory. A
+// term is a WORD, which may hold several elements, and SUM is the type of a quad of sums. The core
+// defines MULTIPLY_SLAB, where a work item's sums lie, and the order of a panel's words.
 #define TILE_ROWS (WARPS_DOWN * 4 * ITEM_ROWS)
 #define PANELS (WARPS_ACROSS * ITEM_QUADS)  // of 32 columns
 #define SLICE_ITEMS (WARPS_DOWN * WARPS_ACROSS * 32)
@@ -45,7 +46,11 @@ UNROLL for (int pass = 0; pass < PASSES; pass++) {
 
 #define IS_PRESENT(origin, k) ((DEPTH_IS_EXACT || (k) < DEPTH) && HAS_LEFT(origin, k))
 #if LEFT_FETCH == 4
-#define FETCH_LEFT(to, origin, k) COPY_QUAD(to, &LEFT(origin, k), IS_PRESENT(origin, k))
+#define FETCH_LEFT(to, origin, k) COPY_LEFT(to, &LEFT(origin, k), IS_PRESENT(origin, k))
+#elif LEFT_FETCH == 2
+#define FETCH_LEFT(to, origin, k)         \
+    UNROLL for (int e = 0; e < 4; e += 2) \
+        COPY_PAIR((local WORD *)(to) + e, &LEFT(origin, k + e), IS_PRESENT(origin, k + e))
 #elif LEFT_FETCH == 1
 #define FETCH_LEFT(to, origin, k)      \
     UNROLL for (int e = 0; e < 4; e++) \
@@ -58,11 +63,16 @@ UNROLL for (int pass = 0; pass < PASSES; pass++) {
 #endif
 
 #ifdef RIGHT
+#if HALVES
+#define FETCH_WORD(to, present) *(to) = (present) ? RIGHT(k, column) : 0
+#else
+#define FETCH_WORD(to, present) COPY_WORD(to, &RIGHT(k, column), present)
+#endif
 #define FETCH_RIGHT(right, step)                                                          \
     UNROLL for (uint word = item; word < RIGHT_QUADS * 4; word += ITEMS) {                \
-        const uint k = (step) * STEP + word / (PANELS * 512) * 16 + word / 32 % 16;       \
-        const uint column = first_column + word / 512 % PANELS * 32 + word % 32;          \
-        COPY_WORD((local WORD *)(right) + word, &RIGHT(k, column), k < DEPTH && column < COLUMNS); \
+        const uint k = (step) * STEP + word / (PANELS * 512) * 16 + PANEL_TERM(word);     \
+        const uint column = first_column + word / 512 % PANELS * 32 + PANEL_COLUMN(word); \
+        FETCH_WORD((local WORD *)(right) + word, k < DEPTH && column < COLUMNS);          \
     }
 #else
 const uint strip = batch * TILES_ACROSS + tile_across;
@@ -70,8 +80,8 @@ global const QUAD *packed = (global const QUAD *)weights + strip * SPLITS * STEP
 #define FETCH_RIGHT(right, step)                                                          \
     UNROLL for (int start = 0; start < RIGHT_QUADS; start += ITEMS)                       \
         if (RIGHT_QUADS % ITEMS == 0 || start + item < RIGHT_QUADS)                       \
-            COPY_QUAD(right + item + start,                                               \
-                      (global const WORD *)(packed + ((step) * RIGHT_QUADS + item) + start), 1);
+            COPY_RIGHT(right + item + start,                                              \
+                       (global const WORD *)(packed + ((step) * RIGHT_QUADS + item) + start), 1);
 #endif
 
 #define FETCH(stage, step) {                                                              \
@@ -85,7 +95,7 @@ global const QUAD *packed = (global const QUAD *)weights + strip * SPLITS * STEP
     FETCH_RIGHT(left + LEFT_QUADS, step)                                                  \
 }
 
-QUAD sums[ITEM_ROWS][ITEM_QUADS];
+SUM sums[ITEM_ROWS][ITEM_QUADS];
 UNROLL for (int i = 0; i < ITEM_ROWS; i++)
     UNROLL for (int j = 0; j < ITEM_QUADS; j++) sums[i][j] = 0;
 
@@ -120,7 +130,7 @@ _Pragma("unroll 1") for (uint step = 0; step < STEPS; step++) {
     if (ROWS % TILE_ROWS == 0 || ROW(i) < ROWS) STORE_QUAD(result, OUT_ROW(ROW(i)), COLUMN(j))
 
 #if SLICES == 1
-#define TOGETHER MIN(SUMS, 8)
+#define TOGETHER (SUMS % 8 ? 4 : 8)
 UNROLL for (int first = 0; first < SUMS; first += TOGETHER) {
     Y_QUAD results[TOGETHER];
     UNROLL for (int n = first; n < first + TOGETHER; n++)
@@ -131,16 +141,17 @@ UNROLL for (int first = 0; first < SUMS; first += TOGETHER) {
 }
 #else
 // The slices trade their sums, and each finishes a share of the quads.
+local SUM *traded = (local SUM *)local_memory;
 barrier(CLK_LOCAL_MEM_FENCE);
 UNROLL for (int n = 0; n < SUMS; n++)
-    stages[n * ITEMS + item] = sums[n / ITEM_QUADS][n % ITEM_QUADS];
+    traded[n * ITEMS + item] = sums[n / ITEM_QUADS][n % ITEM_QUADS];
 barrier(CLK_LOCAL_MEM_FENCE);
 Y_QUAD results[SUMS / SLICES];
 UNROLL for (int turn = 0; turn < SUMS / SLICES; turn++) {
     const uint n = turn * SLICES + slice;
-    QUAD total = 0;
+    SUM total = 0;
     UNROLL for (int other = 0; other < SLICES; other++)
-        total += stages[n * ITEMS + other * SLICE_ITEMS + item % SLICE_ITEMS];
+        total += traded[n * ITEMS + other * SLICE_ITEMS + item % SLICE_ITEMS];
     results[turn] = FINISH_AT(total, n / ITEM_QUADS, n % ITEM_QUADS);
 }
 UNROLL for (int turn = 0; turn < SUMS / SLICES; turn++) {

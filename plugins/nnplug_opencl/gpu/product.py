@@ -8,8 +8,8 @@ from attrs import evolve, frozen
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, Scratch, ceil_div, read_source
 from nnplug_opencl.codegen.loops import for_each
-from nnplug_opencl.gpu.quads import Defines, finish_quads, instructions, load_quad, uses_tf32
-from nnplug_opencl.gpu.tiling import PANEL, SLAB, Sizes, Tiling, choose_tiling, is_long
+from nnplug_opencl.gpu.quads import Defines, finish_quads, has_tensor_cores, instructions, load_quad
+from nnplug_opencl.gpu.tiling import PANEL, SLAB, Core, Sizes, Tiling, choose_tiling, is_long
 from nnplug_opencl.target import Target
 from nnplug_spec import Array
 
@@ -20,14 +20,20 @@ class Product:
 
     sizes: Sizes
     word: str = "float"
+    """`float`, `int`, or `uint` for a pair of halves."""
     arguments: Mapping[str, Argument]
     defines: Mapping[str, int | str]
-    """The operands' macros. `LEFT_FETCH` is 4 or 1 to copy so many words at once, 0 to compute."""
+    """The operands' macros. `LEFT_FETCH` is the words to copy at once, or 0 to compute them."""
     weights: Callable[[], Array] | None = None
     """Makes the right matrices, `[batches, depth, columns]`, if they are constant."""
     epilogue: Epilogue
     side_by_side: bool = False
     """Whether the batches' results lie beside each other, as groups do, or one below another."""
+
+    @property
+    def sum_type(self) -> str:
+        """The C type of a sum."""
+        return "int" if self.word == "int" else "float"
 
 
 def unfinished(sums: Scratch) -> Epilogue:
@@ -37,21 +43,18 @@ def unfinished(sums: Scratch) -> Epilogue:
 
 def multiply(product: Product, target: Target, *, may_split: bool = True) -> list[Kernel]:
     """Return one kernel, or two if the depth is split. A split takes the layer's scratch memory."""
-    is_plain = product.word == "float" and product.weights is not None
-    tiling = choose_tiling(
-        product.sizes, target, tf32=uses_tf32(target) and is_plain, may_split=may_split
-    )
+    tiling = choose_tiling(product.sizes, target, _core(product, target), may_split=may_split)
     sizes, finish = product.sizes, _finish(product, target)
     if tiling.splits == 1:
         return [_tiles(product, tiling, target, product.epilogue, finish)]
 
     quads = ceil_div(sizes.columns, 4)
-    sums = Scratch(product.word, tiling.splits * sizes.batches * sizes.rows * quads * 16)
+    sums = Scratch(product.sum_type, tiling.splits * sizes.batches * sizes.rows * quads * 16)
     keep = finish_quads(unfinished(sums), target, quads * 4, quads * 4)
     keep["OUT_ROW(row)"] = "((batch * SPLITS + split) * ROWS + (row))"
     statement = f"""
         const int batch = i0, row = i1, column = i2 * 4;
-        {product.word}4 total = 0;
+        {product.sum_type}4 total = 0;
         UNROLL for (int split = 0; split < {tiling.splits}; split++) {{
             const int part = batch * {tiling.splits} + split;
             total += LOAD_QUAD(sums + (part * {sizes.rows} + row) * {quads * 4} + column);
@@ -64,10 +67,20 @@ def multiply(product: Product, target: Target, *, may_split: bool = True) -> lis
         (sizes.batches, sizes.rows, quads),
         statement,
         {"sums": sums, **product.epilogue.arguments},
-        defines=finish | load_quad(product.word, target),
+        defines=finish | load_quad(product.sum_type, target),
     )
     first = _tiles(product, tiling, target, unfinished(sums), keep)
     return [first, evolve(gather, functions=instructions(target))]
+
+
+def _core(product: Product, target: Target) -> Core:
+    if product.word == "int" or not has_tensor_cores(target):
+        return Core.SCALAR
+    if product.word == "uint":
+        return Core.HALF
+    if product.weights is None:
+        return Core.SCALAR
+    return Core.TF32 if target.tf32 else Core.COMPENSATED
 
 
 def _finish(product: Product, target: Target) -> Defines:
@@ -90,11 +103,16 @@ def _tiles(
         arguments["weights"] = Packed(product.word, lambda: _pack(weights(), tiling, sizes))
     defines: Defines = {
         "MULTIPLY_ADD(a, b, sum)": "((a) * (b) + (sum))",
+        "COPY_LEFT": "STREAM_QUAD",
+        "COPY_RIGHT": "STREAM_QUAD",
         **product.defines,
         **finish,
         **load_quad(product.word, target),
         "WORD": product.word,
         "QUAD": f"{product.word}4",
+        "SUM": f"{product.sum_type}4",
+        "HALVES": product.word == "uint",
+        "COMPENSATED": tiling.core is Core.COMPENSATED,
         "BATCHES": sizes.batches,
         "ROWS": sizes.rows,
         "DEPTH": sizes.depth,
@@ -111,7 +129,7 @@ def _tiles(
         "TILES_DOWN": ceil_div(sizes.rows, tiling.rows),
         "TILES_ACROSS": ceil_div(sizes.columns, tiling.columns),
     }
-    core = "tensor_core.cl" if tiling.tf32 else "scalar_core.cl"
+    core = "scalar_core.cl" if tiling.core is Core.SCALAR else "tensor_core.cl"
     return Kernel(
         kind="product",
         body=read_source(__package__, core) + read_source(__package__, "product.cl"),
@@ -121,7 +139,7 @@ def _tiles(
         global_size=(tiling.groups(sizes) * tiling.items,),
         local_size=(tiling.items,),
         local_bytes=tiling.local_bytes(sizes),
-        is_long=is_long(sizes, target),
+        is_long=is_long(sizes, target, tiling.core),
     )
 
 
@@ -130,11 +148,13 @@ def _pack(weights: Array, tiling: Tiling, sizes: Sizes) -> Array:
     slabs = tiling.splits * tiling.steps(sizes) * tiling.slabs
     across = ceil_div(sizes.columns, tiling.columns)
     padded = np.zeros((sizes.batches, slabs * SLAB, across * tiling.columns), weights.dtype)
-    padded[:, : sizes.depth, : sizes.columns] = _round_to_tf32(weights) if tiling.tf32 else weights
+    padded[:, : sizes.depth, : sizes.columns] = (
+        _round_to_tf32(weights) if tiling.core is Core.TF32 else weights
+    )
     panels = padded.reshape(sizes.batches, slabs, SLAB, across, -1, PANEL).transpose(
         0, 3, 1, 4, 2, 5
     )
-    if not tiling.tf32:
+    if tiling.core is Core.SCALAR:
         return panels
     # A term is (t, pair, which of the pair), and a column (g, pair, which of the pair).
     return panels.reshape(-1, 4, 2, 2, 8, 2, 2).transpose(0, 2, 5, 4, 1, 3, 6)

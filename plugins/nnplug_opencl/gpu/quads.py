@@ -15,9 +15,14 @@ def ptx_level(target: Target) -> int:
     return major * 10 + minor
 
 
+def has_tensor_cores(target: Target) -> bool:
+    """Whether warps can multiply small matrices of halves, or of TF32, in one instruction."""
+    return ptx_level(target) >= 80
+
+
 def uses_tf32(target: Target) -> bool:
     """Whether the user allows TF32, and the device has tensor cores for it."""
-    return target.tf32 and ptx_level(target) >= 80
+    return target.tf32 and has_tensor_cores(target)
 
 
 def instructions(target: Target) -> str:
@@ -52,8 +57,8 @@ def finish_quads(
         places = [f"min((uint)(column) / 4, {columns // 4 - 1}u) * 4 + {n}" for n in range(4)]
         whole = f"*(global Y_QUAD *){address} = result" if target.aligned else None
         store = f"if ((column) < {columns}) {whole or f'vstore4(result, 0, {address})'};"
-        if target.aligned and element == "float":
-            defines["ALONG_ROW(start, column)"] = "load_from_quad(start, column)"
+        if target.aligned and element in ("float", "ushort"):
+            defines["ALONG_ROW(start, column)"] = f"{element}_from_quad(start, column)"
     parts = [f"FINISH((sum).s{n}, row, ({start} + {place}))" for n, place in enumerate(places)]
     return defines | {
         "FINISH_QUAD(sum, row, column)": f"(Y_QUAD)({', '.join(parts)})",

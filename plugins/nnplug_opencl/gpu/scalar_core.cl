@@ -4,6 +4,8 @@
 // one. Local memory then serves a warp's 128-bit reads in two cycles instead of four.
 #define ITEM_ROW(i) ((i) * 4 + lane / 16 * 2 + lane / 2 % 2)
 #define ITEM_QUAD (lane / 4 % 4 * 2 + lane % 2)
+#define PANEL_TERM(word) ((word) / 32 % 16)
+#define PANEL_COLUMN(word) ((word) % 32)
 
 #define ADD_TERM(k, component)                                              \
     UNROLL for (int j = 0; j < ITEM_QUADS; j++) {                           \

@@ -1,5 +1,6 @@
 """Choosing how a product is cut up, from its sizes and the device's limits."""
 
+import enum
 import functools
 
 from attrs import evolve, frozen
@@ -18,9 +19,19 @@ CHAIN_LOCAL_BYTES = 4608
 """The local memory that a chain may need for itself."""
 
 
+class Core(enum.Enum):
+    """What multiplies: ordinary arithmetic units, or tensor cores in one of three ways."""
+
+    SCALAR = enum.auto()
+    HALF = enum.auto()
+    TF32 = enum.auto()
+    COMPENSATED = enum.auto()
+    """Three products in TF32, which together are as accurate as one in float32."""
+
+
 @frozen
 class Sizes:
-    """`batches` products of `[rows, depth]` by `[depth, columns]`."""
+    """`batches` products of `[rows, depth]` by `[depth, columns]`. The depth is in words."""
 
     batches: int
     rows: int
@@ -40,7 +51,7 @@ class Tiling:
     slabs: int = 1
     stages: int = 2
     splits: int = 1
-    tf32: bool = False
+    core: Core = Core.SCALAR
 
     @property
     def rows(self) -> int:
@@ -142,30 +153,32 @@ _LONG_TF32 = (
     Tiling(8, 2, 4, 2, stages=3),
     Tiling(16, 2, 2, 2, stages=3),
 )
+_LONG_TERMS = {Core.SCALAR: 2**21, Core.HALF: 2**22, Core.TF32: 2**21, Core.COMPENSATED: 2**21}
 _SMALLEST = Tiling(4, 1, 1, 1)
 """For a device that allows none of the others."""
 
 
-def is_long(sizes: Sizes, target: Target) -> bool:
+def is_long(sizes: Sizes, target: Target, core: Core) -> bool:
     """Whether the product keeps the device busy for longer than a launch keeps the host."""
-    return sizes.batches * sizes.rows * sizes.depth * sizes.columns > 2**21 * target.compute_units
+    terms = sizes.batches * sizes.rows * sizes.depth * sizes.columns
+    return terms > _LONG_TERMS[core] * target.compute_units
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tiling(sizes: Sizes, target: Target, *, tf32: bool, may_split: bool) -> Tiling:
+def choose_tiling(sizes: Sizes, target: Target, core: Core, *, may_split: bool) -> Tiling:
     """Return the tiling that should be quickest, of those that fit the device."""
-    is_brief = not is_long(sizes, target)
-    shapes = _BRIEF if is_brief else _LONG_TF32 if tf32 else _LONG
+    is_brief = not is_long(sizes, target, core)
+    shapes = _BRIEF if is_brief else _LONG if core is Core.SCALAR else _LONG_TF32
     room = target.local_memory_bytes - CHAIN_LOCAL_BYTES * (is_brief and target.is_chained)
     fitting = [
         tiling
         for shape in shapes
         for splits in (_splits(shape, sizes, target) if may_split else [1])
-        if (tiling := evolve(shape, splits=splits, tf32=tf32)).local_bytes(sizes) <= room
+        if (tiling := evolve(shape, splits=splits, core=core)).local_bytes(sizes) <= room
         and tiling.items <= target.max_work_group_size
     ]
     if not fitting:
-        return evolve(_SMALLEST, tf32=tf32)
+        return evolve(_SMALLEST, core=core)
     return min(fitting, key=lambda tiling: _cycles(tiling, sizes, target))
 
 
@@ -178,7 +191,7 @@ def _splits(shape: Tiling, sizes: Sizes, target: Target) -> list[int]:
 
 def _cycles(tiling: Tiling, sizes: Sizes, target: Target) -> float:
     """Estimate the time of the busiest compute unit."""
-    costs = _TF32_COSTS if tiling.tf32 else _FLOAT32_COSTS
+    costs = _FLOAT32_COSTS if tiling.core is Core.SCALAR else _TF32_COSTS
     steps, area = tiling.steps(sizes), tiling.rows * tiling.columns
     depth = steps * tiling.slabs * SLAB
     operands = 1 / tiling.item_rows + 1 / (4 * tiling.item_quads)
@@ -198,7 +211,7 @@ def _cycles(tiling: Tiling, sizes: Sizes, target: Target) -> float:
 
 def _side_by_side(tiling: Tiling, sizes: Sizes, target: Target) -> int:
     """Estimate the work groups that a compute unit holds at once, which registers decide."""
-    if target.is_chained and not is_long(sizes, target):
+    if target.is_chained and not is_long(sizes, target, tiling.core):
         return GROUPS_IN_A_CHAIN
     quads = tiling.item_rows * tiling.item_quads
     return 2 if quads * tiling.items > 2048 else 3 if quads > 8 else 4

@@ -11,7 +11,7 @@ from nnplug_opencl.gpu.quads import uses_tf32
 from nnplug_opencl.gpu.tiling import Sizes
 from nnplug_opencl.problems import Convolution
 from nnplug_opencl.target import Target
-from nnplug_spec import Array
+from nnplug_spec import Array, DataType
 
 _POINTS = 36
 _WEIGHT_TRANSFORM = (
@@ -23,8 +23,8 @@ def pays(problem: Convolution, target: Target) -> bool:
     """Whether it applies, and saves more than two more launches and their traffic cost."""
     if (problem.window, problem.stride) != ((3, 3), (1, 1)):
         return False
-    # The transforms magnify rounding errors, which TF32 has no room for.
-    if not problem.is_float or problem.groups > 1 or uses_tf32(target):
+    # The transforms magnify rounding errors, which halves and TF32 have no room for.
+    if problem.x.dtype is not DataType.FLOAT32 or problem.groups > 1 or uses_tf32(target):
         return False
     sizes = _sizes(problem)
     saved = (9 * problem.pixels - _POINTS * sizes.rows) * sizes.depth * sizes.columns

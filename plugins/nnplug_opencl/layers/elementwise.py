@@ -5,11 +5,10 @@ import numpy as np
 from nnplug_opencl.codegen.formulas import formula
 from nnplug_opencl.codegen.indexing import broadcast_strides, coalesce, names, offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed
-from nnplug_opencl.codegen.loops import assign_each, for_each
-from nnplug_opencl.codegen.scalars import c_type, from_steps
+from nnplug_opencl.codegen.loops import assign_each
+from nnplug_opencl.codegen.scalars import c_type, from_real, from_steps, to_real
 from nnplug_opencl.layers.job import Job
 from nnplug_spec import (
-    DataType,
     Dequantize,
     Node,
     Quantize,
@@ -33,21 +32,17 @@ def chain(job: Job) -> list[Kernel]:
     shape, places = walk.places()
 
     lines = []
-    values = {tensor: _load(tensor, f"x{i}", places[f"x{i}"]) for i, tensor in enumerate(inputs, 1)}
+    values = {tensor: f"x{i}[{places[f'x{i}']}]" for i, tensor in enumerate(inputs, 1)}
     for index, node in enumerate(job.nodes):
         operands = [values[tensor] for tensor in node.inputs]
         if _is_per_channel(node):
             value = _per_channel(node, operands[0], places)
         else:
             value = formula(node, operands)
-        dtype = node.output.dtype
-        lines.append(f"const {'float' if dtype.is_float else c_type(dtype)} v{index} = {value};")
+        lines.append(f"const {c_type(node.output.dtype)} v{index} = {value};")
         values[node.output] = f"v{index}"
     place, value, arguments = places["y"], values[output], walk.arguments
-    if output.dtype is not DataType.FLOAT16:
-        return [assign_each(job.target, "elementwise", shape, lines, place, value, arguments)]
-    statement = "\n".join([*lines, f"STORE_HALF({value}, {place}, y);"])
-    return [for_each(job.target, "elementwise", shape, statement, arguments)]
+    return [assign_each(job.target, "elementwise", shape, lines, place, value, arguments)]
 
 
 class _Walk:
@@ -78,11 +73,6 @@ class _Walk:
         return shape, dict(zip(self.arguments, offsets, strict=True))
 
 
-def _load(tensor: Tensor, name: str, place: str) -> str:
-    is_half = tensor.dtype is DataType.FLOAT16
-    return f"LOAD_HALF({place}, {name})" if is_half else f"{name}[{place}]"
-
-
 def _is_per_channel(node: Node) -> bool:
     codes = [tensor.info.quantization for tensor in (node.inputs[0], node.output)]
     return isinstance(node.layer, Quantize | Dequantize) and any(c and c.per_channel for c in codes)
@@ -90,8 +80,10 @@ def _is_per_channel(node: Node) -> bool:
 
 def _per_channel(node: Node, operand: str, places: dict[str, str]) -> str:
     at = {name: f"{name}[{place}]" for name, place in places.items()}
+    if node.inputs[0].dtype.is_float:
+        operand = to_real(node.inputs[0].info, operand)
     real = f"(({operand} - {at['from_zero']}) * {at['from_scale']})"
     if not isinstance(node.layer, Quantize):
-        return real
+        return from_real(node.output.info, real)
     steps = f"nan_to_zero({real} / {at['to_scale']})"
     return from_steps(node.output.info, steps, node.layer.rounding, at["to_zero"])

@@ -39,8 +39,10 @@ def sums_of(
 ) -> tuple[Sequence[Kernel], Tensor]:
     """Return kernels for `x @ weights.T + bias`, and the tensor of unscaled sums that they fill."""
     shape = (*x.shape[:-1], weights.shape[0])
-    sums = Tensor("sums", TensorInfo(shape, DataType.SIGNED32 if x.dtype.is_quantized else x.dtype))
-    unread = Tensor("bias", sums.info.with_shape(shape[-1:]))
+    sums = Tensor(
+        "sums", TensorInfo(shape, DataType.FLOAT32 if x.dtype.is_float else DataType.SIGNED32)
+    )
+    unread = Tensor("bias", (x if x.dtype.is_float else sums).info.with_shape(shape[-1:]))
     scaled = Tensor("scaled", x.info.with_shape(shape))
     node = Node("product", FullyConnected(), [x, weights, bias or unread], [scaled])
     return _multiply(node, Epilogue.unscaled(sums, bias), target), sums
@@ -53,7 +55,7 @@ def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel
     if problem is not None and _fits_32_bits(problem):
         is_depthwise = 1 < problem.groups == problem.channels == problem.filters
         kernels = (family.depthwise if is_depthwise else family.convolution)(problem, target)
-    elif isinstance(node.layer, BatchMatMul) and node.output.dtype is DataType.FLOAT32:
+    elif isinstance(node.layer, BatchMatMul) and node.output.dtype.is_float:
         kernels = family.matrix_product(_as_matrix_product(node, epilogue), target)
     return kernels or [direct(node, epilogue, target)]
 

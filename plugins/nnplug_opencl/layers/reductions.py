@@ -27,6 +27,7 @@ from nnplug_opencl.target import Target
 from nnplug_spec import (
     ArgMinMax,
     ArgMinMaxFunction,
+    DataType,
     LayerNormalization,
     LogSoftmax,
     Reduce,
@@ -48,11 +49,11 @@ def softmax(layer: Softmax | LogSoftmax, job: Job) -> list[Kernel]:
     beta = layer.beta if isinstance(layer, Softmax) else 1.0
     defines: dict[str, int | str] = {
         "AT(j)": f"(row / {inner} * {length * inner} + row % {inner} + (j) * {inner})",
-        "SCORE(j)": "((float)x[AT(j)])",
+        "SCORE(j)": f"((float){centred(x.info, 'x[AT(j)]')})",
         "BETA": float_literal(beta * scale(x.info)),
         "STORED(real)": from_real(y.info, "real"),
         "LOGARITHM": not is_plain,
-        "KEEPS_POWERS": is_plain and y.dtype.is_float and job.target.family == "cpu",
+        "KEEPS_POWERS": is_plain and y.dtype is DataType.FLOAT32 and job.target.family == "cpu",
     }
     body, shape = read_source(__package__, "softmax.cl"), (x.info.size // length, length)
     return [for_each_row(job.target, "softmax", shape, body, {"x": x, "y": y}, defines, steps=8)]
@@ -64,7 +65,11 @@ def layer_normalization(layer: LayerNormalization, job: Job) -> list[Kernel]:
     shape = x.info.size // x.shape[-1], x.shape[-1]
     body = read_source(__package__, "layer_normalization.cl")
     arguments = {"x": x, "scale": gain, "bias": bias, "y": y}
-    defines = {"EPSILON": float_literal(layer.epsilon)}
+    defines = {
+        "EPSILON": float_literal(layer.epsilon),
+        "REAL(stored)": to_real(x.info, "(stored)"),
+        "STORED(real)": from_real(y.info, "real"),
+    }
     return [for_each_row(job.target, "normalize", shape, body, arguments, defines, steps=3)]
 
 
@@ -104,9 +109,9 @@ def reduction(
         start = literal(limits(dtype)[not is_max], dtype)
         if not dtype.is_float:
             return Reduction(c_type(dtype), start, combine, "(stored)", requantize(x, y, "total"))
-        term = f"order_key(stored, {'INT_MAX' if is_max else 'INT_MIN'})"
-        start = f"order_key({start}, 0)"
-        return Reduction("int", start, combine, term, "float_of(ordered(total))")
+        term = f"order_key({to_real(x, 'stored')}, {'INT_MAX' if is_max else 'INT_MIN'})"
+        start = f"order_key({to_real(x, start)}, 0)"
+        return Reduction("int", start, combine, term, from_real(y, "float_of(ordered(total))"))
 
     is_mean = operation is ReduceOperation.MEAN
     start, combine = ("1", "(a) * (b)") if operation is ReduceOperation.PROD else ("0", "(a) + (b)")
@@ -183,13 +188,17 @@ def arg_min_max(layer: ArgMinMax, job: Job) -> list[Kernel]:
     x, y = job.node.inputs[0], job.node.output
     length, inner = x.shape[layer.axis], dense(x.shape)[layer.axis]
     no_better = "<=" if layer.function is ArgMinMaxFunction.MAX else ">="
-    element = c_type(x.dtype)
+    element = "float" if x.dtype.is_float else c_type(x.dtype)
+    first, other = (
+        to_real(x.info, stored) if x.dtype.is_float else stored
+        for stored in ("x[start]", f"x[start + j * {inner}]")
+    )
     statement = f"""
         const int start = i0 / {inner} * {length * inner} + i0 % {inner};
-        {element} best = x[start];
+        {element} best = {first};
         int found = 0;
         for (int j = 1; j < {length}; j++) {{
-            const {element} value = x[start + j * {inner}];
+            const {element} value = {other};
             if (!(value {no_better} best) && best == best) best = value, found = j;
         }}
         y[i0] = found;"""

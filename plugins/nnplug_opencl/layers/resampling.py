@@ -7,7 +7,14 @@ import numpy as np
 from nnplug_opencl.codegen.indexing import dense, names, offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed
 from nnplug_opencl.codegen.loops import Fold, for_each
-from nnplug_opencl.codegen.scalars import centred, float_literal, from_steps, requantize, scale
+from nnplug_opencl.codegen.scalars import (
+    centred,
+    float_literal,
+    from_real,
+    from_steps,
+    requantize,
+    scale,
+)
 from nnplug_opencl.layers.job import Job
 from nnplug_opencl.layers.reductions import reduction
 from nnplug_opencl.layers.windows import taps_inside, window_loops
@@ -70,6 +77,8 @@ def resize(layer: Resize, job: Job) -> list[Kernel]:
         value = f"blend({top}, {bottom}, rows_weight[i1])"
         if y.dtype.is_quantized:
             value = from_steps(y.info, f"{value} * {float_literal(scale(x.info) / scale(y.info))}")
+        else:
+            value = from_real(y.info, value)
     store = f"y[{offset(names(4), dense(y.shape))}] = {value};"
     return [for_each(job.target, "resize", y.shape, store, arguments)]
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from attrs import evolve
 
-import nnplug
 import nnplug_spec as spec
-from nnplug_opencl.gpu import channelwise, product, winograd
-from nnplug_opencl.gpu.tiling import Tiling
+from nnplug_opencl.gpu import channelwise, product, widening, winograd
+from nnplug_opencl.gpu.tiling import Core, Tiling
 from support.models import relative_error
-from support.opencl import Bench, make_backend
+from support.opencl import Bench
 from support.opencl_cases import ADD, F32, RELU6, S8, U8, Draft, single, weighted
+from support.opencl_gpu import assert_right, in_half, results
 
 Conv, Depthwise = spec.Convolution2d, spec.DepthwiseConvolution2d
 
@@ -24,37 +24,8 @@ TILINGS = {
 }
 
 
-class AlignedBench(Bench):
-    """Starts each tensor at the start of its buffer, and lets kernels rely on that."""
-
-    def __init__(self, backend):
-        backend.target = evolve(backend.target, aligned=True)
-        super().__init__(backend)
-
-    def handle(self, info, value=None):
-        handle = self.factory.create_tensor_handle(info)
-        handle.allocate()
-        handle.copy_in_from(np.full(info.shape, 123, info.dtype.numpy) if value is None else value)
-        return handle
-
-
 def residual(draft, y):
     return draft.then(RELU6, draft.then(ADD, draft.data(y.shape, y.dtype), y))
-
-
-def results(cases, bench=AlignedBench):
-    """Yield each case with its output and CpuRef's."""
-    outputs = bench(make_backend(kernels="gpu")).run(cases)
-    with nnplug.Runtime() as runtime:
-        for case, (actual,) in zip(cases, outputs, strict=True):
-            (expected,) = runtime.load(case.graph, ["CpuRef"]).run(case.inputs).values()
-            yield case, actual, expected
-
-
-def assert_right(cases, tolerance=1e-5, bench=AlignedBench):
-    for case, actual, expected in results(cases, bench):
-        allowed = tolerance * np.abs(expected).max() if expected.dtype.kind == "f" else 1
-        assert np.abs(actual.astype(float) - expected).max() <= allowed, str(case)
 
 
 def use(monkeypatch, tiling):
@@ -94,19 +65,55 @@ def test_tensors_need_only_the_alignment_of_their_elements(monkeypatch):
 
 @pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.slow), "sliced"])
 def test_tensor_cores_agree_within_the_precision_of_tf32(monkeypatch, tiling):
-    use(monkeypatch, evolve(TILINGS[tiling], tf32=True))
+    use(monkeypatch, evolve(TILINGS[tiling], core=Core.TF32))
     for case, actual, expected in results(float_cases()):
         assert 1e-5 < relative_error(actual, expected) < 1e-3, str(case)
 
 
 def test_tensor_cores_round_both_operands_to_the_nearest(monkeypatch):
-    use(monkeypatch, Tiling(4, 1, 1, 1, tf32=True))
+    use(monkeypatch, Tiling(4, 1, 1, 1, core=Core.TF32))
     values = np.float32([[1 + 0.75 * 2**-10], [1 + 0.25 * 2**-10], [np.inf], [np.nan]])
     rounded = np.float32([[1 + 2**-10], [1], [np.inf], [np.nan]])
     draft = Draft()
     y = draft.add(spec.FullyConnected(), draft.given(values), values, np.zeros(4, np.float32))
     ((_, actual, _),) = results([draft.case(y)])
     np.testing.assert_array_equal(actual, rounded * rounded.T)
+
+
+def test_compensated_tensor_cores_are_as_accurate_as_float32(monkeypatch):
+    use(monkeypatch, evolve(TILINGS["sliced"], core=Core.COMPENSATED))
+    draft = Draft()
+    x, weights = (np.abs(draft.draw(shape, F32)) for shape in ((9, 2000), (33, 2000)))
+    y = draft.add(spec.FullyConnected(), draft.given(x), weights, np.zeros(33, np.float32))
+    ((_, actual, _),) = results([draft.case(y)])
+    np.testing.assert_allclose(actual, x.astype(float) @ weights.T, rtol=1e-6)
+
+
+def test_compensated_tensor_cores_keep_infinities_and_the_largest_floats(monkeypatch):
+    use(monkeypatch, Tiling(4, 1, 1, 1, core=Core.COMPENSATED))
+    values = np.float32([[1], [-0.3], [0], [np.inf], [-np.inf], [np.nan], [np.finfo("f").max]])
+    draft, weights = Draft(), values[:-1]
+    y = draft.add(spec.FullyConnected(), draft.given(values), weights, np.zeros(6, np.float32))
+    ((_, actual, expected),) = results([draft.case(y)])
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("core", [Core.HALF, pytest.param(Core.SCALAR, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.slow), "split"])
+def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tiling, core):
+    use(monkeypatch, evolve(TILINGS[tiling], core=core))
+    cases = [
+        *float_cases(),
+        weighted(spec.FullyConnected(), F32, (5, 136), 12),
+        single(spec.BatchMatMul(), F32, (2, 35, 141), (2, 141, 37)),
+        single(spec.BatchMatMul(), F32, (2, 5, 6), (6, 3)),
+    ]
+    assert_right([in_half(case) for case in cases])
+
+
+def test_an_image_of_three_channels_may_be_given_a_fourth(monkeypatch):
+    monkeypatch.setattr(widening, "pays", lambda problem, target: problem.channels == 3)
+    assert_right([in_half(weighted(Conv(kernel=5, stride=2, padding=2), F32, (2, 9, 8, 3), 12))])
 
 
 def test_winograd_agrees_where_blocks_overhang_the_image(monkeypatch):
