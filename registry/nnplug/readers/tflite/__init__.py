@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from nnplug.readers.model import Model
 from nnplug.readers.tflite import operators  # noqa: F401  Importing it fills the table.
 from nnplug.readers.tflite.model import TfliteModel
+from nnplug.readers.tflite.parsing import parse
 from nnplug.readers.tflite.table import TABLE
 
 
@@ -13,8 +14,6 @@ def read(data: bytes, signature: str | None = None) -> Model:
 
     With no `signature`, the model is the first subgraph under its tensors' own names.
     """
-    from nnplug.readers.tflite.parsing import parse  # The schema is slow to import.
-
     return TfliteModel(parse(data), signature)
 
 

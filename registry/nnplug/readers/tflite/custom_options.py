@@ -4,6 +4,8 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from flatbuffers import flexbuffers
+
 from nnplug.readers.tflite.operation import UnreadableError
 
 
@@ -12,8 +14,6 @@ def read_map(stored: bytes, defaults: Mapping[str, Any]) -> dict[str, Any]:
 
     Nothing else is decoded, so no nesting can make this slow.
     """
-    from flatbuffers import flexbuffers
-
     options = dict(defaults)
     try:
         entries = flexbuffers.GetRoot(stored).AsMap

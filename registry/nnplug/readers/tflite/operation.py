@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnplug.errors import ModelError
+from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.tflite.records import MAX_RANK, Operator, Subgraph, TensorRecord
+from nnplug.readers.tflite.state import Variable
 from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (
     DYNAMIC,
@@ -33,12 +35,23 @@ from nnplug_spec import (
     Transpose,
 )
 
-if TYPE_CHECKING:
-    from nnplug.readers.tflite.translation import Translation
-
 
 class UnreadableError(ModelError):
     """What is wrong with the operator in hand. The translation adds which one that is."""
+
+
+class Context(Protocol):
+    """What a handler may use of the translation that runs it."""
+
+    builder: FoldingBuilder
+    variables: dict[Variable, Tensor]
+    """The latest value of each variable."""
+
+    def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a subgraph, and return its outputs."""
+
+    def reserve(self, nbytes: int, name: str) -> None:
+        """Check a computed constant against the limits, before allocating it."""
 
 
 class Operation:
@@ -50,7 +63,7 @@ class Operation:
 
     def __init__(
         self,
-        translation: "Translation",
+        translation: Context,
         subgraph: Subgraph,
         operator: Operator,
         values: Sequence[Value | None],

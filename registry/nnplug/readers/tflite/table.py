@@ -1,17 +1,15 @@
 """Which function translates each operator."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final, TypeAlias
+from typing import Final, TypeAlias
 
 from attrs import frozen
 
+from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.records import Operator
 from nnplug.readers.tflite.values import Value
 
-if TYPE_CHECKING:
-    from nnplug.readers.tflite.operation import Operation
-
-Handler: TypeAlias = Callable[["Operation"], Value | Sequence[Value]]
+Handler: TypeAlias = Callable[[Operation], Value | Sequence[Value]]
 
 
 @frozen
