@@ -80,20 +80,19 @@ class _Parser:
         return ModelFile(subgraphs, signatures)
 
     def _buffer(self, table: Any) -> Array | None:
-        data = self._beyond(table.Offset(), table.Size())
-        data = _vector(table.DataAsNumpy()) if data is None else data
+        data = self._bytes(table.DataAsNumpy(), table.Offset(), table.Size())
         return data if data.size else None
 
-    def _beyond(self, offset: int, size: int) -> Array | None:
-        """Find bytes kept after the flatbuffer, as in files of over 2 GB. 0 and 1 mean none."""
-        if offset <= 1:
-            return None
+    def _bytes(self, inline: Any, offset: int, size: int) -> Array:
+        """Return bytes stored in the flatbuffer, or else after it, as in files of over 2 GB."""
+        if isinstance(inline, np.ndarray) or offset <= 1:  # Offsets 0 and 1 mean "not set".
+            return _vector(inline)
         if offset + size > len(self._data):
             raise _damaged(f"a buffer ends at byte {offset + size} of {len(self._data)}")
         return np.frombuffer(self._data, np.uint8, size, offset)
 
     def _kind(self, table: Any) -> _Kind:
-        code = table.BuiltinCode()
+        code = schema.operator_code(table)
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode()), True, table.Version()
         unknown = f"operator code {code}, which is newer than this reader"
@@ -188,11 +187,15 @@ class _Parser:
         kind, is_custom, version = _pick(kinds, table.OpcodeIndex(), "operator code")
         outputs = self._indices(table.OutputsAsNumpy(), tensors)
         name = tensors[outputs[0]].name if outputs else kind
-        options = self._options(table, f'an option of "{name}" ({kind})')
+        options = self._options(table, kind, name)
         subgraphs = tuple(index for key, index in options.items() if "subgraph" in key)
         for index in subgraphs:
             _pick(range(self._root.SubgraphsLength()), index, "subgraph")
-        custom = self._beyond(table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize())
+        custom = self._bytes(
+            table.CustomOptionsAsNumpy(),
+            table.LargeCustomOptionsOffset(),
+            table.LargeCustomOptionsSize(),
+        )
         return Operator(
             kind=kind,
             is_custom=is_custom,
@@ -201,28 +204,30 @@ class _Parser:
             inputs=self._indices(table.InputsAsNumpy(), tensors, optional=True),
             outputs=outputs,
             options=options,
-            custom_options=self._array(
-                table.CustomOptionsAsNumpy() if custom is None else custom
-            ).tobytes(),
+            custom_options=self._array(custom).tobytes(),
             subgraphs=subgraphs,
         )
 
-    def _options(self, operator: Any, what: str) -> Mapping[str, Any]:
-        table = _member(
-            tflite.BuiltinOptions, operator.BuiltinOptionsType(), operator.BuiltinOptions()
-        ) or _member(
-            tflite.BuiltinOptions2, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()
+    def _options(self, operator: Any, kind: str, name: str) -> Mapping[str, Any]:
+        tables = (
+            _member(
+                tflite.BuiltinOptions, operator.BuiltinOptionsType(), operator.BuiltinOptions()
+            ),
+            _member(
+                tflite.BuiltinOptions2, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()
+            ),
         )
+        table = next((table for table in tables if schema.is_options_of(kind, table)), None)
         if table is None:
             return {}
         if schema.has_unknown_fields(table):
-            raise schema.newer(what)
+            raise schema.newer(f'an option of "{name}" ({kind})')
         options = {}
-        for name, method in schema.accessors(type(table).__name__).items():
+        for field, method in schema.accessors(type(table).__name__).items():
             value = getattr(table, method)()
             if method.endswith("AsNumpy"):
                 value = tuple(self._array(value).tolist())
-            options[name] = self._text(value) if isinstance(value, bytes) else value
+            options[field] = self._text(value) if isinstance(value, bytes) else value
         return options
 
     def _signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> Signature:

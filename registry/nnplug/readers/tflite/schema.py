@@ -3,13 +3,42 @@
 import functools
 import re
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Final
 
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from nnplug.errors import ModelError
 
 _NOT_FIELDS = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|IsNone|Length|AsNumpy)")
+
+_OPTIONS_NAMED_OTHERWISE: Final = {
+    **dict.fromkeys(["AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"], "Pool2D"),
+    **dict.fromkeys(["MEAN", "SUM", "REDUCE_ALL", "REDUCE_ANY"], "Reducer"),
+    **dict.fromkeys(["REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"], "Reducer"),
+    "CONV_3D_TRANSPOSE": "Conv3D",
+    "L2_NORMALIZATION": "L2Norm",
+    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
+}
+
+
+def int32_field(table: Any, slot: int) -> int:
+    """Read a field of a raw flatbuffers table by its position. An absent one is 0."""
+    return int(table.GetSlot(4 + 2 * slot, 0, Int32Flags))
+
+
+def operator_code(table: Any) -> int:
+    """Return the larger of the old 8-bit field and the new 32-bit one, as LiteRT does.
+
+    The package's own `BuiltinCode` ignores the new field below 127, where a file may set no other.
+    """
+    return max(int(table.DeprecatedBuiltinCode()), int32_field(table._tab, 3))
+
+
+def is_options_of(kind: str, table: Any) -> bool:
+    """Whether a table is the type of options that an operator takes. LiteRT ignores any other."""
+    expected = _OPTIONS_NAMED_OTHERWISE.get(kind, kind.replace("_", ""))
+    return type(table).__name__.lower() == f"{expected}Options".lower()
 
 
 def newer(what: str) -> ModelError:

@@ -10,7 +10,22 @@ from ai_edge_litert import schema_py_generated as schema
 import nnplug
 from nnplug.errors import ModelError
 from nnplug.readers import tflite
-from support.litert import SAME, Graph, Op, Tensor, const, feed, noise, options, pack, variable
+from support.litert import (
+    SAME,
+    Fused,
+    Graph,
+    LiteRt,
+    Op,
+    Tensor,
+    assert_matches_litert,
+    const,
+    feed,
+    noise,
+    options,
+    pack,
+    variable,
+)
+from support.models import assert_agrees
 
 X = noise(1, 4)
 HUGE = 2**31 - 1
@@ -141,3 +156,29 @@ def test_any_one_byte_changed_gives_a_result_or_a_clear_error():
         ):
             results += bool(network.run(graph.feeds))
     assert 0 < results < len(data)
+
+
+def assert_read_as_litert_reads_it(data, feeds):
+    with nnplug.load(data, backends=["CpuRef"]) as network:
+        assert_agrees(network.run(feeds), LiteRt(data).run(feeds))
+
+
+@pytest.mark.parametrize(("old", "new"), [("MUL", "ADD"), ("ADD", "MUL"), ("MUL", "SUB")])
+def test_an_operators_code_is_the_larger_of_its_two_fields(old, new):
+    graph = Graph(Op("ADD", [feed(X), X + 1], Tensor()))
+    model, codes = graph.model(), vars(schema.BuiltinOperator)
+    vars(model.operatorCodes[0]).update(deprecatedBuiltinCode=codes[old], builtinCode=codes[new])
+    assert_read_as_litert_reads_it(pack(model), graph.feeds)
+
+
+@pytest.mark.parametrize("kind", ["MUL", "MAXIMUM"])
+def test_options_of_another_operators_type_are_ignored(kind):
+    table = options("Add", fusedActivationFunction=Fused.RELU)
+    assert_matches_litert(Op(kind, [feed([-1.0, -2.0]), [3.0, -1.0]], Tensor(), table))
+
+
+def test_data_inside_the_flatbuffer_comes_before_data_at_an_offset():
+    graph = Graph(Op("MUL", [feed(X), X + 1], Tensor()))
+    model = graph.model()
+    vars(model.buffers[1]).update(offset=4096, size=X.nbytes)
+    assert_read_as_litert_reads_it(pack(model).ljust(8192, b"\0"), graph.feeds)
