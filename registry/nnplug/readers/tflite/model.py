@@ -19,13 +19,12 @@ class TfliteModel(Model):
     def __init__(self, file: ModelFile, signature: str | None) -> None:
         self._file = file
         self._entry = entry = _entry(file, signature)
-        subgraphs = _reachable(file, entry.subgraph)
-        _require_supported(op for subgraph in subgraphs for op in subgraph.operators)
+        _require_supported(file, entry.subgraph)
         tensors = entry.subgraph.tensors
         self.inputs = tuple(_input(name, tensors[i]) for name, i in entry.inputs.items())
         self.outputs = tuple(_output(name, tensors[i]) for name, i in entry.outputs.items())
         try:
-            self._states = find_states(file, subgraphs)
+            self._states = find_states(file, entry.subgraph)
         except ValueError as error:  # numpy has no array of that shape.
             raise ModelError(f"a variable has an impossible shape: {error}") from None
         self.states = tuple(self._states.values())
@@ -76,25 +75,18 @@ def _by_name(subgraph: Subgraph, indices: Iterable[int]) -> dict[str, int]:
     return named
 
 
-def _reachable(file: ModelFile, start: Subgraph) -> list[Subgraph]:
-    found, seen = [start], {start}
-    for subgraph in found:
-        for operator in subgraph.operators:
-            for index in operator.subgraphs:
-                if (called := file.subgraphs[index]) not in seen:
-                    seen.add(called)
-                    found.append(called)
-    return found
+def _require_supported(file: ModelFile, start: Subgraph) -> None:
+    """Refuse a model that always runs a builtin operator with no translation.
 
-
-def _require_supported(operators: Iterable[Operator]) -> None:
-    """Refuse builtin operators that have no translation. A plugin may yet claim a custom one."""
+    One inside a branch is refused only if that branch is taken, and a plugin may claim a custom one.
+    """
+    always_run = file.reachable(start, lambda operator: not operator.is_branch)
+    if all(op.is_custom or entry_for(op) for graph in always_run for op in graph.operators):
+        return
     missing: dict[tuple[bool, str], list[Operator]] = {}
-    for operator in operators:
+    for operator in (op for subgraph in file.reachable(start) for op in subgraph.operators):
         if entry_for(operator) is None:
             missing.setdefault((operator.is_custom, operator.kind), []).append(operator)
-    if all(is_custom for is_custom, _ in missing):
-        return
     lines = [
         f'  {kind}, at "{nodes[0].name}"'
         + (f" and {len(nodes) - 1} more" if nodes[1:] else "")

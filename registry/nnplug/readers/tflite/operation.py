@@ -50,6 +50,9 @@ class Context(Protocol):
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline a subgraph, and return its outputs."""
 
+    def speculate(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a branch that will run whether or not it is taken."""
+
     def reserve(self, nbytes: int, name: str) -> None:
         """Check a computed constant against the limits, before allocating it."""
 

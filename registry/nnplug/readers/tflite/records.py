@@ -1,6 +1,6 @@
 """What a file says, as plain data in which every index is known to be in range."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from attrs import frozen
@@ -113,6 +113,11 @@ class Operator:
     subgraphs: tuple[int, ...]
     """The subgraphs that it calls."""
 
+    @property
+    def is_branch(self) -> bool:
+        """Whether it runs just one of its subgraphs, which its first input chooses."""
+        return not self.is_custom and self.kind in ("IF", "STABLEHLO_CASE")
+
 
 @frozen(eq=False)
 class Subgraph:
@@ -139,3 +144,16 @@ class ModelFile:
 
     subgraphs: tuple[Subgraph, ...]
     signatures: Mapping[str, Signature]
+
+    def reachable(
+        self, start: Subgraph, follow: Callable[[Operator], bool] = lambda _: True
+    ) -> list[Subgraph]:
+        """Return `start` and all that it calls, at any depth, by the operators to `follow`."""
+        found, seen = [start], {start}
+        for subgraph in found:
+            for operator in filter(follow, subgraph.operators):
+                for index in operator.subgraphs:
+                    if (called := self.subgraphs[index]) not in seen:
+                        seen.add(called)
+                        found.append(called)
+        return found

@@ -21,6 +21,9 @@ class Entry:
     by_parts: bool
     """Whether it takes complex tensors, by running once on each part."""
 
+    may_fail: bool
+    """Whether some values of its inputs make it fail as it runs."""
+
     version: int | None
     """The only version that it reads, where versions of a custom operator differ in meaning."""
 
@@ -34,12 +37,14 @@ def reads(
     note: str = "",
     custom: bool = False,
     by_parts: bool = False,
+    may_fail: bool = False,
     version: int | None = None,
 ) -> Callable[[Handler], Handler]:
     """Enter a function as the translation of these operators. The note goes in the manual."""
 
     def register(handler: Handler) -> Handler:
-        TABLE.update({(custom, name): Entry(handler, note, by_parts, version) for name in names})
+        entry = Entry(handler, note, by_parts, may_fail, version)
+        TABLE.update({(custom, name): entry for name in names})
         return handler
 
     return register

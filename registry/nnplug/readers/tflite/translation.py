@@ -6,6 +6,7 @@ import numpy as np
 
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.probe import ProbeNeededError, ValueNeededError
 from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.tflite.constants import constant
@@ -37,6 +38,7 @@ class Translation:
         self._depth = 0
         self._called_operators = 0
         self._reserved = 0
+        self._speculating = False
 
     def run(
         self, subgraph: Subgraph, given: Mapping[int, Value], wanted: Sequence[int]
@@ -75,6 +77,22 @@ class Translation:
         finally:
             self._depth -= 1
 
+    def speculate(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a branch that will run whether or not it is taken.
+
+        If it cannot be read, or might fail on the data that its condition guards it from, ask for
+        a probe. The probe computes the condition, so that only the branch taken is translated.
+        """
+        outer, self._speculating = self._speculating, True
+        try:
+            return self.call(index, arguments)
+        except ValueNeededError:
+            raise
+        except ModelError as error:
+            raise ProbeNeededError(str(error)) from None
+        finally:
+            self._speculating = outer
+
     def reserve(self, nbytes: int, name: str) -> None:
         """Account for a constant that the file's own size does not vouch for, before making it."""
         self.builder.reserve(nbytes, f'"{name}"')
@@ -99,6 +117,8 @@ class Translation:
         return self._constants[record]
 
     def _translate(self, op: Operation) -> Sequence[Value]:
+        if self._speculating and _may_fail(op):
+            raise ProbeNeededError(f'"{op.name}" may fail in a branch that is not taken')
         try:
             with np.errstate(all="ignore"):
                 results = _dispatch(op)
@@ -116,9 +136,16 @@ class Translation:
         raise self.builder.refusal(f'cannot read "{op.name}" ({op.kind}): {problem}')
 
 
+def _may_fail(op: Operation) -> bool:
+    entry = entry_for(op.operator)
+    may_be_empty = any(isinstance(x, Tensor) and x.info.is_dynamic for x in op.values)
+    return entry is None or entry.may_fail or may_be_empty
+
+
 def _dispatch(op: Operation) -> Sequence[Value]:
     entry = entry_for(op.operator)
     if entry is None:
+        op.require(op.operator.is_custom, "nnplug cannot read it. Convert the model without it.")
         return _stand_in(op)
     if entry.by_parts and any(isinstance(value, Complex) for value in op.values):
         real, imaginary = (_several(entry.handler(part)) for part in op.parts())

@@ -4,7 +4,7 @@ import numpy as np
 
 from nnplug.graphs.probe import ProbeNeededError
 from nnplug.readers.tflite.operation import Operation, UnreadableError
-from nnplug.readers.tflite.state import INITIALIZED, resource_of
+from nnplug.readers.tflite.state import initialized_flag, resource_of
 from nnplug.readers.tflite.table import reads
 from nnplug.readers.tflite.values import Resource, Value
 from nnplug_spec import Select, Tensor
@@ -29,10 +29,9 @@ def _holds(op: Operation, condition: Tensor) -> bool:
 def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
     if a is b or (isinstance(a, Resource) and a == b):
         return a
-    first, second = op.tensor(a), op.tensor(b)
-    if first.info != second.info:
-        raise ProbeNeededError(f'the branches of "{op.name}" give {first.info} and {second.info}')
-    return op.add(Select(), op.reshape(condition, ()), first, second)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.info == b.info):
+        raise ProbeNeededError(f'the branches of "{op.name}" give results of different kinds')
+    return op.add(Select(), op.reshape(condition, ()), a, b)
 
 
 @reads("IF", note="specialised on the condition; if that follows real inputs, both branches run")
@@ -42,9 +41,9 @@ def if_(op: Operation) -> list[Value]:
     if not _follows_data(op, condition):
         return translation.call(then if _holds(op, condition) else otherwise, arguments)
     before = dict(translation.variables)
-    first = translation.call(then, arguments)
+    first = translation.speculate(then, arguments)
     after_first, translation.variables = translation.variables, before
-    second = translation.call(otherwise, arguments)
+    second = translation.speculate(otherwise, arguments)
     for variable, value in after_first.items():
         other = translation.variables.get(variable, value)
         translation.variables[variable] = op.tensor(_choose(op, condition, value, other))
@@ -68,18 +67,16 @@ def composite(op: Operation) -> list[Value]:
 
 @reads("CALL_ONCE", note="gives the initial values of states")
 def call_once(op: Operation) -> list[Value]:
-    variables = op.translation.variables
-    carried = dict(variables)
-    op.translation.call(op.operator.options["init_subgraph_index"], [])
-    # A state starts at its initial value already, unless that had to be computed just now.
-    flag = carried.pop(INITIALIZED, None)
+    translation, index = op.translation, op.operator.options["init_subgraph_index"]
+    carried, flag = dict(translation.variables), initialized_flag(index)
+    translation.call(index, [])
+    if flag not in carried:  # The states start at their initial values already.
+        translation.variables.update(carried)
+        return []
     for variable, value in carried.items():
-        initial = variables[variable]
-        variables[variable] = (
-            value if flag is None else op.tensor(_choose(op, flag, value, initial))
-        )
-    if flag is not None:
-        variables[INITIALIZED] = op.constant(np.True_)
+        initial = translation.variables[variable]
+        translation.variables[variable] = op.tensor(_choose(op, carried[flag], value, initial))
+    translation.variables[flag] = op.constant(np.True_)
     return []
 
 

@@ -168,13 +168,13 @@ def _scatter(op: Operation, base: Tensor, indices: Tensor, updates: Tensor, how:
     return op.onnx("ScatterND", inputs, [base.info], reduction=how)[0]
 
 
-@reads("SCATTER_ND", note="as ONNX's ScatterND")
+@reads("SCATTER_ND", may_fail=True, note="as ONNX's ScatterND")
 def scatter_nd(op: Operation) -> Tensor:
     updates = op.real(1)
     return _scatter(op, op.full(op.integers(2), updates), op.input(0), updates, "add")
 
 
-@reads("SPARSE_TO_DENSE", note="as ONNX's ScatterND")
+@reads("SPARSE_TO_DENSE", may_fail=True, note="as ONNX's ScatterND")
 def sparse_to_dense(op: Operation) -> Tensor:
     indices, values = op.input(0), op.stored(op.input(2))
     if indices.info.rank < 2:

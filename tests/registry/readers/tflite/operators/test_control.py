@@ -5,7 +5,18 @@ import pytest
 
 import nnplug
 from nnplug.errors import ModelError
-from support.litert import Graph, Op, Tensor, assert_matches_litert, feed, noise, options
+from support.litert import (
+    Graph,
+    LiteRt,
+    Op,
+    Tensor,
+    assert_matches_litert,
+    const,
+    feed,
+    noise,
+    options,
+)
+from support.models import assert_agrees
 
 VALUES = noise(3)
 
@@ -93,9 +104,9 @@ def test_a_subgraph_that_calls_itself_is_refused():
         nnplug.load(Graph(composite(0, feed(VALUES))).file(), backends=["CpuRef"])
 
 
-def handle():
+def handle(name="sum"):
     return Op(
-        "VAR_HANDLE", [], Tensor("resource"), options("VarHandle", container="", sharedName="sum")
+        "VAR_HANDLE", [], Tensor("resource"), options("VarHandle", container="", sharedName=name)
     )
 
 
@@ -129,3 +140,153 @@ def test_resetting_returns_a_variable_to_its_initial_value(computed_start):
         network.reset_state()
         (total,) = network.run(graph.feeds).values()
     np.testing.assert_array_equal(total, VALUES + np.float32([1, 2, 3]))
+
+
+def taking_a_handle(body):
+    """A subgraph from a handle and a vector to a vector, made of the operators that `body` gives."""
+    resource, x, y = Tensor("resource"), vector(), vector()
+    return Graph(*body(resource, x, y), inputs=[resource, x], outputs=[y])
+
+
+def accumulate(resource, x, y):
+    before = vector()
+    return [
+        Op("READ_VARIABLE", [resource], before),
+        Op("ADD", [before, x], y),
+        Op("ASSIGN_VARIABLE", [resource, y], []),
+    ]
+
+
+def read(resource, x, y):
+    return [Op("READ_VARIABLE", [resource], y)]
+
+
+def in_branch(body):
+    def wrapped(resource, x, y):
+        first, positive = Tensor(), Tensor(bool, shape=[1])
+        table = options(
+            "If", thenSubgraphIndex=taking_a_handle(body), elseSubgraphIndex=taking_a_handle(read)
+        )
+        return [
+            Op("SLICE", [x, [0], [1]], first),
+            Op("GREATER", [first, 0.0], positive),
+            Op("IF", [positive, resource, x], y, table),
+        ]
+
+    return wrapped
+
+
+def in_composite(body):
+    def wrapped(resource, x, y):
+        table = composite(taking_a_handle(body), x).options
+        return [Op("STABLEHLO_COMPOSITE", [resource, x], y, table)]
+
+    return wrapped
+
+
+def in_loop(body):
+    def ends():
+        return [Tensor(np.int32), Tensor("resource"), vector()]
+
+    def wrapped(resource, x, y):
+        tested, (i, inner, value), (next_i, _, next_value) = ends(), ends(), ends()
+        condition = Graph(Op("LESS", [tested[0], 2], Tensor(bool)), inputs=tested)
+        step = Graph(
+            Op("ADD", [i, 1], next_i),
+            *body(inner, value, next_value),
+            inputs=[i, inner, value],
+            outputs=[next_i, inner, next_value],
+        )
+        table = options("While", condSubgraphIndex=condition, bodySubgraphIndex=step)
+        return [Op("WHILE", [0, resource, x], [*ends()[:2], y], table)]
+
+    return wrapped
+
+
+def initialize(name, body=None):
+    """A `CALL_ONCE` that assigns a constant, and then applies `body` to the variable."""
+    resource = handle(name)
+    ops = [resource, Op("ASSIGN_VARIABLE", [*resource.outputs, [1.0, 2.0, 3.0]], [])]
+    ops += body(*resource.outputs, const([4.0, 5.0, 6.0]), vector()) if body else []
+    return Op("CALL_ONCE", [], [], options("CallOnce", initSubgraphIndex=Graph(*ops, outputs=[])))
+
+
+def assert_runs_match_litert(graph, inputs):
+    data, (name,) = graph.file(), graph.feeds
+    oracle = LiteRt(data)
+    with nnplug.load(data, backends=["CpuRef"]) as network:
+        for x in inputs:
+            assert_agrees(network.run({name: x}), oracle.run({name: x}))
+
+
+SIGNS = [abs(VALUES), abs(VALUES), -abs(VALUES), abs(VALUES)]
+CALLERS = {
+    "if": in_branch(accumulate),
+    "while": in_loop(accumulate),
+    "composite": in_composite(accumulate),
+    "nested": in_loop(in_composite(in_branch(accumulate))),
+}
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_a_variable_assigned_through_a_passed_handle_is_carried(caller):
+    resource, y = handle(), vector()
+    ops = CALLERS[caller](*resource.outputs, feed(VALUES), y)
+    assert_runs_match_litert(Graph(initialize("sum"), resource, *ops, outputs=[y]), SIGNS)
+
+
+@pytest.mark.parametrize("caller", CALLERS)
+def test_each_initializer_runs_once_with_all_that_it_calls(caller):
+    a, b, between, y = handle("a"), handle("b"), vector(), vector()
+    graph = Graph(
+        *(initialize(name, CALLERS[caller]) for name in "ab"),
+        a,
+        b,
+        *accumulate(*a.outputs, feed(VALUES), between),
+        *accumulate(*b.outputs, between, y),
+        outputs=[y],
+    )
+    assert_runs_match_litert(graph, SIGNS)
+
+
+def guarded(body):
+    """Run `body` on the indices of the positive inputs, but only if there are any."""
+    x, positive, any_ = feed(VALUES), Tensor(bool), Tensor(bool)
+    found, inner, unused = (Tensor(np.int64, shape=[3, 1]) for _ in range(3))
+    table = options(
+        "If",
+        thenSubgraphIndex=Graph(body(inner), inputs=[inner]),
+        elseSubgraphIndex=Graph(Op("NEG", [np.int64([1])], Tensor(np.int64)), inputs=[unused]),
+    )
+    return Graph(
+        Op("GREATER", [x, 0.0], positive),
+        Op("WHERE", [positive], found),
+        Op("REDUCE_ANY", [positive, [0]], any_),
+        Op("IF", [any_, found], Tensor(np.int64, shape=[1]), table),
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda found: Op("ARG_MAX", [found, 0], Tensor(np.int64)),
+        lambda found: Op("RESHAPE", [np.int64([1, 2]), [5]], Tensor(np.int64)),
+        lambda found: Op("HASHTABLE_SIZE", [found], Tensor(np.int64, shape=[1])),
+        lambda found: Op("Acme", [found], Tensor(np.int64, shape=[1]), b""),
+    ],
+    ids=["fails on no elements", "malformed", "unsupported", "unclaimed"],
+)
+def test_a_branch_that_is_not_taken_need_not_be_able_to_run(body):
+    graph = guarded(body)
+    with nnplug.load(graph.file(), backends=["CpuRef"]) as network:
+        (result,) = network.run(dict.fromkeys(graph.feeds, -abs(VALUES))).values()
+    assert result.tolist() == [-1]
+
+
+def test_an_unsupported_operator_is_refused_when_its_branch_is_taken():
+    graph = guarded(lambda found: Op("HASHTABLE_SIZE", [found], Tensor(np.int64)))
+    with (
+        nnplug.load(graph.file(), backends=["CpuRef"]) as network,
+        pytest.raises(ModelError, match=r"HASHTABLE_SIZE.*Convert the model without it"),
+    ):
+        network.run(dict.fromkeys(graph.feeds, abs(VALUES)))
