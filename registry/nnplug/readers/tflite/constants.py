@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nnplug.errors import ModelError
-from nnplug.readers.tflite.records import Sparsity, TensorRecord
+from nnplug.readers.tflite.records import BlockwiseWeights, Sparsity, TensorRecord
 from nnplug_spec import Array, DataType, Shape, Tensor
 
 
@@ -14,7 +14,9 @@ def constant(record: TensorRecord, reserve: Callable[[int, str], None]) -> Tenso
     """Make the constant that a record holds. `reserve` may refuse bytes that must be allocated."""
     info, data = record.info, np.empty(0, np.uint8) if record.data is None else record.data
     dtype = info.dtype.numpy
-    if record.type == "INT4":
+    if record.blockwise is not None:
+        values = _dequantize_blocks(record.blockwise, reserve)
+    elif record.type == "INT4":
         reserve(info.nbytes, record.name)
         _require_bytes(record, data, (info.size + 1) // 2)
         values = _unpack_nibbles(data)[: info.size]
@@ -28,6 +30,35 @@ def constant(record: TensorRecord, reserve: Callable[[int, str], None]) -> Tenso
         if not values.flags.aligned:
             reserve(info.nbytes, record.name)
     return Tensor(record.name, info, values.reshape(info.shape))
+
+
+def _dequantize_blocks(weights: BlockwiseWeights, reserve: Callable[[int, str], None]) -> Array:
+    packed, size = weights.packed, weights.block_size
+
+    def require(condition: object, problem: str) -> None:
+        if not condition:
+            raise ModelError(
+                f'the blockwise weights "{packed.name}" {problem}. Convert them again.'
+            )
+
+    require(packed.dtype.is_integer, f"are {packed.type}, not integers")
+    require(
+        packed.shape and size > 0 and packed.shape[-1] % size == 0,
+        f"have the shape {list(packed.shape)}, which blocks of {size} do not divide",
+    )
+    stored = constant(packed, reserve).require_value().reshape(-1, size)
+
+    def per_block(record: TensorRecord) -> Array:
+        count = record.info.size
+        require(count == len(stored), f'have {len(stored)} blocks, but "{record.name}" has {count}')
+        return constant(record, reserve).require_value().astype(np.float32).reshape(-1, 1)
+
+    reserve(4 * stored.size, packed.name)
+    values = stored.astype(np.float32)
+    if weights.zero_points is not None:
+        values -= per_block(weights.zero_points)
+    values *= per_block(weights.scales)
+    return values
 
 
 def _require_bytes(record: TensorRecord, data: Array, expected: int) -> None:

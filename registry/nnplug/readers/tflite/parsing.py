@@ -6,12 +6,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tflite
+from attrs import evolve
 
 from nnplug.errors import ModelError
 from nnplug.readers.tflite import schema
 from nnplug.readers.tflite.records import (
     MAX_RANK,
     OMITTED,
+    BlockwiseWeights,
     ModelFile,
     Operator,
     Signature,
@@ -101,9 +103,11 @@ class _Parser:
     def _subgraph(
         self, table: Any, buffers: Sequence[Array | None], kinds: Sequence[_Kind]
     ) -> Subgraph:
+        tables = list(self._tables(table, "Tensors"))
+        stored = [self._tensor(tensor, index, buffers) for index, tensor in enumerate(tables)]
         tensors = tuple(
-            self._tensor(tensor, index, buffers)
-            for index, tensor in enumerate(self._tables(table, "Tensors"))
+            self._with_blocks(record, tensor.Quantization(), stored)
+            for record, tensor in zip(stored, tables, strict=True)
         )
         return Subgraph(
             tensors,
@@ -137,10 +141,39 @@ class _Parser:
             sparsity=self._sparsity(table.Sparsity()),
         )
 
+    def _with_blocks(
+        self, record: TensorRecord, table: Any, tensors: Sequence[TensorRecord]
+    ) -> TensorRecord:
+        """Join blockwise weights to the other tensors that hold their scales and zero points."""
+        if table is None or table.DetailsType() != schema.BLOCKWISE_QUANTIZATION:
+            return record
+        if (details := table.Details()) is None:
+            raise _damaged(f'the blockwise tensor "{record.name}" has no scales')
+        scales, zero_points, block_size = (schema.int32_field(details, slot) for slot in range(3))
+        # The newer field `block_shape` overrides `block_size`.
+        *outer, block_size = self._integers(schema.int32_vector(details, 3)) or [block_size]
+        if any(length != 1 for length in outer):
+            raise schema.newer(f'a block across several axes of the tensor "{record.name}"')
+        # -1 means no zero points, but a writer that leaves the field out gives the index 0.
+        has_zero_points = zero_points > 0 or (
+            zero_points == 0
+            and scales != 0
+            and tensors[0] is not record
+            and tensors[0].data is not None
+            and tensors[0].shape == _pick(tensors, scales, "tensor").shape
+        )
+        weights = BlockwiseWeights(
+            packed=record,
+            scales=_pick(tensors, scales, "tensor"),
+            zero_points=_pick(tensors, zero_points, "tensor") if has_zero_points else None,
+            block_size=block_size,
+        )
+        return evolve(record, type="FLOAT32", blockwise=weights)
+
     def _quantization(
         self, table: Any, name: str, shape: Shape, is_integer: bool
     ) -> Quantization | None:
-        if table is None:
+        if table is None or table.DetailsType() == schema.BLOCKWISE_QUANTIZATION:
             return None
         if table.DetailsType() == tflite.QuantizationDetails.CustomQuantization:
             raise ModelError(f'the tensor "{name}" has a custom quantization, which cannot run')

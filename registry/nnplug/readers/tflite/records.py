@@ -57,6 +57,23 @@ class Sparsity:
 
 
 @frozen(eq=False, kw_only=True)
+class BlockwiseWeights:
+    """Integer weights in which each `block_size` elements along the last axis share a scale.
+
+    An element stands for `(stored - zero_point) * scale`. All three borrow the file's bytes.
+    """
+
+    packed: "TensorRecord"
+    """The stored integers. Four-bit ones lie two to a byte, the low half first."""
+
+    scales: "TensorRecord"
+    """One float for each block, in row-major order."""
+
+    zero_points: "TensorRecord | None"
+    block_size: int
+
+
+@frozen(eq=False, kw_only=True)
 class TensorRecord:
     """A tensor as declared. The shape of one that is computed is only a hint."""
 
@@ -73,6 +90,8 @@ class TensorRecord:
     is_variable: bool
     data: Array | None
     sparsity: Sparsity | None
+    blockwise: BlockwiseWeights | None = None
+    """Present on blockwise weights, which the operators see as FLOAT32."""
 
     @property
     def dtype(self) -> DataType:

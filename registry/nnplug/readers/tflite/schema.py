@@ -12,6 +12,9 @@ from nnplug.errors import ModelError
 
 _NOT_FIELDS = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|IsNone|Length|AsNumpy)")
 
+BLOCKWISE_QUANTIZATION: Final = 2
+"""A member of `QuantizationDetails` that is newer than the package, so it is read field by field."""
+
 _OPTIONS_NAMED_OTHERWISE: Final = {
     **dict.fromkeys(["AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"], "Pool2D"),
     **dict.fromkeys(["MEAN", "SUM", "REDUCE_ALL", "REDUCE_ANY"], "Reducer"),
@@ -25,6 +28,12 @@ _OPTIONS_NAMED_OTHERWISE: Final = {
 def int32_field(table: Any, slot: int) -> int:
     """Read a field of a raw flatbuffers table by its position. An absent one is 0."""
     return int(table.GetSlot(4 + 2 * slot, 0, Int32Flags))
+
+
+def int32_vector(table: Any, slot: int) -> Any:
+    """Read a vector of a raw flatbuffers table by its position. An absent one is None."""
+    offset = table.Offset(4 + 2 * slot)
+    return table.GetVectorAsNumpy(Int32Flags, offset) if offset else None
 
 
 def operator_code(table: Any) -> int:

@@ -42,9 +42,9 @@ def refusal(data):
     return str(caught.value)
 
 
-BLOCKWISE = schema.QuantizationParametersT(
-    detailsType=schema.QuantizationDetails.BlockwiseQuantization,
-    details=schema.BlockwiseQuantizationT(blockSize=2),
+MULTI_AXIS = schema.QuantizationParametersT(
+    detailsType=schema.QuantizationDetails.MultiAxisQuantization,
+    details=schema.MultiAxisQuantizationT(blockSize=2),
 )
 
 
@@ -53,7 +53,7 @@ BLOCKWISE = schema.QuantizationParametersT(
     [
         (Graph(Op("STABLEHLO_CASE", [feed(X)], Tensor())), "operator code 209"),
         (dense(type=schema.TensorType.INT2), 'the type 19 of the tensor "w"'),
-        (dense(quantization=BLOCKWISE), 'quantization of the tensor "w"'),
+        (dense(quantization=MULTI_AXIS), 'quantization of the tensor "w"'),
         (dense(buffer=0, externalBuffer=1), 'the constant "w" has no data'),
         (dense(options("FullyConnected", quantSpec=[1])), 'an option of "y" (FULLY_CONNECTED)'),
     ],
