@@ -91,7 +91,7 @@ def activate(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
         op.require(x.dtype.is_float, "a fused TANH is supported only on floats")
     if not x.dtype.is_integer:
         return op.add(layer, x, role=name.lower())
-    x = op.binary(BinaryOperation.MAXIMUM, x, layer.alpha)
+    x = op.binary(BinaryOperation.MAXIMUM, x, max(int(layer.alpha), np.iinfo(x.dtype.numpy).min))
     return x if name == "RELU" else op.binary(BinaryOperation.MINIMUM, x, layer.beta)
 
 
@@ -139,7 +139,7 @@ def square(op: Operation) -> Tensor:
 
 @reads("ADD_N")
 def add_n(op: Operation) -> Tensor:
-    terms = map(op.real, range(len(op.values)))
+    terms = map(op.dequantize, op.inputs())
     return functools.reduce(functools.partial(op.binary, BinaryOperation.ADD), terms)
 
 
@@ -159,13 +159,22 @@ def clamp(op: Operation, x: Tensor, low: int, high: int) -> Tensor:
 @reads("ATAN2", note="with ONNX's Atan")
 def atan2(op: Operation) -> Tensor:
     y, x = op.input(0), op.input(1)
-    ratio = op.binary(BinaryOperation.DIV, y, x)
-    ratio = op.add(Select(), op.compare(ComparisonOperation.EQUAL, y, 0), y, ratio)
-    (angle,) = op.onnx("Atan", [ratio], [ratio.info])
-    below = op.compare(ComparisonOperation.LESS, y, 0)
-    half_turn = op.add(Select(), below, op.like(y, -math.pi), op.like(y, math.pi))
-    turned = op.binary(BinaryOperation.ADD, angle, half_turn)
-    return op.add(Select(), op.compare(ComparisonOperation.LESS, x, 0), turned, angle)
+    rise, run = (op.add(ElementwiseUnary(UnaryOperation.ABS), side) for side in (y, x))
+    # 0 / 0 and inf / inf are NaN, but C's atan2 takes those slopes as 0 and 1.
+    equal = op.compare(ComparisonOperation.EQUAL, rise, run)
+    tie = op.add(ElementwiseUnary(UnaryOperation.SIGN), rise)
+    slope = op.add(Select(), equal, tie, op.binary(BinaryOperation.DIV, rise, run))
+    (angle,) = op.onnx("Atan", [slope], [slope.info])
+    mirrored = op.binary(BinaryOperation.SUB, op.like(angle, math.pi), angle)
+    angle = op.add(Select(), _sign_bit(op, x), mirrored, angle)
+    negated = op.add(ElementwiseUnary(UnaryOperation.NEG), angle)
+    return op.add(Select(), _sign_bit(op, y), negated, angle)
+
+
+def _sign_bit(op: Operation, x: Tensor) -> Tensor:
+    """Whether each element is negative or -0, which only its reciprocal tells from 0."""
+    reciprocal = op.binary(BinaryOperation.DIV, op.like(x, 1), x)
+    return op.compare(ComparisonOperation.LESS, op.binary(BinaryOperation.ADD, x, reciprocal), 0)
 
 
 @reads(*_COMPARISONS)

@@ -134,14 +134,18 @@ def matrix_diagonal(op: Operation) -> Tensor:
 
 @reads("DYNAMIC_UPDATE_SLICE", note="as gathers and a select")
 def dynamic_update_slice(op: Operation) -> Tensor:
-    x, update, starts = op.input(0), op.input(1), op.cast(op.input(2), DataType.SIGNED32)
+    x, update, starts = op.input(0), op.input(1), _indices(op, 2)
     inside = op.constant(np.True_)
     for axis, (whole, part) in enumerate(zip(op.static_shape(x), update.shape, strict=True)):
-        op.require(0 < part <= whole, f"{list(update.shape)} does not fit in {list(x.shape)}")
+        op.require(part <= whole, f"{list(update.shape)} does not fit in {list(x.shape)}")
+        if part == 0:
+            return x
         if part == whole:
             continue
         start = clamp(op, op.slice(starts, slice(axis, axis + 1)), 0, whole - part)
-        offset = op.binary(BinaryOperation.SUB, op.positions(whole), start)
+        offset = op.binary(
+            BinaryOperation.SUB, op.positions(whole), op.cast(start, DataType.SIGNED32)
+        )
         nearest = clamp(op, offset, 0, part - 1)
         update = op.add(Gather(axis), update, nearest) if part > 1 else update
         covered = op.compare(ComparisonOperation.EQUAL, offset, nearest)
@@ -170,7 +174,7 @@ def _scatter(op: Operation, base: Tensor, indices: Tensor, updates: Tensor, how:
 
 @reads("SCATTER_ND", may_fail=True, note="as ONNX's ScatterND")
 def scatter_nd(op: Operation) -> Tensor:
-    updates = op.real(1)
+    updates = op.dequantize(op.input(1))
     return _scatter(op, op.full(op.integers(2), updates), op.input(0), updates, "add")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from nnplug.readers.tflite.operation import Operation, merged
 from nnplug.readers.tflite.operators.elementwise import activate
@@ -10,11 +11,13 @@ from nnplug_spec import (
     DYNAMIC,
     BinaryOperation,
     BroadcastTo,
+    ComparisonOperation,
     Concat,
     DataType,
     Gather,
     Pad,
     PaddingMode,
+    Select,
     Shape,
     Splitter,
     StridedSlice,
@@ -23,6 +26,7 @@ from nnplug_spec import (
     ViewsDescriptor,
 )
 
+_EXACT_IN_FLOAT32 = 2**24
 _FAR = 2**62
 """An index beyond the end of any axis."""
 
@@ -167,11 +171,19 @@ def _pairs(op: Operation, index: int) -> list[Shape]:
 
 @reads("PAD", "PADV2")
 def pad(op: Operation) -> Tensor:
-    x, value = op.input(), 0
-    if op.has(2):
-        value = op.scalar(2)
-        value = x.info.dequantize(value).item() if x.dtype.is_quantized else value
-    return op.main(Pad(_pairs(op, 1), value=value), x)
+    x = op.input()
+    value = op.scalar(2) if op.has(2) else 0
+    if op.has(2) and x.dtype.is_quantized:
+        value = x.info.dequantize(value).item()
+    return pad_with(op, x, _pairs(op, 1), value)
+
+
+def pad_with(op: Operation, x: Tensor, sides: Sequence[Shape], value: float) -> Tensor:
+    """Pad with a constant. `Pad.value` is a float, so an integer that it may round is selected in."""
+    if not x.dtype.is_integer or abs(value) <= _EXACT_IN_FLOAT32:
+        return op.main(Pad(sides, value=value), x)
+    inside = op.add(Pad(sides), op.compare(ComparisonOperation.EQUAL, x, x))
+    return op.main(Select(), inside, op.add(Pad(sides), x), op.like(x, value))
 
 
 @reads("MIRROR_PAD")

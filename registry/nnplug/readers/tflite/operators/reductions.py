@@ -1,5 +1,6 @@
 """Operators that look along whole axes."""
 
+import math
 from typing import Final
 
 import numpy as np
@@ -81,6 +82,8 @@ def l2_normalization(op: Operation) -> Tensor:
 @reads("LOCAL_RESPONSE_NORMALIZATION", note="as pooling across channels")
 def local_response_normalization(op: Operation) -> Tensor:
     x = op.real()
+    if 0 in x.shape:
+        return x
     radius = min(op.option("radius"), x.shape[-1])
     width = 2 * radius + 1
     squares = op.binary(BinaryOperation.MUL, x, x)
@@ -96,7 +99,7 @@ def local_response_normalization(op: Operation) -> Tensor:
 
 @reads("CUMSUM", note="as ONNX's CumSum")
 def cumsum(op: Operation) -> Tensor:
-    x = op.real()
+    x = op.dequantize(op.input())
     axis = op.constant(np.int64(op.axis(op.scalar(1), x.info.rank)))
     flags = {name: int(op.option(name)) for name in ("exclusive", "reverse")}
     return op.onnx("CumSum", [x, axis], [x.info], **flags)[0]
@@ -125,8 +128,10 @@ def unique(op: Operation) -> tuple[Tensor, Tensor]:
 
 @reads("BUCKETIZE", note="as a count of comparisons")
 def bucketize(op: Operation) -> Tensor:
-    x = op.input()
-    x = x if x.dtype.is_float else op.cast(x, DataType.FLOAT64)
+    x, boundaries = op.input(), op.option("boundaries", ())
+    if not x.dtype.is_float:  # Compare integers as integers, since a float would round large ones.
+        x, limits = op.stored(x), np.iinfo(x.dtype.numpy)
+        boundaries = [math.ceil(max(b, limits.min)) for b in boundaries if b <= limits.max]
     column = op.reshape(x, (*x.shape, 1))
-    passed = op.compare(ComparisonOperation.GREATER_OR_EQUAL, column, op.option("boundaries", ()))
+    passed = op.compare(ComparisonOperation.GREATER_OR_EQUAL, column, boundaries)
     return op.main(Reduce(ReduceOperation.SUM, [-1]), op.cast(passed, DataType.SIGNED32))

@@ -44,8 +44,15 @@ def _ratios(layer: Resize, x: Tensor) -> list[tuple[int, int, int]]:
     ]
 
 
+def _without_channels(op: Operation) -> Tensor:
+    """Return the empty result for an image of no channels, which `Resize` does not take."""
+    return op.full((op.input().shape[0], *op.integers(1), 0), op.input())
+
+
 @reads("RESIZE_NEAREST_NEIGHBOR", note="as gathers where TFLite's float32 picks another pixel")
 def resize_nearest(op: Operation) -> Tensor:
+    if op.input().shape[-1] == 0:
+        return _without_channels(op)
     x, layer = op.input(), _layer(op, ResizeMethod.NEAREST)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     corners = int(layer.coordinates is ResizeCoordinates.ALIGN_CORNERS)
@@ -62,6 +69,8 @@ def resize_nearest(op: Operation) -> Tensor:
 
 @reads("RESIZE_BILINEAR", note="on int8 and int16, as gathers where TFLite's fixed point drifts")
 def resize_bilinear(op: Operation) -> Tensor:
+    if op.input().shape[-1] == 0:
+        return _without_channels(op)
     x, layer = as_real(op, op.input()), _layer(op, ResizeMethod.BILINEAR)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     ratios = _ratios(layer, x)

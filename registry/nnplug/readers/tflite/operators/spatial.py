@@ -62,6 +62,10 @@ def as_real(op: Operation, x: Tensor) -> Tensor:
 
 def _pool(op: Operation, algorithm: PoolingAlgorithm, x: Tensor) -> Tensor:
     asked = op.option("filter_height"), op.option("filter_width")
+    if 0 in x.shape[1:]:  # `Pooling2d` takes no empty image.
+        spans = asked if op.option("padding") == _VALID else (1, 1)
+        axes = zip(x.shape[1:3], spans, pair(op, "stride_{}"), strict=True)
+        return op.full((x.shape[0], *(max((n - k) // s + 1, 0) for n, k, s in axes), x.shape[3]), x)
     # A window of twice the image sees all of it from anywhere. A larger one only adds padding.
     kernel = [min(k, 2 * length) for k, length in zip(asked, x.shape[1:3], strict=False)]
     return op.main(Pooling2d(algorithm, **window(op, x, kernel)), x)
