@@ -185,10 +185,15 @@ class Graph:
 
 
 def _attach(operator, table, graphs):
-    for key, value in vars(table).items():
+    def resolved(value):
+        if isinstance(value, list):
+            return list(map(resolved, value))
         if isinstance(value, Graph):
-            graphs += [value] * (value not in graphs)
-            setattr(table, key, graphs.index(value))
+            graphs.extend([value] * (value not in graphs))
+            return graphs.index(value)
+        return value
+
+    vars(table).update({key: resolved(value) for key, value in vars(table).items()})
     name = type(table).__name__.removesuffix("T")
     if hasattr(schema.BuiltinOptions, name):
         operator.builtinOptionsType = getattr(schema.BuiltinOptions, name)

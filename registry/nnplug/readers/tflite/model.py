@@ -78,7 +78,7 @@ def _by_name(subgraph: Subgraph, indices: Iterable[int]) -> dict[str, int]:
 def _require_supported(file: ModelFile, start: Subgraph) -> None:
     """Refuse a model that always runs a builtin operator with no translation.
 
-    One inside a branch is refused only if that branch is taken, and a plugin may claim a custom one.
+    One inside a branch is refused only if that branch is taken. A plugin may claim a custom one.
     """
     always_run = file.reachable(start, lambda operator: not operator.is_branch)
     if all(op.is_custom or entry_for(op) for graph in always_run for op in graph.operators):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.stand_ins import standard
-from nnplug.readers.tflite.records import MAX_RANK, Operator, Subgraph, TensorRecord
+from nnplug.readers.tflite.records import MAX_RANK, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
 from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (
@@ -43,6 +43,7 @@ class UnreadableError(ModelError):
 class Context(Protocol):
     """What a handler may use of the translation that runs it."""
 
+    file: ModelFile
     builder: FoldingBuilder
     variables: dict[Variable, Tensor]
     """The latest value of each variable."""

@@ -97,6 +97,8 @@ class _Parser:
         code = schema.operator_code(table)
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode()), True, table.Version()
+        if code == schema.STABLEHLO_CASE:
+            return "STABLEHLO_CASE", False, table.Version()
         unknown = f"operator code {code}, which is newer than this reader"
         return schema.names(tflite.BuiltinOperator).get(code, unknown), False, table.Version()
 
@@ -222,6 +224,8 @@ class _Parser:
         name = tensors[outputs[0]].name if outputs else kind
         options = self._options(table, kind, name)
         subgraphs = tuple(index for key, index in options.items() if "subgraph" in key)
+        if kind == "STABLEHLO_CASE" and (branches := table.BuiltinOptions2()):
+            subgraphs = self._integers(schema.int32_vector(branches, 0))
         for index in subgraphs:
             _pick(range(self._root.SubgraphsLength()), index, "subgraph")
         custom = self._bytes(

@@ -12,8 +12,11 @@ from nnplug.errors import ModelError
 
 _NOT_FIELDS = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|IsNone|Length|AsNumpy)")
 
+# These are newer than the package, so their tables are read field by field.
 BLOCKWISE_QUANTIZATION: Final = 2
-"""A member of `QuantizationDetails` that is newer than the package, so it is read field by field."""
+"""A member of `QuantizationDetails`."""
+STABLEHLO_CASE: Final = 209
+"""A member of `BuiltinOperator`."""
 
 _OPTIONS_NAMED_OTHERWISE: Final = {
     **dict.fromkeys(["AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D"], "Pool2D"),

@@ -33,7 +33,7 @@ class Translation:
     ) -> None:
         self.builder = builder
         self.variables = variables
-        self._file = file
+        self.file = file
         self._constants = constants
         self._depth = 0
         self._called_operators = 0
@@ -60,7 +60,7 @@ class Translation:
 
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline another subgraph."""
-        subgraph = self._file.subgraphs[index]
+        subgraph = self.file.subgraphs[index]
         if len(arguments) != len(subgraph.inputs):
             raise UnreadableError(
                 f"it passes {len(arguments)} tensors to a subgraph of {len(subgraph.inputs)} inputs"

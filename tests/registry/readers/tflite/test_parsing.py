@@ -51,7 +51,7 @@ MULTI_AXIS = schema.QuantizationParametersT(
 @pytest.mark.parametrize(
     ("graph", "culprit"),
     [
-        (Graph(Op("STABLEHLO_CASE", [feed(X)], Tensor())), "operator code 209"),
+        (Graph(Op(999, [feed(X)], Tensor())), "operator code 999"),
         (dense(type=schema.TensorType.INT2), 'the type 19 of the tensor "w"'),
         (dense(quantization=MULTI_AXIS), 'quantization of the tensor "w"'),
         (dense(buffer=0, externalBuffer=1), 'the constant "w" has no data'),

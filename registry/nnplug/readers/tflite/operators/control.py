@@ -50,6 +50,14 @@ def if_(op: Operation) -> list[Value]:
     return [_choose(op, condition, a, b) for a, b in zip(first, second, strict=True)]
 
 
+@reads("STABLEHLO_CASE", note="specialised on the index")
+def case(op: Operation) -> list[Value]:
+    branches, index = op.operator.subgraphs, op.scalar(0)
+    return op.translation.call(
+        branches[index if 0 <= index < len(branches) else -1], _arguments(op, 1)
+    )
+
+
 @reads("WHILE", note="unrolled, with a plan for each value of the inputs that decide its turns")
 def while_(op: Operation) -> list[Value]:
     values, options = _arguments(op), op.operator.options

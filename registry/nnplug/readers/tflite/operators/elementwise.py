@@ -21,6 +21,7 @@ from nnplug_spec import (
     Dequantize,
     ElementwiseBinary,
     ElementwiseUnary,
+    Gather,
     Quantize,
     Select,
     Tensor,
@@ -67,6 +68,19 @@ _BINARY: Final = {
     "LOGICAL_AND": BinaryOperation.AND,
     "LOGICAL_OR": BinaryOperation.OR,
     "BITWISE_XOR": BinaryOperation.XOR,
+    "STABLEHLO_ADD": BinaryOperation.ADD,
+    "STABLEHLO_MULTIPLY": BinaryOperation.MUL,
+    "STABLEHLO_MAXIMUM": BinaryOperation.MAXIMUM,
+    "STABLEHLO_MINIMUM": BinaryOperation.MINIMUM,
+    "STABLEHLO_OR": BinaryOperation.OR,
+    "STABLEHLO_AND": BinaryOperation.AND,
+}
+
+_ON_BOOLEANS: Final = {
+    BinaryOperation.ADD: BinaryOperation.OR,
+    BinaryOperation.MAXIMUM: BinaryOperation.OR,
+    BinaryOperation.MUL: BinaryOperation.AND,
+    BinaryOperation.MINIMUM: BinaryOperation.AND,
 }
 
 _COMPARISONS: Final = {
@@ -124,12 +138,12 @@ def unary(op: Operation) -> Tensor:
 
 @reads(*_BINARY)
 def binary(op: Operation) -> Tensor:
-    a, b = op.input(0), op.input(1)
-    if op.kind == "MUL" and a.dtype is DataType.BOOLEAN:
-        return op.main(ElementwiseBinary(BinaryOperation.AND), a, b)
+    a, b, operation = op.input(0), op.input(1), _BINARY[op.kind]
+    if a.dtype is DataType.BOOLEAN:
+        return op.main(ElementwiseBinary(_ON_BOOLEANS.get(operation, operation)), a, b)
     if a.dtype.is_quantized and {b.dtype, op.outputs[0].dtype} != {a.dtype}:
         a, b = op.dequantize(a), op.dequantize(b)
-    return activate(op, op.main(ElementwiseBinary(_BINARY[op.kind]), a, b))
+    return activate(op, op.main(ElementwiseBinary(operation), a, b))
 
 
 @reads("SQUARE")
@@ -149,6 +163,18 @@ def right_shift(op: Operation) -> Tensor:
     bits = clamp(op, bits, 0, 8 * op.input().dtype.numpy.itemsize - 1)
     divisor = op.binary(BinaryOperation.POWER, op.like(bits, 2), bits)
     return op.main(ElementwiseBinary(BinaryOperation.FLOOR_DIV), x, divisor)
+
+
+@reads("STABLEHLO_SHIFT_LEFT", note="as a multiplication")
+def shift_left(op: Operation) -> Tensor:
+    x = op.input(0)
+    width = 8 * x.dtype.numpy.itemsize
+    # A count beyond either end of the type's width reads the last factor, and shifts all bits out.
+    factors = np.array([*(1 << bits for bits in range(width)), 0], np.uint64)
+    counts = clamp(op, op.cast(op.input(1), DataType.SIGNED64), -1, width)
+    return op.main(
+        ElementwiseBinary(BinaryOperation.MUL), x, op.add(Gather(), op.like(x, factors), counts)
+    )
 
 
 def clamp(op: Operation, x: Tensor, low: int, high: int) -> Tensor:

@@ -161,7 +161,8 @@ def where(op: Operation) -> Tensor:
     return op.transpose(found, (1, 0))
 
 
-def _scatter(op: Operation, base: Tensor, indices: Tensor, updates: Tensor, how: str) -> Tensor:
+def scatter(op: Operation, base: Tensor, indices: Tensor, updates: Tensor, how: str) -> Tensor:
+    """Add ONNX's ScatterND, with `how` as its reduction."""
     depth = indices.shape[-1]
     expected = indices.shape[:-1] + base.shape[depth:]
     op.require(
@@ -175,7 +176,7 @@ def _scatter(op: Operation, base: Tensor, indices: Tensor, updates: Tensor, how:
 @reads("SCATTER_ND", may_fail=True, note="as ONNX's ScatterND")
 def scatter_nd(op: Operation) -> Tensor:
     updates = op.dequantize(op.input(1))
-    return _scatter(op, op.full(op.integers(2), updates), op.input(0), updates, "add")
+    return scatter(op, op.full(op.integers(2), updates), op.input(0), updates, "add")
 
 
 @reads("SPARSE_TO_DENSE", may_fail=True, note="as ONNX's ScatterND")
@@ -186,7 +187,7 @@ def sparse_to_dense(op: Operation) -> Tensor:
     if values.info.rank == 0:
         values = op.add(BroadcastTo(op.static_shape(indices)[:1]), values)
     base = op.add(BroadcastTo(op.integers(1)), op.stored(op.input(3)))
-    return _scatter(op, base, indices, values, "none")
+    return scatter(op, base, indices, values, "none")
 
 
 @reads(*_SEGMENT_REDUCTIONS, note="as ONNX's ScatterND")
@@ -201,4 +202,4 @@ def segment_reduce(op: Operation) -> Tensor:
     # Rows with a negative id are dropped, by way of a spare segment at the end.
     base = op.full((count + 1, *x.shape[ids.info.rank :]), x, neutral)
     ids = op.reshape(clamp(op, ids, -1, count), (*ids.shape, 1))
-    return op.slice(_scatter(op, base, ids, x, how), slice(count))
+    return op.slice(scatter(op, base, ids, x, how), slice(count))

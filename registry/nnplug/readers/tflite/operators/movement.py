@@ -11,7 +11,6 @@ from nnplug_spec import (
     DYNAMIC,
     BinaryOperation,
     BroadcastTo,
-    ComparisonOperation,
     Concat,
     DataType,
     Gather,
@@ -172,18 +171,23 @@ def _pairs(op: Operation, index: int) -> list[Shape]:
 @reads("PAD", "PADV2")
 def pad(op: Operation) -> Tensor:
     x = op.input()
-    value = op.scalar(2) if op.has(2) else 0
-    if op.has(2) and x.dtype.is_quantized:
-        value = x.info.dequantize(value).item()
-    return pad_with(op, x, _pairs(op, 1), value)
+    return pad_with(op, x, _pairs(op, 1), op.input(2) if op.has(2) else op.like(x, 0))
 
 
-def pad_with(op: Operation, x: Tensor, sides: Sequence[Shape], value: float) -> Tensor:
-    """Pad with a constant. `Pad.value` is a float, so an integer that it may round is selected in."""
-    if not x.dtype.is_integer or abs(value) <= _EXACT_IN_FLOAT32:
-        return op.main(Pad(sides, value=value), x)
-    inside = op.add(Pad(sides), op.compare(ComparisonOperation.EQUAL, x, x))
-    return op.main(Select(), inside, op.add(Pad(sides), x), op.like(x, value))
+def pad_with(op: Operation, x: Tensor, sides: Sequence[Shape], filler: Tensor) -> Tensor:
+    """Pad with the one element of `filler`.
+
+    `Pad.value` is a float that is fixed at load. A filler that is computed, or an integer that a
+    float would round, is selected into the padding instead.
+    """
+    filler = op.cast(op.reshape(filler, ()), x.dtype, x.info.quantization)
+    if filler.value is not None:
+        value = (x.info.dequantize(filler.value) if x.dtype.is_quantized else filler.value).item()
+        if not x.dtype.is_integer or abs(value) <= _EXACT_IN_FLOAT32:
+            return op.main(Pad(sides, value=value), x)
+    flags = op.cast(x, DataType.BOOLEAN)  # Only its shape matters, which may depend on data.
+    inside = op.add(Pad(sides), op.binary(BinaryOperation.OR, flags, True))
+    return op.main(Select(), inside, op.add(Pad(sides), x), filler)
 
 
 @reads("MIRROR_PAD")

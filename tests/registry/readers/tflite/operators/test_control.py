@@ -143,7 +143,7 @@ def test_resetting_returns_a_variable_to_its_initial_value(computed_start):
 
 
 def taking_a_handle(body):
-    """A subgraph from a handle and a vector to a vector, made of the operators that `body` gives."""
+    """A subgraph from a handle and a vector to a vector, with the operators that `body` gives."""
     resource, x, y = Tensor("resource"), vector(), vector()
     return Graph(*body(resource, x, y), inputs=[resource, x], outputs=[y])
 
