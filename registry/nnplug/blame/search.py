@@ -12,14 +12,14 @@ from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, recording_units
 from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe
+from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import parameters
 from nnplug.conformance.reproducer import Reproducer
-from nnplug.conformance.running.comparison import compare, compare_bias, relative_error
+from nnplug.conformance.running.comparison import compare_all, relative_error
 from nnplug.conformance.running.guarded import POISONS, GuardedContext
+from nnplug.conformance.running.runner import run_case
 from nnplug.conformance.running.shrinking import shrink
-from nnplug.conformance.service import Skipped, run_case
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
 from nnplug.graphs.stand_ins import is_random
@@ -244,13 +244,11 @@ class _Search:
         return "wrong"
 
     def _compare(self, unit: Unit, values: _Values) -> Finding | None:
-        """Hold the unit's outputs to what their last layers alone are allowed."""
+        """Compare the unit's outputs, with the tolerance of their last layers alone."""
+        actual = {tensor: self._actual[tensor] for tensor in unit.outputs}
         try:
             for node in (node for node in unit.nodes if set(node.outputs) & set(unit.outputs)):
-                for expected in self._oracle.expect_layer(node, values):
-                    if expected.tensor in unit.outputs:
-                        compare(self._actual[expected.tensor], expected)
-                        compare_bias([(self._actual[expected.tensor], expected)])
+                compare_all(actual, self._oracle.expect([node], values))
         except CaseFailedError as failed:
             return failed.finding
         return None

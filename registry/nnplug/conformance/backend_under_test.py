@@ -1,23 +1,20 @@
-"""One backend, opened beside the reference, with the ways to put a trial on it."""
+"""The backend under test, opened in one runtime with the reference."""
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nnplug.conformance.cases import Feed, InapplicableError, Probe, Trial
+from nnplug.conformance.cases import Feed, InapplicableError, Trial
 from nnplug.conformance.oracle import Expectation, Oracle
-from nnplug.conformance.running.comparison import compare, compare_bias
-from nnplug.conformance.running.guarded import GuardedContext
 from nnplug.errors import BackendError
+from nnplug.isolation import heartbeat
 from nnplug.network import Network
-from nnplug.planning.settings import Optimizations, Settings
+from nnplug.planning.settings import Optimizations
 from nnplug.plugins.backend import Backend
 from nnplug.runtime import Runtime, reference_of, registry_of
-from nnplug_spec import Accepted, Array, Fusion, Maybe, Node, Supports, Tensor
-
-Expected = Mapping[Tensor, Expectation]
+from nnplug_spec import Accepted, Fusion, Maybe, Supports, Tensor
 
 
 class BackendUnderTest:
-    """Holds the runtime that cases run in."""
+    """Loads trials on the backend, and computes what they should give on the reference."""
 
     def __init__(
         self,
@@ -25,10 +22,7 @@ class BackendUnderTest:
         backend_id: str,
         options: Mapping[str, object],
         float_tolerance: float | None = None,
-        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
-        self.heartbeat = heartbeat
-        """Called at each step of progress, so that long work is not taken for a hang."""
         self._open_runtime = open_runtime
         self._id = backend_id
         self._options = options
@@ -57,70 +51,31 @@ class BackendUnderTest:
             for node in trial.nodes
         )
 
-    def guarded(self, trial: Trial, probe: Probe) -> GuardedContext:
-        """Bind the trial to memory that is laid out for inspection."""
-        self.heartbeat()
-        pins = {node.name: self._home(trial, node) for node in trial.graph.nodes}
-        # The last resort is for the layers that the host adds to a backend's rewrite.
-        spare = self.oracle.reference.backend
-        return GuardedContext(
-            trial.graph, Settings(preferred=(self.backend,), last_resort=spare, pins=pins), probe
-        )
-
     def load(self, trial: Trial, contexts: int = 1) -> Network:
         """Load the trial as a user's model is, except that its layers stay as they are."""
-        self.heartbeat()
+        heartbeat()
         return self.runtime.load(
             trial.graph,
             [self.backend.id],
-            pins={node.name: self._home(trial, node).id for node in trial.graph.nodes},
+            pins={name: backend.id for name, backend in self.pins(trial).items()},
             options={self.backend.id: self._options},
             optimizations=Optimizations(simplify=False),
             max_contexts=contexts,
         )
 
-    def expect(self, trial: Trial, feed: Feed) -> Expected:
+    def expect(self, trial: Trial, feed: Feed) -> dict[Tensor, Expectation]:
         """Return what a run should give."""
         try:
-            return self.oracle.expect(trial.graph, feed)
+            return self.oracle.expect(trial.graph.nodes, trial.values(feed))
         except BackendError as error:
             if self.backend is self.oracle.reference.backend:
                 raise
             raise InapplicableError(f"the reference cannot compute it: {error}") from error
 
-    def _home(self, trial: Trial, node: Node) -> Backend:
-        return self.oracle.reference.backend if node.name in trial.on_reference else self.backend
-
-
-class Scorer:
-    """Holds a trial's runs against their expectations, one by one and then together."""
-
-    def __init__(self, tested: BackendUnderTest, trial: Trial) -> None:
-        self._trial = trial
-        self._heartbeat = tested.heartbeat
-        self._expected = [tested.expect(trial, feed) for feed in trial.feeds]
-        self._seen: dict[Tensor, dict[int, tuple[Array, Expectation]]] = {}
-
-    def score(
-        self, run: int, results: Mapping[str, Array], when: str = "", poison: int | None = None
-    ) -> None:
-        """Fail unless these are the results of the feed with this index."""
-        self._heartbeat()
-        names = {tensor: name for name, tensor in self._trial.graph.outputs.items()}
-        for tensor, expected in self._expected[run].items():
-            if tensor in names:
-                actual = results[names[tensor]]
-                compare(actual, expected, when, poison)
-                self._seen.setdefault(tensor, {}).setdefault(run, (actual.copy(), expected))
-
-    def first(self, run: int, tensor: Tensor) -> Array:
-        """The result that this feed gave when it was first scored."""
-        return self._seen[tensor][run][0]
-
-    def score_bias(self) -> None:
-        """Fail if the results so far lean one way."""
-        for runs in self._seen.values():
-            compare_bias(list(runs.values()))
+    def pins(self, trial: Trial) -> dict[str, Backend]:
+        """The backend that each layer must run on, by the layer's name."""
+        pins = dict.fromkeys((node.name for node in trial.nodes), self.backend)
+        return pins | dict.fromkeys(trial.on_reference, self.oracle.reference.backend)
 
 
 def rules_of(fusion: Fusion) -> Sequence[Supports]:

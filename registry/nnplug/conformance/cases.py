@@ -1,4 +1,4 @@
-"""What is tried on a backend, and what can be found wrong. All of it is plain data."""
+"""Test cases and their outcomes, as plain data."""
 
 import enum
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from nnplug_spec import Array, Graph, Node
+from nnplug_spec import Array, Graph, Node, Tensor
 
 Feed: TypeAlias = Mapping[str, Array]
 """The inputs of one run, by name."""
@@ -35,7 +35,7 @@ class Probe(enum.StrEnum):
 
     @property
     def is_for_factories(self) -> bool:
-        """Whether it tries a factory, and runs no network."""
+        """Whether it tests a factory, and runs no network."""
         order = list(Probe)
         return order.index(self) >= order.index(Probe.COPY)
 
@@ -63,7 +63,7 @@ class Trial:
 
     graph: Graph
     feeds: tuple[Feed, ...]
-    on_reference: frozenset[str] = frozenset()
+    on_reference: tuple[str, ...] = ()
     """The names of the layers that run on the reference backend."""
 
     @property
@@ -76,10 +76,14 @@ class Trial:
         """The bytes that the layers read and write."""
         return sum(t.info.nbytes for node in self.graph.nodes for t in node.inputs + node.outputs)
 
+    def values(self, feed: Feed) -> dict[Tensor, Array]:
+        """The inputs of one run, by tensor."""
+        return {tensor: feed[tensor.name] for tensor in self.graph.inputs}
+
 
 @frozen(eq=False)
 class Case:
-    """One test: networks to run, or a factory to try."""
+    """One test: networks to run, or a factory to exercise."""
 
     probe: Probe
     trials: tuple[Trial, ...] = ()
@@ -115,6 +119,14 @@ class Finding:
     """The name of the tensor that is wrong, or that was overrun."""
 
 
+@frozen
+class Skipped:
+    """The outcome of a case that does not apply."""
+
+    reason: str
+    is_too_large: bool = False
+
+
 class CaseFailedError(Exception):
     """Ends a case with a finding."""
 
@@ -126,4 +138,4 @@ class CaseFailedError(Exception):
 
 
 class InapplicableError(Exception):
-    """Ends a case that asks for something the backend never promised."""
+    """Ends a case that needs something that the backend does not declare."""

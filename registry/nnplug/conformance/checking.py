@@ -4,15 +4,15 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Final
 
 from attrs import evolve
 
+from nnplug.conformance.cases import Skipped
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import DEFAULT_TIMEOUT, Request
-from nnplug.conformance.service import CheckService, Skipped
+from nnplug.conformance.service import CheckService
 from nnplug.conformance.session import Session, failure_in
 from nnplug_spec import Error
 
@@ -79,7 +79,7 @@ def check(
                 break
     notes = [_SELF_COMPARISON.format(summary.backend)] if summary.is_reference else []
     if float_tolerance is not None:
-        notes.append(f"float32 results were held to {float_tolerance:g}, not the usual tolerance.")
+        notes.append(f"float32 results had a tolerance of {float_tolerance:g}, not the usual.")
     return CheckReport(
         backend=summary.backend,
         device=summary.device or None,
@@ -127,11 +127,11 @@ def replay(
     with contextlib.ExitStack() as stack:
         runner: CheckService | Session
         if in_process:
-            runner = CheckService(request, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            runner = CheckService(request, stack.enter_context(tempfile.TemporaryDirectory()))
         else:
             runner = Session(request)
         stack.callback(runner.close)
         outcome = runner.run(saved.case)
     if isinstance(outcome, Skipped):
         raise Error(f"{path} cannot be replayed on {backend}: {outcome.reason}.")
-    return None if outcome is None else failure_in(saved.subject, saved.case, outcome)
+    return None if outcome is None else failure_in(saved.subject, outcome, saved.case)

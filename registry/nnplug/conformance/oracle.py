@@ -1,4 +1,4 @@
-"""What a network should give, element by element, and how far from that a sound backend can be."""
+"""Expected results from the reference backend, with a tolerance for each element."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,10 +7,9 @@ import numpy as np
 from attrs import evolve, frozen
 
 import nnplug_spec as spec
-from nnplug.conformance.cases import Feed
-from nnplug.conformance.tolerances import MOVEMENTS, RELATIVE, tolerance
+from nnplug.conformance.tolerances import MOVEMENTS, RELATIVE, layer_tolerance
 from nnplug.plugins.reference import Reference
-from nnplug_spec import Array, DataType, Graph, Node, Tensor, TensorInfo
+from nnplug_spec import Array, DataType, Node, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
 
 _HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
@@ -23,12 +22,12 @@ class Expectation:
     node: Node
     tensor: Tensor
     stored: Array
-    slack: Array
+    allowed: Array
     """The error allowed in each element. It is infinite where the result is undefined."""
     steps: Array | None = None
     """For a quantized tensor: the result before rounding, in steps from the zero point."""
     inherits: bool = False
-    """Whether the slack includes what earlier layers may have got wrong."""
+    """Whether the tolerance includes the error allowed in earlier layers."""
 
 
 class Oracle:
@@ -53,31 +52,35 @@ class Oracle:
             values.update(zip(node.outputs, results, strict=True))
         return values
 
-    def expect(self, graph: Graph, feed: Feed) -> dict[Tensor, Expectation]:
-        """Return an expectation for each tensor that a layer writes, in running order."""
-        values = {tensor: feed[tensor.name] for tensor in graph.inputs}
-        expected: dict[Tensor, Expectation] = {}
-        for node in graph.nodes:
-            for each in self.expect_layer(node, values, expected):
-                expected[each.tensor], values[each.tensor] = each, each.stored
+    def expect(
+        self,
+        nodes: Iterable[Node],
+        given: Mapping[Tensor, Array],
+        earlier: Mapping[Tensor, Expectation] | None = None,
+    ) -> dict[Tensor, Expectation]:
+        """Return an expectation for each tensor that the nodes write, in running order.
+
+        A given tensor that is in `earlier` may itself be off by its tolerance there.
+        """
+        values, known, expected = dict(given), dict(earlier or {}), {}
+        for node in nodes:
+            for each in self._expect_layer(node, values, known):
+                known[each.tensor] = expected[each.tensor] = each
+                values[each.tensor] = each.stored
         return expected
 
-    def expect_layer(
-        self,
-        node: Node,
-        values: Mapping[Tensor, Array],
-        earlier: Mapping[Tensor, Expectation] | None = None,
+    def _expect_layer(
+        self, node: Node, values: Mapping[Tensor, Array], earlier: Mapping[Tensor, Expectation]
     ) -> list[Expectation]:
-        """Return what a layer gives, if each input may be off by its slack in `earlier`."""
         inputs = [values[t] if t.value is None else t.value for t in node.inputs]
-        loose = {t: earlier[t].slack for t in node.inputs if earlier and t in earlier}
-        loose = {tensor: slack for tensor, slack in loose.items() if slack.any()}
+        inexact = {t: earlier[t].allowed for t in node.inputs if t in earlier}
+        inexact = {tensor: allowed for tensor, allowed in inexact.items() if allowed.any()}
         with np.errstate(all="ignore"):
             results = self.reference.run(node, inputs)
             is_quantized = any(tensor.dtype.is_quantized for tensor in node.outputs)
             exact = self.unrounded(node, inputs) if is_quantized else None
             perturbed = [
-                self.reference.run(node, arrays) for arrays in _perturbed(node, inputs, loose)
+                self.reference.run(node, arrays) for arrays in _perturbed(node, inputs, inexact)
             ]
             narrowed = [self._narrowed(node, inputs, dtype) for dtype in self._narrow]
             expectations = []
@@ -86,19 +89,23 @@ class Oracle:
                 def compute(arrays: Sequence[Array], index: int = index) -> Array:
                     return self.reference.run(node, arrays)[index]
 
-                own = tolerance(node, tensor, inputs, stored, compute, self.relative)
-                slack = own + _inherited(node, stored, [other[index] for other in perturbed], loose)
-                slack = slack + _furthest(stored, [other[index] for other in narrowed])
+                own = layer_tolerance(node, tensor, inputs, stored, compute, self.relative)
+                allowed = own + _inherited(
+                    node, stored, [other[index] for other in perturbed], inexact
+                )
+                allowed = allowed + _furthest(stored, [other[index] for other in narrowed])
                 real = stored.astype(np.float64) if exact is None else exact[index]
-                slack = np.where(np.isfinite(real) & ~np.isnan(slack), slack, np.inf)
+                allowed = np.where(np.isfinite(real) & ~np.isnan(allowed), allowed, np.inf)
                 steps = None
                 if exact is not None and (code := tensor.info.quantization):
                     steps = np.asarray(real / code.broadcast(real.ndim)[0])
-                expectations.append(Expectation(node, tensor, stored, slack, steps, bool(loose)))
+                expectations.append(
+                    Expectation(node, tensor, stored, allowed, steps, bool(inexact))
+                )
         return expectations
 
     def unrounded(self, node: Node, inputs: Sequence[Array]) -> list[Array] | None:
-        """Compute a quantized layer by its definition, in float64. None if it has another."""
+        """Compute a quantized layer in float64, or return None if that is not its definition."""
         layer = node.layer
         if isinstance(layer, spec.Lstm | spec.Cast | spec.StandIn):
             return None
@@ -133,21 +140,21 @@ def _keeps_elements_apart(node: Node) -> bool:
 
 
 def _perturbed(
-    node: Node, inputs: Sequence[Array], loose: Mapping[Tensor, Array]
+    node: Node, inputs: Sequence[Array], inexact: Mapping[Tensor, Array]
 ) -> Iterator[list[Array]]:
-    """Yield the inputs as they would be if earlier layers had used up their slack."""
-    if not loose:
+    """Yield the inputs moved by the full error that earlier layers are allowed."""
+    if not inexact:
         return
-    patterns: list[Sequence[Array | int]] = [[1] * len(loose), [-1] * len(loose)]
+    patterns: list[Sequence[Array | int]] = [[1] * len(inexact), [-1] * len(inexact)]
     if node.layer.elementwise:
-        patterns = list(itertools.product((1, -1), repeat=len(loose)))
+        patterns = list(itertools.product((1, -1), repeat=len(inexact)))
     elif not _keeps_elements_apart(node):
         rng = np.random.default_rng(0)
-        patterns += [[rng.choice((1, -1), s.shape) for s in loose.values()] for _ in range(2)]
+        patterns += [[rng.choice((1, -1), s.shape) for s in inexact.values()] for _ in range(2)]
     for pattern in patterns:
-        signs = dict(zip(loose, pattern, strict=True))
+        signs = dict(zip(inexact, pattern, strict=True))
         yield [
-            _moved(array, signs[t] * np.nan_to_num(loose[t], posinf=0)) if t in loose else array
+            _moved(array, signs[t] * np.nan_to_num(inexact[t], posinf=0)) if t in inexact else array
             for t, array in zip(node.inputs, inputs, strict=True)
         ]
 
@@ -168,14 +175,14 @@ def _furthest(stored: Array, others: Sequence[Array]) -> Array:
 
 
 def _inherited(
-    node: Node, stored: Array, perturbed: Sequence[Array], loose: Mapping[Tensor, Array]
+    node: Node, stored: Array, perturbed: Sequence[Array], inexact: Mapping[Tensor, Array]
 ) -> Array:
-    """How far the output moves when the inputs are shaken."""
+    """How far the output moves when the inputs are perturbed."""
     moved = _furthest(stored, perturbed)
     if not _keeps_elements_apart(node):
-        # A few patterns of signs cannot find each element's worst, so all get the worst found.
+        # A few sign patterns miss most elements' worst case, so all get the largest change seen.
         moved = np.full(stored.shape, moved.max(initial=0))
-    for slack in loose.values():
-        undefined = np.isinf(slack)
+    for allowed in inexact.values():
+        undefined = np.isinf(allowed)
         moved = np.where(undefined if node.layer.elementwise else undefined.any(), np.inf, moved)
     return np.asarray(moved)

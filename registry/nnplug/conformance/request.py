@@ -1,4 +1,4 @@
-"""What a check was asked to do, validated once and sent as it is to the child process."""
+"""What a check was asked to do, validated once and sent to the worker."""
 
 import enum
 import math
@@ -76,6 +76,6 @@ class Request:
                 raise Error(f"only {self.backend} is run, so an option of {key} has no effect.")
 
     @property
-    def own_options(self) -> dict[str, object]:
-        """The backend's options, by name."""
-        return {k: v for values in (self.options or {}).values() for k, v in values.items()}
+    def own_options(self) -> dict[str, str]:
+        """The backend's options by name, as the text that an `Option` parses."""
+        return {k: str(v) for values in (self.options or {}).values() for k, v in values.items()}

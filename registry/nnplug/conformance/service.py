@@ -1,25 +1,30 @@
-"""The part of a check that touches the backend. It lives in a child process."""
+"""The part of a check that uses the backend. It runs in a worker process."""
 
 import functools
 import importlib.metadata
 import random
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 from attrs import frozen
 
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, InapplicableError, Kind, Probe
+from nnplug.conformance.cases import (
+    Case,
+    Element,
+    Finding,
+    Kind,
+    Probe,
+    Skipped,
+    Trial,
+)
 from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.generation.fusions import FusionCases
 from nnplug.conformance.generation.layers import LayerCases, weight
 from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases, applies
 from nnplug.conformance.request import Effort, Request
-from nnplug.conformance.running.factories import probes_for, try_factory, untried
-from nnplug.conformance.running.probes import NETWORK_PROBES
-from nnplug.errors import BackendError, PlanningError
+from nnplug.conformance.running.factories import probes_for, untried
+from nnplug.conformance.running.runner import run_case
 from nnplug.plugins.backend import PLUGIN_FAULTS, describe
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug.runtime import Runtime
@@ -28,9 +33,6 @@ from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
 _LAYERS_IN_ALL: Final = 400
 _LAYERS_FOR_A_RULE: Final = 24
 _FUSED_CHAINS_IN_ALL: Final = 40
-_MIN_CAPACITY_BYTES: Final = 128_000
-"""The bytes of tensors up to which a refusal is a failure. No rule can state a capacity."""
-_LOADING_CALLS: Final = ("create_workload", "optimize_subgraph_view", "scratch_bytes")
 
 
 @frozen
@@ -48,27 +50,22 @@ class BackendSummary:
 class Suite:
     """The cases of one subject."""
 
-    cases: list[tuple[Case, list[str]]]
+    cases: Sequence[tuple[Case, Sequence[str]]]
     """Each with the subjects of the rules that its layers fall under."""
-    untried: list[str]
+    untried: Sequence[str]
     defect: Finding | None = None
     """What is wrong with the declaration itself."""
-
-
-@frozen
-class Skipped:
-    """The outcome of a case that does not apply."""
-
-    reason: str
-    is_too_large: bool = False
 
 
 class CheckService:
     """Opens the backend, derives its cases, and runs any case."""
 
-    def __init__(
-        self, request: Request, cache_folder: Path, heartbeat: Callable[[], None] = lambda: None
-    ) -> None:
+    MESSAGE_TYPES: Final = (
+        *(Request, Effort, BackendSummary, Suite),
+        *(Case, Probe, Trial, Finding, Kind, Element, Skipped),
+    )
+
+    def __init__(self, request: Request, cache_folder: str) -> None:
         def open_runtime() -> Runtime:
             return Runtime(
                 plugins=map(_imported, request.plugins),
@@ -77,7 +74,7 @@ class CheckService:
             )
 
         self._tested = BackendUnderTest(
-            open_runtime, request.backend, request.own_options, request.float_tolerance, heartbeat
+            open_runtime, request.backend, request.own_options, request.float_tolerance
         )
 
     @functools.cached_property
@@ -149,56 +146,11 @@ class CheckService:
             probes = [Probe.COPY, Probe.RELEASE]
             notes.append("guard bytes around its tensors: each Legacy handle owns its memory")
         elif factory is None:
-            notes.append("all of it: it is another backend's to register")
+            notes.append("all of it: another backend registers it")
         else:
             probes = probes_for(factory)
             notes += untried(factory)
         yield from (Case(probe, factory=factory_id) for probe in probes)
-
-
-def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
-    """Run a case in this process. None means that it passed."""
-    try:
-        if case.factory is not None:
-            rules = tested.backend.rules or Claims(tested).sampled
-            try_factory(tested.backend, rules, case.factory, case.probe)
-        elif all(map(tested.takes, case.trials)):
-            NETWORK_PROBES[case.probe](tested, case)
-        else:
-            return Skipped("the backend does not claim its layers")
-    except CaseFailedError as failed:
-        return failed.finding
-    except InapplicableError as reason:
-        return Skipped(str(reason))
-    except PLUGIN_FAULTS as error:
-        call = error.call if isinstance(error, BackendError) else None
-        is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
-        is_full = (call or "").startswith(("allocat", "storing a constant"))
-        if (is_refusal or is_full) and sum(
-            trial.size for trial in case.trials
-        ) > _MIN_CAPACITY_BYTES:
-            return Skipped(_trace(error), is_too_large=True)
-        if is_refusal:
-            return Finding(Kind.REFUSED, f"it claimed the layer, then refused it: {_trace(error)}")
-        return Finding(Kind.ERROR, _trace(error))
-    return None
-
-
-def _trace(error: BaseException) -> str:
-    """Put an error in words, with the last line that was running outside nnplug and numpy."""
-    lines = describe(error).splitlines()
-    text = " ".join(
-        map(str.strip, lines[1:-1] if isinstance(error, PlanningError) and lines[2:] else lines)
-    )
-    while error.__cause__ is not None:
-        error = error.__cause__
-    places = [
-        f" (at {frame.f_code.co_filename}:{line})"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0]
-        not in ("nnplug", "nnplug_spec", "numpy", "contextlib", "concurrent")
-    ]
-    return text + "".join(places[-1:])
 
 
 def _imported(plugin: object) -> object:

@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
+import tempfile
 from pathlib import Path
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from attrs import evolve
 
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, Kind, Probe
-from nnplug.conformance.isolation import Worker
+from nnplug.conformance.cases import Case, Finding, Kind, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
-from nnplug.conformance.service import BackendSummary, Skipped, Suite
+from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
+from nnplug.isolation import Worker, WorkerError
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import BackendUnavailableError, Error
 
@@ -31,7 +32,15 @@ class Session:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._worker = Worker(request)
+        # The compile cache starts empty: what an earlier version compiled could hide a fault.
+        self._cache = tempfile.TemporaryDirectory(prefix="nnplug-check-")
+        self._worker = Worker(
+            CheckService,
+            evolve(request, options={request.backend: request.own_options}),
+            self._cache.name,
+            timeout=request.timeout,
+            fork=not all(isinstance(plugin, str) for plugin in request.plugins),
+        )
         self._failed: set[str] = set()
         self._startup_failure: Failure | None = None
 
@@ -39,13 +48,13 @@ class Session:
     def summary(self) -> BackendSummary:
         """What there is to check. Raises if the backend is unknown or unavailable."""
         try:
-            summary: BackendSummary = self._worker.call("summary")
+            summary: BackendSummary = self._ask("summary")
         except BackendUnavailableError as error:
             raise BackendUnavailableError(
                 f"{self.request.backend} is unavailable: {error}"
             ) from None
-        except (CaseFailedError, BackendError) as error:
-            self._startup_failure = _failure_of(_STARTING, error)
+        except (WorkerError, BackendError) as error:
+            self._startup_failure = failure_in(_STARTING, _finding_of(error))
             return BackendSummary(self.request.backend, "", {_STARTING: None}, False)
         return evolve(summary, subjects={**summary.subjects, _EXITING: None})
 
@@ -73,17 +82,18 @@ class Session:
         """Run one case. None means that it passed."""
         try:
             outcome: Finding | Skipped | None = self._worker.call("run", case)
-        except CaseFailedError as failed:
-            return failed.finding
+        except WorkerError as error:
+            return _finding_of(error)
         return outcome
 
     def pause(self) -> None:
-        """Let go of the backend until the next case."""
-        self._worker.restart()
+        """End the worker, which frees the device. The next case starts another."""
+        self._worker.close()
 
     def close(self) -> None:
-        """End the worker."""
+        """End the worker, and remove its files."""
         self._worker.close()
+        self._cache.cleanup()
 
     def __enter__(self) -> Self:
         return self
@@ -91,20 +101,26 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """Call a method that does the kit's own work, which the user's timeout is not meant for."""
+        return self._worker.call(method, *arguments, timeout=self._worker.startup_timeout)
+
     def _check_subject(self, subject: str) -> SubjectResult:
         if subject == _STARTING and self._startup_failure:
             return SubjectResult(subject=subject, failures=(self._startup_failure,))
         try:
             if subject == _EXITING:
-                self._worker.call("summary")
+                self._ask("summary")
+                self._worker.call("close")
                 self._worker.finish()
                 return SubjectResult(subject=subject, passed=1)
-            suite = self._worker.call("suite", subject, self.request.seed, self.request.effort)
-        except (CaseFailedError, BackendError) as error:
-            return SubjectResult(subject=subject, failures=(_failure_of(subject, error),))
-        if defect := suite.defect:
-            failure = Failure(subject=subject, kind=defect.kind.value, message=defect.message)
-            return SubjectResult(subject=subject, failures=(failure,))
+            suite = self._ask("suite", subject, self.request.seed, self.request.effort)
+        except (WorkerError, BackendError) as error:
+            return SubjectResult(
+                subject=subject, failures=(failure_in(subject, _finding_of(error)),)
+            )
+        if suite.defect:
+            return SubjectResult(subject=subject, failures=(failure_in(subject, suite.defect),))
         return self._run_suite(subject, suite)
 
     def _run_suite(self, subject: str, suite: Suite) -> SubjectResult:
@@ -112,11 +128,11 @@ class Session:
         too_large = ""
         found: dict[Kind, list[tuple[Case, Finding]]] = {}
         reasons: dict[Probe, str] = {}
-        tried = {Probe.OFFSET}  # Nobody claims offsets: they follow from a factory's sub-tensors.
+        tried = {Probe.OFFSET}  # No rule declares offsets, so they are never reported as untried.
         for case, rules in suite.cases:
             # A layer that is wrong by itself would only be wrong again in a chain or in a thread.
-            earlier = [trial for cases in found.values() for c, _ in cases for trial in c.trials]
-            repeats = self._failed.intersection(rules) or set(case.trials).intersection(earlier)
+            graphs = [t.graph for cases in found.values() for c, _ in cases for t in c.trials]
+            repeats = self._failed & set(rules) or any(t.graph in graphs for t in case.trials)
             if repeats or any(len(found.get(k, ())) >= n for k, n in _ENOUGH_FAILURES.items()):
                 skipped += 1
                 tried.add(case.probe)
@@ -131,7 +147,7 @@ class Session:
         failures = tuple(self._shrink_and_save(subject, cases) for cases in found.values())
         if failures:
             self._failed.add(subject)
-            self._worker.restart()  # Whatever went wrong may have damaged the process.
+            self._worker.close()  # Whatever went wrong may have damaged the process.
         untried = [
             f"{probe} tensors: {why}" for probe, why in reasons.items() if probe not in tried
         ]
@@ -162,30 +178,32 @@ class Session:
             )
             try:
                 path = saved.save(Path(request.reproducers))
-            except Error as error:  # The verdict is worth more than the file.
+            except Error as error:  # The failure must be reported even if it cannot be saved.
                 finding = evolve(finding, message=f"{finding.message}\nnot saved: {error}")
         rules: tuple[str, ...] = ()
-        with contextlib.suppress(CaseFailedError):  # The case may have damaged the process.
-            names = self._worker.call("rules_in", case)
+        with contextlib.suppress(WorkerError):  # The case may have damaged the process.
+            names = self._ask("rules_in", case)
             rules = tuple(self.summary.subjects[name] or name for name in names)
         return evolve(
-            failure_in(subject, case, finding), count=len(failing), rules=rules, reproducer=path
+            failure_in(subject, finding, case), count=len(failing), rules=rules, reproducer=path
         )
 
 
-def failure_in(subject: str, case: Case, finding: Finding) -> Failure:
-    """Describe what a case found."""
+def failure_in(subject: str, finding: Finding, case: Case | None = None) -> Failure:
+    """Describe what went wrong, in a case or outside any."""
     return Failure(
         subject=subject,
         kind=finding.kind.value,
         message=finding.message,
-        probe=case.probe.value,
-        layers=tuple(map(describe_node, case.nodes)),
+        probe=case.probe.value if case else None,
+        layers=tuple(map(describe_node, case.nodes if case else ())),
         worst=finding.worst,
     )
 
 
-def _failure_of(subject: str, error: CaseFailedError | BackendError) -> Failure:
-    """The failure of a backend that went wrong outside any case."""
-    kind = error.finding.kind if isinstance(error, CaseFailedError) else Kind.ERROR
-    return Failure(subject=subject, kind=kind.value, message=str(error))
+def _finding_of(error: WorkerError | BackendError) -> Finding:
+    if isinstance(error, BackendError):
+        return Finding(Kind.ERROR, str(error))
+    hint = ". If it is only slow, raise the timeout" if error.is_hang else ""
+    kind = Kind.HANG if error.is_hang else Kind.CRASH
+    return Finding(kind, f"it {error.reason}{hint}{error.output}")

@@ -26,7 +26,7 @@ DISCONTINUOUS: Final = (
     BinaryOperation.FLOOR_DIV,
     BinaryOperation.FLOOR_MOD,
 )
-"""Operations whose result can leap when an input moves by a rounding error."""
+"""Operations whose result can jump when an input moves by a rounding error."""
 
 ILL_CONDITIONED: Final = (
     *DISCONTINUOUS,
@@ -67,7 +67,7 @@ def operation_of(layer: Layer) -> object:
     return getattr(layer, "operation", None)
 
 
-def tolerance(
+def layer_tolerance(
     node: Node,
     output: Tensor,
     inputs: Sequence[Array],

@@ -25,7 +25,8 @@ def expectation(oracle, x, *layers):
     tensor = builder.input("x", x.shape, DataType.from_numpy(x.dtype))
     for layer in layers:
         tensor = builder.add(layer, tensor)
-    return oracle.expect(builder.build({"y": tensor}), {"x": x})[tensor]
+    graph = builder.build({"y": tensor})
+    return oracle.expect(graph.nodes, {graph.inputs[0]: x})[tensor]
 
 
 def verdict(actual, expected):

@@ -16,6 +16,7 @@ from nnplug.conformance.generation.data import Pattern, make_data
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import MOVEMENTS
+from nnplug.isolation import heartbeat
 from nnplug_spec import (
     ActivationFunction,
     Array,
@@ -56,7 +57,6 @@ class TrialBuilder:
         self.rejections: Counter[str] = Counter()
         """Why valid layers were turned down."""
         self._oracle = tested.oracle
-        self._heartbeat = tested.heartbeat
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
         self._values: dict[Tensor, Array] = {}
@@ -78,7 +78,7 @@ class TrialBuilder:
         given = after[0].info if after else None
         rejected = invalid = 0
         while rejected < attempts and invalid < _MOST_INVALID + rejected * 3:
-            self._heartbeat()
+            heartbeat()
             kind = given.dtype if given else dtype or sampler.choose("dtype", sampler.rule.dtypes)
             sampler.start(kind, pinned or {}, given, rejected + invalid // 3)
             try:

@@ -130,7 +130,7 @@ class NetworkCases:
             outputs = {node.output.name: node.output for node in after}
             graph = Graph([*before, *builder.nodes, *after], sources.values(), outputs)
             feeds = tuple({f"{n}.source": x for n, x in feed.items()} for feed in trial.feeds)
-            on_reference = frozenset(node.name for node in before + after)
+            on_reference = tuple(node.name for node in before + after)
             yield Case(Probe.CALLER_BUFFERS, (Trial(graph, feeds, on_reference),))
 
     def two_networks(self) -> Iterator[Case]:
@@ -189,9 +189,10 @@ class NetworkCases:
             {**feed, keep.name: np.arange(x.shape[0]) < count}
             for feed, count in zip(trial.feeds, counts, strict=False)
         )
+        trial = Trial(graph, feeds, ("drop rows",))
         for feed in feeds:
-            self._tested.oracle.expect(graph, feed)
-        return Trial(graph, feeds, frozenset(["drop rows"]))
+            self._tested.oracle.expect(nodes, trial.values(feed))
+        return trial
 
     def _chain(self, length: int, suits: Callable[[Node], bool] = bool) -> TrialBuilder | None:
         """Draw a chain of up to `length` layers, and of two at least if more than one is asked."""
@@ -284,7 +285,7 @@ class NetworkCases:
             {source.name if name == late.name else name: array for name, array in feed.items()}
             for feed in trial.feeds
         )
-        return Trial(graph, feeds, frozenset(node.name for node in between))
+        return Trial(graph, feeds, tuple(node.name for node in between))
 
 
 def _guarded_and_planned(trial: Trial) -> Iterator[Case]:

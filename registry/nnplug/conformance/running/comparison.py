@@ -1,14 +1,14 @@
-"""Holding a backend's results against expectations: each element, then their bias."""
+"""Comparing a backend's results with the expected ones: each element, then their bias."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 import numpy as np
 
 from nnplug.conformance.cases import CaseFailedError, Element, Kind
 from nnplug.conformance.oracle import Expectation
-from nnplug_spec import Array, Quantize, TensorInfo
+from nnplug_spec import Array, Quantize, Tensor, TensorInfo
 
 BIAS_LIMIT: Final = 0.25
 """In steps. Rounding twice, as TFLite's kernels do, stays within it; flooring gives 0.5."""
@@ -29,15 +29,15 @@ def compare(
         actual, stored = actual.view(np.uint8), stored.view(np.uint8)
     with np.errstate(all="ignore"):
         error = np.nan_to_num(_distance(actual, stored), nan=np.inf, posinf=np.inf)
-        excess = np.where(np.isinf(expected.slack), 0, error - expected.slack)
+        excess = np.where(np.isinf(expected.allowed), 0, error - expected.allowed)
     wrong = excess > 0
     if not wrong.any():
         return
     index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
-    got, due = (x[index].item() for x in (actual, stored))
-    slack = float(expected.slack[index])
+    got, wanted = (x[index].item() for x in (actual, stored))
+    allowed = float(expected.allowed[index])
     worst = Element(
-        tensor=expected.tensor.name, index=index, actual=got, expected=due, tolerance=slack
+        tensor=expected.tensor.name, index=index, actual=got, expected=wanted, tolerance=allowed
     )
     share = f"{int(wrong.sum())} of {wrong.size} elements"
     if poison is not None and (np.ascontiguousarray(actual[wrong]).view(np.uint8) == poison).all():
@@ -49,9 +49,16 @@ def compare(
     raise CaseFailedError(
         Kind.WRONG,
         f"{where} is wrong in {share}{when}. The worst, at {list(index)}, is {got:.8g} and should "
-        f"be {due:.8g}, give or take {worst.tolerance:.2g}",
+        f"be {wanted:.8g}, give or take {worst.tolerance:.2g}",
         worst,
     )
+
+
+def compare_all(results: Mapping[Tensor, Array], expected: Mapping[Tensor, Expectation]) -> None:
+    """Fail if a result of one run is wrong or biased. Tensors with no result are passed over."""
+    for tensor in (tensor for tensor in expected if tensor in results):
+        compare(results[tensor], expected[tensor])
+        compare_bias([(results[tensor], expected[tensor])])
 
 
 def relative_error(actual: Array, expected: Array, info: TensorInfo) -> float:
@@ -59,10 +66,10 @@ def relative_error(actual: Array, expected: Array, info: TensorInfo) -> float:
     if actual.shape != expected.shape:
         return math.inf
     with np.errstate(all="ignore"):
-        got, due = info.dequantize(actual), info.dequantize(expected)
-        defined = np.isfinite(due)
-        error = float(np.linalg.norm((got - due)[defined]))
-        length = float(np.linalg.norm(due[defined]))
+        got, wanted = info.dequantize(actual), info.dequantize(expected)
+        defined = np.isfinite(wanted)
+        error = float(np.linalg.norm((got - wanted)[defined]))
+        length = float(np.linalg.norm(wanted[defined]))
     return math.inf if math.isnan(error) else error / length if length else float(error > 0)
 
 
@@ -75,7 +82,7 @@ def _distance(a: Array, b: Array) -> Array:
 
 
 def compare_bias(runs: Sequence[tuple[Array, Expectation]]) -> None:
-    """Fail if a quantized tensor's errors, each within tolerance, lean one way over its runs."""
+    """Fail if a quantized tensor's errors, each within tolerance, are biased over its runs."""
     known = [(actual, e, e.steps) for actual, e in runs if e.steps is not None]
     if not known:
         return
@@ -87,10 +94,10 @@ def compare_bias(runs: Sequence[tuple[Array, Expectation]]) -> None:
         exact = steps + code.broadcast(steps.ndim)[1]
         beyond = np.maximum(limits.min - exact, exact - limits.max)
         error = actual.astype(np.float64) - each.stored
-        columns.append(np.stack([steps, beyond, error, each.slack])[:, np.isfinite(each.slack)])
-    steps, beyond, error, slack = np.concatenate(columns, axis=1)
+        columns.append(np.stack([steps, beyond, error, each.allowed])[:, np.isfinite(each.allowed)])
+    steps, beyond, error, allowed = np.concatenate(columns, axis=1)
     # Later layers of a chain magnify the bias that an earlier one is allowed.
-    gain = max(1.0, float(slack.mean()) - 1) if slack.size else 1.0
+    gain = max(1.0, float(allowed.mean()) - 1) if allowed.size else 1.0
     for label, groups in _groups(expected, steps, beyond):
         count = min(map(len, groups))
         if not count:
@@ -119,7 +126,7 @@ def _groups(
     inside = distinct & (beyond < -1)
     between = (np.abs(residue) > _ON_A_STEP) & (np.abs(residue) < 0.5 - _NEAR_A_TIE)
     for sign, side in (("positive", steps > 0), ("negative", steps < 0)):
-        # Weighing those that round up and down equally keeps the data's shape out of the verdict.
+        # Those that round up and down weigh equally, so that skewed data does not look biased.
         halves = [inside & side & between & half for half in (residue > 0, residue < 0)]
         yield f"{sign} results", list(map(np.flatnonzero, halves))
         on_a_step = inside & side & (np.abs(residue) <= _ON_A_STEP)

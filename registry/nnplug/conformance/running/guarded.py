@@ -1,6 +1,6 @@
 """A network bound to memory that is laid out for inspection.
 
-The host's own planner and execution context do the work, so the rig suits any kind of backend.
+The host's own planner and execution context do the work, so it suits any kind of backend.
 Only the memory plan differs: no bytes are reused, and each tensor lies between guard bytes.
 """
 
@@ -10,9 +10,11 @@ from typing import Final, Self
 import numpy as np
 from attrs import evolve, frozen
 
-from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, Kind, Probe
+from nnplug.conformance.backend_under_test import BackendUnderTest
+from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, Kind, Probe, Trial
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext
+from nnplug.isolation import heartbeat
 from nnplug.planning.edges import Slot
 from nnplug.planning.memory import Arena, MemoryPlan
 from nnplug.planning.planner import make_plan
@@ -61,10 +63,19 @@ class GuardedContext(ExecutionContext):
         )
         arenas = [slot for arena in memory.arenas for slot in arena.offsets]
         self._tensors = [slot for slot in (*arenas, *memory.unpooled) if slot not in self._wholes]
-        # With no ends, a run only walks the steps, and the rig does the reading and writing.
+        # With no inputs or outputs, a run only walks the steps. `execute` and `read` move data.
         self._own_constants = Constants(backends)
         bare = evolve(plan, inputs=(), outputs=(), memory=memory)
         super().__init__(bare, backends, self._own_constants)
+
+    @classmethod
+    def of(cls, tested: BackendUnderTest, trial: Trial, probe: Probe) -> Self:
+        """Bind a trial to the backend under test."""
+        heartbeat()
+        # The last resort is for the layers that the host adds to a backend's rewrite.
+        reference, pins = tested.oracle.reference.backend, tested.pins(trial)
+        settings = Settings(preferred=(tested.backend,), last_resort=reference, pins=pins)
+        return cls(trial.graph, settings, probe)
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +165,7 @@ class GuardedContext(ExecutionContext):
         ]
         if not alike or not (factory.allocator or is_copyable(factory)):
             raise InapplicableError("no input can share its bytes with the output")
-        # Either operand may be the spent one. The size picks, so that a replay picks the same.
+        # Either operand may be overwritten. Choosing by size makes a replay choose the same.
         overwritten = alike[output.tensor.info.size % len(alike)]
         self.plan.storage.link(output, Alias(overwritten))
         self._overwritten.add(overwritten)
@@ -199,7 +210,7 @@ class GuardedContext(ExecutionContext):
             offsets[slot] = -(-(end + GUARD_BYTES) // arena.alignment) * arena.alignment
             end = offsets[slot] + slot.tensor.info.nbytes
         size = end + GUARD_BYTES + -end % 8
-        # A factory need know only the types of the layers that its backend takes.
+        # The arena borrows a tensor's type, because a factory may support no other.
         like = min((slot.tensor for slot in offsets), key=lambda t: t.dtype is DataType.BOOLEAN)
         code = Quantization(1) if like.dtype.is_quantized else None
         tensor = Tensor("arena", TensorInfo([size // like.dtype.numpy.itemsize], like.dtype, code))

@@ -1,25 +1,29 @@
 """The ways of running networks that show whether a backend keeps the contract."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, Final
 
 import numpy as np
 
-from nnplug.conformance.backend_under_test import BackendUnderTest, Scorer
+from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Feed, Kind, Probe, Trial
-from nnplug.conformance.running.guarded import GUARD_BYTES, POISONS
+from nnplug.conformance.oracle import Expectation
+from nnplug.conformance.running.comparison import compare, compare_bias
+from nnplug.conformance.running.guarded import GUARD_BYTES, POISONS, GuardedContext
 from nnplug.conformance.running.prefixes import run_prefixes
 from nnplug.errors import InputError
+from nnplug.isolation import heartbeat
 from nnplug.network import Network
-from nnplug_spec import Array, HostAllocator, TensorInfo
+from nnplug_spec import Array, HostAllocator, Tensor, TensorInfo
 
 _THREADS: Final = 3
 _PAUSES_IN_A_RUN: Final = 150
@@ -27,32 +31,77 @@ _LONG_LIFE_RUNS: Final = 300
 _RELOADS: Final = 24
 _PAGE: Final = 4096
 
+_Run = tuple[int, Mapping[str, Array]]
+"""The index of a feed, and its results."""
 
-def run_guarded(tested: BackendUnderTest, case: Case) -> None:
-    """Run each feed on poisoned memory, then the first again."""
+
+def run_networks(tested: BackendUnderTest, case: Case) -> None:
+    """Run a case's networks in the way that its probe names."""
+    if case.probe is Probe.NETWORKS:
+        _run_side_by_side(tested, case.trials)
+        return
+    run = {
+        Probe.CALLER_BUFFERS: _run_on_caller_buffers,
+        Probe.THREADS: _run_in_threads,
+        Probe.LIFETIME: _run_a_lifetime,
+        Probe.PREFIXES: run_prefixes,
+    }.get(case.probe, functools.partial(_run_guarded, probe=case.probe))
     for trial in case.trials:
-        scorer, outputs = Scorer(tested, trial), trial.graph.outputs
-        constants = {
-            t: t.value.copy() for n in trial.nodes for t in n.inputs if t.value is not None
-        }
-        hint = ", whose weights are not those of run 1" if _feeds_weights(trial) else ""
-        with tested.guarded(trial, case.probe) as guarded:
-            for turn, run in enumerate([*range(len(trial.feeds)), 0]):
-                feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
-                guarded.execute(feed, poison)
-                results = {name: guarded.read(guarded.plan.graph.outputs[name]) for name in outputs}
-                guarded.inspect(feed, poison)
-                for tensor, value in constants.items():
-                    _require_unchanged(tensor.value, value, f'the constant "{tensor.name}"')
-                scorer.score(
-                    run, results, f" in run {turn + 1}{hint if run else ''}" if turn else "", poison
-                )
-        for name, tensor in outputs.items():
-            # Floats may differ: a device is free to add in any order.
-            if not tensor.dtype.is_float and (results[name] != scorer.first(0, tensor)).any():
-                message = f'the same inputs gave another "{name}" on a later run'
-                raise CaseFailedError(Kind.UNREPEATABLE, message)
-        scorer.score_bias()
+        run(tested, trial)
+
+
+class _Scorer:
+    """Compares a trial's runs with the expected results: each alone, then all for bias."""
+
+    def __init__(self, tested: BackendUnderTest, trial: Trial) -> None:
+        self.trial = trial
+        self._expected = [tested.expect(trial, feed) for feed in trial.feeds]
+        self._seen: dict[Tensor, dict[int, tuple[Array, Expectation]]] = {}
+
+    def run(self, network: Network, turn: int, when: str, order: str = "C") -> _Run:
+        """Run the feed whose turn it is, and score it."""
+        run = turn % len(self.trial.feeds)
+        results = network.run(_copied(self.trial.feeds[run], order))
+        self.score(run, results, when)
+        return run, results
+
+    def score(self, run: int, results: Feed, when: str, poison: int | None = None) -> None:
+        """Fail unless these are the results of the feed with this index."""
+        heartbeat()
+        names = {tensor: name for name, tensor in self.trial.graph.outputs.items()}
+        for tensor, expected in self._expected[run].items():
+            if tensor in names:
+                actual = results[names[tensor]]
+                compare(actual, expected, when, poison)
+                self._seen.setdefault(tensor, {}).setdefault(run, (actual.copy(), expected))
+
+    def score_bias(self) -> None:
+        """Fail if the results so far are biased."""
+        for runs in self._seen.values():
+            compare_bias(list(runs.values()))
+
+
+def _run_guarded(tested: BackendUnderTest, trial: Trial, probe: Probe) -> None:
+    """Run each feed on poisoned memory, then the first again."""
+    scorer, outputs, history = _Scorer(tested, trial), trial.graph.outputs, []
+    constants = {t: t.value.copy() for n in trial.nodes for t in n.inputs if t.value is not None}
+    hint = ", whose weights are not those of run 1" if _feeds_weights(trial) else ""
+    with GuardedContext.of(tested, trial, probe) as guarded:
+        for turn, run in enumerate([*range(len(trial.feeds)), 0]):
+            feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
+            guarded.execute(feed, poison)
+            history.append({n: guarded.read(guarded.plan.graph.outputs[n]) for n in outputs})
+            guarded.inspect(feed, poison)
+            for tensor, value in constants.items():
+                _require_unchanged(tensor.value, value, f'the constant "{tensor.name}"')
+            when = f" in run {turn + 1}{hint if run else ''}" if turn else ""
+            scorer.score(run, history[-1], when, poison)
+    for name, tensor in outputs.items():
+        # Floats may differ: a device is free to add in any order.
+        if not tensor.dtype.is_float and (history[-1][name] != history[0][name]).any():
+            message = f'the same inputs gave another "{name}" on a later run'
+            raise CaseFailedError(Kind.UNREPEATABLE, message)
+    scorer.score_bias()
 
 
 def _feeds_weights(trial: Trial) -> bool:
@@ -82,42 +131,28 @@ class _CallerBuffer:
             raise CaseFailedError(Kind.OVERRUN, message)
 
 
-def run_on_caller_buffers(tested: BackendUnderTest, case: Case) -> None:
+def _run_on_caller_buffers(tested: BackendUnderTest, trial: Trial) -> None:
     """Run as users do: on new buffers, on misaligned ones, on the same ones refilled."""
-    for trial in case.trials:
-        scorer = Scorer(tested, trial)
-        runs = itertools.cycle(range(len(trial.feeds)))
-        kept: list[tuple[int, Mapping[str, Array]]] = []
-        with tested.load(trial) as network:
-            for aligned, imports in ((True, False), (False, False), (True, True)):
-                _run_twice(network, trial, scorer, (next(runs), next(runs)), aligned, imports)
-                run = next(runs)
-                kept.append((run, network.run(_copied(trial.feeds[run], "C"))))
-                scorer.score(*kept[-1], " once the caller's buffers have changed")
-            run = next(runs)
-            results = network.run(_copied(trial.feeds[run], "F"))
-            scorer.score(run, results, " for inputs in column-major order")
-        for run, earlier in kept:
-            scorer.score(run, earlier, " after later runs, though it was right when returned")
-        scorer.score_bias()
+    scorer, runs, kept = _Scorer(tested, trial), itertools.cycle(range(len(trial.feeds))), []
+    with tested.load(trial) as network:
+        for kind in ("own", "misaligned", "imported"):
+            _run_twice(network, scorer, (next(runs), next(runs)), kind)
+            kept.append(scorer.run(network, next(runs), " once the caller's buffers have changed"))
+        scorer.run(network, next(runs), " for inputs in column-major order", "F")
+    for run, earlier in kept:
+        scorer.score(run, earlier, " after later runs, though it was right when returned")
+    scorer.score_bias()
 
 
-def _run_twice(
-    network: Network,
-    trial: Trial,
-    scorer: Scorer,
-    runs: tuple[int, int],
-    aligned: bool,
-    imports: bool,
-) -> None:
-    graph, poison = trial.graph, POISONS[0]
+def _run_twice(network: Network, scorer: _Scorer, runs: tuple[int, int], kind: str) -> None:
+    trial, graph, poison = scorer.trial, scorer.trial.graph, POISONS[0]
+    aligned = kind != "misaligned"
     inputs = {t.name: _CallerBuffer(t.info, poison, aligned=aligned) for t in graph.inputs}
     outputs = {n: _CallerBuffer(t.info, poison, aligned=aligned) for n, t in graph.outputs.items()}
     passed: dict[str, Any] = {name: buffer.array for name, buffer in (inputs | outputs).items()}
-    for name in passed if imports else ():
+    for name in passed if kind == "imported" else ():
         with contextlib.suppress(InputError):  # Not every backend imports.
             passed[name] = network.import_buffer(name, passed[name])
-    kind = "imported" if imports else "own" if aligned else "misaligned"
     for run, again in zip(runs, ("", ", filled again"), strict=True):
         for name, buffer in inputs.items():
             buffer.array[...] = trial.feeds[run][name]
@@ -130,23 +165,19 @@ def _run_twice(
         scorer.score(run, results, f" on the caller's {kind} buffers{again}", poison)
 
 
-def run_in_threads(tested: BackendUnderTest, case: Case) -> None:
+def _run_in_threads(tested: BackendUnderTest, trial: Trial) -> None:
     """Run one network from several threads, which are made to take turns inside the plugin."""
-    for trial in case.trials:
-        scorer, barrier = Scorer(tested, trial), threading.Barrier(_THREADS)
-        with tested.load(trial, _THREADS) as network, ThreadPoolExecutor(_THREADS) as pool:
-            work = [
-                pool.submit(_run_among_others, network, trial, first, barrier)
-                for first in range(_THREADS)
-            ]
-            for run, results in [result for future in work for result in future.result()]:
-                scorer.score(run, results, f" while {_THREADS} threads run the network")
+    scorer, barrier = _Scorer(tested, trial), threading.Barrier(_THREADS)
+    with tested.load(trial, _THREADS) as network, ThreadPoolExecutor(_THREADS) as pool:
+        work = functools.partial(_run_thread, network, trial, barrier)
+        for run, results in itertools.chain(*pool.map(work, range(_THREADS))):
+            scorer.score(run, results, f" while {_THREADS} threads run the network")
 
 
-def _run_among_others(
-    network: Network, trial: Trial, first: int, barrier: threading.Barrier
-) -> list[tuple[int, Mapping[str, Array]]]:
-    results: list[tuple[int, Mapping[str, Array]]] = []
+def _run_thread(
+    network: Network, trial: Trial, barrier: threading.Barrier, first: int
+) -> list[_Run]:
+    results: list[_Run] = []
     tracer = sys.gettrace()
     barrier.wait()
     for turn in range(8):
@@ -179,45 +210,38 @@ def _pausing() -> Callable[[FrameType, str, object], Any]:
     return trace
 
 
-def run_side_by_side(tested: BackendUnderTest, case: Case) -> None:
+def _run_side_by_side(tested: BackendUnderTest, trials: Sequence[Trial]) -> None:
     """Load all the networks, run them in turn, then close them one at a time."""
-    scorers = [Scorer(tested, trial) for trial in case.trials]
+    scorers = [_Scorer(tested, trial) for trial in trials]
     with contextlib.ExitStack() as stack:
-        networks = [stack.enter_context(tested.load(trial)) for trial in case.trials]
-        loaded = list(zip(networks, case.trials, scorers, strict=True))
+        loaded = [(stack.enter_context(tested.load(scorer.trial)), scorer) for scorer in scorers]
         for turn in range(len(loaded) + 1):
-            when = " beside a similar network" if len(networks) > 1 else ""
-            when = " once another network has closed" if turn > 1 else when
-            for network, trial, scorer in loaded:
-                run = turn % len(trial.feeds)
-                scorer.score(run, network.run(_copied(trial.feeds[run], "C")), when)
+            when = " beside a similar network" if len(trials) > 1 else ""
+            for network, scorer in loaded:
+                scorer.run(network, turn, " once another network has closed" if turn > 1 else when)
             if turn:
                 loaded.pop(0)[0].close()
 
 
-def run_a_lifetime(tested: BackendUnderTest, case: Case) -> None:
+def _run_a_lifetime(tested: BackendUnderTest, trial: Trial) -> None:
     """Run many times, load many times, and close in every way that a program may."""
-    for trial in case.trials:
-        scorer, feed = Scorer(tested, trial), trial.feeds[0]
-        with tested.load(trial) as network:
-            first = network.run(_copied(feed, "C"))
-            for turn in range(1, _LONG_LIFE_RUNS):
-                run = turn % len(trial.feeds)
-                scorer.score(
-                    run, network.run(_copied(trial.feeds[run], "C")), f" in run {turn + 1}"
-                )
-        for turn in range(_RELOADS):
-            network = tested.load(trial)
-            if turn % 4:
-                scorer.score(0, network.run(_copied(feed, "C")), f" after {turn + 2} loads")
-            if turn % 2:
-                network.close()
-        gc.collect()
-        tested.reopen()
-        with tested.load(trial) as network:
-            results = network.run(_copied(feed, "C"))
-        scorer.score(0, results, " in a second runtime, which finds the compile cache filled")
-        scorer.score(0, first, " once its runtime has closed")
+    scorer = _Scorer(tested, trial)
+    with tested.load(trial) as network:
+        first = scorer.run(network, 0, "")
+        for turn in range(1, _LONG_LIFE_RUNS):
+            scorer.run(network, turn, f" in run {turn + 1}")
+    for turn in range(_RELOADS):
+        network = tested.load(trial)
+        if turn % 4:
+            scorer.run(network, 0, f" after {turn + 2} loads")
+        if turn % 2:
+            network.close()
+    gc.collect()
+    tested.reopen()
+    with tested.load(trial) as network:
+        last = scorer.run(network, 0, " in a second runtime, which finds the compile cache filled")
+    scorer.score(*last, " once its network has closed")
+    scorer.score(*first, " once its runtime has closed")
 
 
 def _copied(feed: Feed, order: Any) -> dict[str, Array]:
@@ -228,16 +252,3 @@ def _copied(feed: Feed, order: Any) -> dict[str, Array]:
 def _require_unchanged(now: Array | None, before: Array, what: str) -> None:
     if now is not None and now.tobytes() != before.tobytes():
         raise CaseFailedError(Kind.INPUT_CHANGED, f"the run changed {what}")
-
-
-NETWORK_PROBES: Final[Mapping[Probe, Callable[[BackendUnderTest, Case], None]]] = {
-    Probe.DENSE: run_guarded,
-    Probe.OFFSET: run_guarded,
-    Probe.STRIDED: run_guarded,
-    Probe.IN_PLACE: run_guarded,
-    Probe.CALLER_BUFFERS: run_on_caller_buffers,
-    Probe.THREADS: run_in_threads,
-    Probe.NETWORKS: run_side_by_side,
-    Probe.LIFETIME: run_a_lifetime,
-    Probe.PREFIXES: run_prefixes,
-}

@@ -55,8 +55,8 @@ def _fewer_layers(case: Case, oracle: Oracle) -> Iterator[Case]:
     if len(case.trials) != 1 or len(case.trials[0].graph.nodes) == 1:
         return
     (trial,) = case.trials
-    graph, nodes = trial.graph, trial.graph.nodes
-    values = [oracle.values(nodes, {t: feed[t.name] for t in graph.inputs}) for feed in trial.feeds]
+    nodes = trial.graph.nodes
+    values = [oracle.values(nodes, trial.values(feed)) for feed in trial.feeds]
     tails = [nodes[-length:] for length in (1, 2, 3, 4, 8) if length < len(nodes)]
     halves = [nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]]
     without_one = [nodes[:index] + nodes[index + 1 :] for index in range(len(nodes))]
@@ -88,10 +88,10 @@ def _simpler_fields(layer: Layer) -> Iterator[dict[str, Any]]:
 
 
 def _shorter(case: Case, _: Oracle) -> Iterator[Case]:
-    """Cut axes of one length. Which must be cut together is found by asking the layers."""
+    """Cut axes of one length. Groups that the layers' shape inference refuses are passed over."""
     for trial in case.trials if len(case.trials) == 1 else ():
         if any(isinstance(node.layer, StandIn) for node in trial.graph.nodes):
-            return  # It states its outputs' shapes, and cannot work out others.
+            return  # Its output shapes are fixed, so its inputs cannot be cut.
         graph, by_length = trial.graph, dict[int, list[_Axis]]()
         leaves = dict.fromkeys(t for n in graph.nodes for t in n.inputs if not graph.producer(t))
         for tensor in leaves:

@@ -5,21 +5,18 @@ The child imports the plugin and calls its hook. It creates no backend, so no de
 
 import contextlib
 import inspect
-import json
-import os
-import subprocess
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 from attrs import evolve
 
 import nnplug_spec
+from nnplug.isolation import Worker, WorkerError
 from nnplug.plugins.backend import PLUGIN_FAULTS, describe
 from nnplug.plugins.deprecations import subclasses, warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
@@ -34,10 +31,6 @@ from nnplug.versioning.snapshot import Parameter, Role, Snapshot
 from nnplug_spec import API_VERSION, BackendUnavailableError
 from nnplug_spec.deprecation import DeprecatedApiWarning
 
-_CHILD = (
-    "import json, sys; request = json.load(sys.stdin); sys.path[:] = request.pop('path');"
-    f"from {__name__} import _answer; _answer(**request)"
-)
 # Code that runs only later, in a function, stays unseen.
 _SETTLED = ("missing-hook", "missing-method", "hidden-signature")
 
@@ -69,33 +62,22 @@ def settle(verdict: Verdict, timeout: float) -> Verdict:
 
 
 def _ask(source: PluginSource, timeout: float) -> list[Finding]:
-    with tempfile.TemporaryDirectory(prefix="nnplug-") as folder:
-        answer = Path(folder, "answer.json")
-        request = {"path": sys.path, "source": attrs.asdict(source), "answer": answer}
+    with contextlib.closing(Worker(_ImportService, timeout=timeout)) as worker:
         try:
-            status = subprocess.run(
-                [sys.executable, "-B", "-P", "-c", _CHILD],
-                input=json.dumps(request, default=os.fspath).encode(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=timeout,
-            ).returncode
-            ending = f"ended the process with status {status}"
-        except subprocess.TimeoutExpired:
-            ending = f"did not finish in {timeout:g} s"
-        with contextlib.suppress(OSError, ValueError):
-            return [
-                Finding(Severity(first), *rest) for first, *rest in json.loads(answer.read_text())
-            ]
+            return list(worker.call("findings", attrs.asdict(source)))
+        except WorkerError as error:
+            ending = f"did not finish in {timeout:g} s" if error.is_hang else error.reason
     fix = "Do no work at import: open the device in the backend's constructor."
     return [Finding(Severity.ERROR, "import", f"importing it {ending}", fix)]
 
 
-def _answer(source: dict[str, Any], answer: str) -> NoReturn:
-    folder = source.pop("folder")
-    findings = _import(PluginSource(**source, folder=folder and Path(folder)))
-    Path(answer).write_text(json.dumps([attrs.astuple(finding) for finding in findings]))
-    os._exit(0)  # The plugin's threads and exit handlers must not hold up the verdict.
+class _ImportService:
+    MESSAGE_TYPES = (Finding, Severity)
+
+    def findings(self, source: dict[str, Any]) -> list[Finding]:
+        sys.dont_write_bytecode = True  # The plugin's folder is the user's, and stays as it was.
+        folder = source.pop("folder")
+        return list(_import(PluginSource(**source, folder=folder and Path(folder))))
 
 
 def _import(source: PluginSource) -> Iterator[Finding]:

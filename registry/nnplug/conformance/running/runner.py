@@ -1,0 +1,68 @@
+"""Running one case in this process, and classifying what goes wrong."""
+
+import traceback
+from typing import Final
+
+from nnplug.conformance.backend_under_test import BackendUnderTest
+from nnplug.conformance.cases import (
+    Case,
+    CaseFailedError,
+    Finding,
+    InapplicableError,
+    Kind,
+    Skipped,
+)
+from nnplug.conformance.generation.claims import Claims
+from nnplug.conformance.running.factories import try_factory
+from nnplug.conformance.running.probes import run_networks
+from nnplug.errors import BackendError, PlanningError
+from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+
+_MIN_CAPACITY_BYTES: Final = 128_000
+"""The bytes of tensors up to which a refusal is a failure. No rule can state a capacity."""
+_LOADING_CALLS: Final = ("create_workload", "optimize_subgraph_view", "scratch_bytes")
+
+
+def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
+    """Run a case in this process. None means that it passed."""
+    try:
+        if case.factory is not None:
+            rules = tested.backend.rules or Claims(tested).sampled
+            try_factory(tested.backend, rules, case.factory, case.probe)
+        elif all(map(tested.takes, case.trials)):
+            run_networks(tested, case)
+        else:
+            return Skipped("the backend does not claim its layers")
+    except CaseFailedError as failed:
+        return failed.finding
+    except InapplicableError as reason:
+        return Skipped(str(reason))
+    except PLUGIN_FAULTS as error:
+        call = error.call if isinstance(error, BackendError) else None
+        is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
+        is_full = (call or "").startswith(("allocat", "storing a constant"))
+        if (is_refusal or is_full) and sum(
+            trial.size for trial in case.trials
+        ) > _MIN_CAPACITY_BYTES:
+            return Skipped(_trace(error), is_too_large=True)
+        if is_refusal:
+            return Finding(Kind.REFUSED, f"it claimed the layer, then refused it: {_trace(error)}")
+        return Finding(Kind.ERROR, _trace(error))
+    return None
+
+
+def _trace(error: BaseException) -> str:
+    """Describe an error, with the last line that was running outside nnplug and numpy."""
+    lines = describe(error).splitlines()
+    text = " ".join(
+        map(str.strip, lines[1:-1] if isinstance(error, PlanningError) and lines[2:] else lines)
+    )
+    while error.__cause__ is not None:
+        error = error.__cause__
+    places = [
+        f" (at {frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0]
+        not in ("nnplug", "nnplug_spec", "numpy", "contextlib", "concurrent")
+    ]
+    return text + "".join(places[-1:])

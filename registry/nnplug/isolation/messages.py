@@ -1,0 +1,121 @@
+"""What a host and its worker send each other. Nothing is pickled.
+
+The worker starts with a line that gives its protocol version. After that, each message is an
+8-byte length, a JSON document of that length, and the raw bytes of the arrays that it lists.
+"""
+
+import io
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from nnplug.graphs import stored
+from nnplug_spec import Graph
+
+VERSION: Final = 1
+
+_GREETING: Final = b"nnplug worker, protocol "
+_MAX_LINES_BEFORE_GREETING: Final = 1000
+_MAX_LINE_BYTES: Final = 1 << 16
+_MAX_ARRAYS_BYTES: Final = 4 * stored.MAX_ARRAY_BYTES
+
+
+class Channel:
+    """One end of the connection. Receiving raises `EOFError` or `StoredFormError`."""
+
+    def __init__(self, reader: Any, writer: Any, types: Sequence[type] = ()) -> None:
+        self.reader: io.BufferedReader = reader
+        self.writer: io.BufferedWriter = writer
+        self.types = types
+
+    def greet(self) -> None:
+        """Tell the host which protocol this worker speaks."""
+        self.write([b"\n%b%d\n" % (_GREETING, VERSION)])
+
+    def await_greeting(self) -> None:
+        """Skip what a shell or an import printed first, and check the worker's protocol."""
+        for _ in range(_MAX_LINES_BEFORE_GREETING):
+            if not (line := self.reader.readline(_MAX_LINE_BYTES)):
+                raise EOFError
+            if line.startswith(_GREETING):
+                if (theirs := line.removeprefix(_GREETING).strip()) == b"%d" % VERSION:
+                    return
+                raise stored.StoredFormError(
+                    f"it speaks version {theirs.decode(errors='replace'):.20}, and this host "
+                    f"speaks {VERSION}. Install the same nnplug for both"
+                )
+        raise stored.StoredFormError("the command does not start an nnplug worker")
+
+    def encode(self, *message: object) -> list[bytes | memoryview]:
+        """Return the pieces of a message, for `write`."""
+        encoder = _Encoder(*self.types)
+        body = encoder.value(message)
+        sizes = {name: len(data) for name, data in encoder.arrays.items()}
+        text = json.dumps({"arrays": sizes, "body": body}).encode()
+        return [len(text).to_bytes(8), text, *encoder.arrays.values()]
+
+    def write(self, pieces: Sequence[bytes | memoryview]) -> None:
+        """Send some bytes at once."""
+        self.writer.writelines(pieces)
+        self.writer.flush()
+
+    def receive(self) -> Any:
+        """Return the next message. Each size is checked before memory is taken for it."""
+        length = int.from_bytes(self._read(8))
+        if length > stored.MAX_DOCUMENT_BYTES:
+            raise stored.StoredFormError(f"a message of {length} bytes is too long")
+        text = self._read(length).tobytes()
+        with stored.validating():
+            document = json.loads(text)
+            sizes = document["arrays"]
+            are_sizes = all(type(size) is int and size >= 0 for size in sizes.values())
+            if not are_sizes or sum(sizes.values()) > _MAX_ARRAYS_BYTES:
+                raise ValueError("the sizes of a message's arrays are invalid or too large")
+        arrays = {name: self._read(size) for name, size in sizes.items()}
+        with stored.validating():
+            return _Decoder(lambda name, _: arrays[name], *self.types).value(document["body"])
+
+    def _read(self, size: int) -> memoryview:
+        data = np.empty(size, np.uint8).data
+        if self.reader.readinto(data) < size:
+            raise EOFError
+        return data
+
+
+class _Encoder(stored.Encoder):
+    """Also takes paths and graphs. A graph that a message holds twice arrives as one object."""
+
+    def __init__(self, *types: type) -> None:
+        super().__init__(*types)
+        self._graphs: dict[Graph, int] = {}
+
+    def value(self, value: Any) -> Any:
+        if not isinstance(value, Graph):
+            return super().value(os.fspath(value) if isinstance(value, os.PathLike) else value)
+        fields = {} if value in self._graphs else self.graph(value)
+        return {"is": "Graph", "id": self._graphs.setdefault(value, len(self._graphs)), **fields}
+
+
+class _Decoder(stored.Decoder):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._graphs: dict[int, Graph] = {}
+
+    def value(self, document: Any) -> Any:
+        if not isinstance(document, dict) or document["is"] != "Graph":
+            return _checked(super().value(document))
+        if document["id"] not in self._graphs:
+            self._graphs[document["id"]] = self.graph(document)
+        return self._graphs[document["id"]]
+
+
+def _checked(value: object) -> object:
+    """Refuse a record whose field is not of the class that it is annotated with."""
+    for field in getattr(value, "__attrs_attrs__", ()):
+        kind = int | float if field.type is float else field.type
+        if isinstance(field.type, type) and not isinstance(getattr(value, field.name), kind):
+            raise TypeError(f"the {field.name} of a {type(value).__name__} is of another type")
+    return value

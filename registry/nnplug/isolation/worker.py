@@ -1,0 +1,256 @@
+"""The host's side: starting a worker, calling it with a timeout, and saying how it failed."""
+
+import contextlib
+import gc
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from nnplug.errors import BackendError
+from nnplug.graphs.stored import StoredFormError
+from nnplug.isolation import serving
+from nnplug.isolation.messages import Channel
+from nnplug_spec import BackendUnavailableError, Error
+
+# A local worker takes the host's `sys.path`, so that both find the same packages.
+_BOOTSTRAP: Final = "import sys; sys.path[:] = sys.argv[1:]; import nnplug.isolation.__main__"
+_POLL_SECONDS: Final = 0.05
+_MAX_TIMEOUTS_WHILE_STARVED: Final = 20
+_LOG_TAIL_BYTES: Final = 1 << 20
+_LINES_SHOWN: Final = 6
+_FRAMES_SHOWN: Final = 3
+
+
+class WorkerError(Error):
+    """A worker crashed, hung or broke the protocol."""
+
+    def __init__(self, reason: str, output: str = "", is_hang: bool = False) -> None:
+        super().__init__(f"the worker {reason}{output}")
+        self.reason = reason
+        """Such as `crashed with SIGSEGV`."""
+        self.output = output
+        """The last lines that it printed and its innermost frames, each after a newline."""
+        self.is_hang = is_hang
+
+
+class Worker:
+    """Calls the methods of `service(*arguments)`, which lives in another process.
+
+    The first call starts the process, and so does the next after a `WorkerError` or `close`.
+
+    Args:
+        service: A class that the worker can import.
+        arguments: For its constructor.
+        timeout: The seconds for which a call may go without a result or a `heartbeat`.
+        command: What starts the worker's Python. By default it is this one.
+        fork: Fork this process instead, for arguments that cannot be sent. Device drivers that
+            are already open do not survive a fork.
+    """
+
+    def __init__(
+        self,
+        service: type,
+        *arguments: object,
+        timeout: float,
+        command: Sequence[str] | None = None,
+        fork: bool = False,
+    ) -> None:
+        self.timeout = timeout
+        self.startup_timeout = max(timeout, 60.0)
+        """Starting Python is slow, and a short timeout is not meant for it."""
+        self._service, self._arguments = service, arguments
+        self._command, self._fork = command, fork
+        self._connection: _Connection | None = None
+
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        """Return a method's result, or raise its error. The worker ends if the call raises."""
+        try:
+            connection = self._connection or self._start()
+            return connection.call([(method, *arguments)], timeout or self.timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def finish(self) -> None:
+        """Let the worker exit as a program does. Raises `WorkerError` if that fails."""
+        with contextlib.closing(self):
+            if self._connection:
+                self._connection.call([()], self.timeout, exits=True)
+
+    def close(self) -> None:
+        """Kill the worker, and whatever it started."""
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _start(self) -> "_Connection":
+        service, arguments = self._service, self._arguments
+        types = getattr(service, "MESSAGE_TYPES", ())
+        command = [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, sys.path)]
+        if self._command:
+            command = [*self._command, "-m", "nnplug.isolation"]
+
+        def serve() -> None:
+            channel = serving.connect()
+            channel.types = types
+            serving.serve(channel, lambda: service(*arguments))
+
+        self._connection = _Connection(serve if self._fork else command, types)
+        opening = [(f"{service.__module__}:{service.__qualname__}",), arguments]
+        self._connection.call([] if self._fork else opening, self.startup_timeout)
+        return self._connection
+
+
+class _Connection:
+    """One worker process. A thread uses the pipes, so that the caller can always time out."""
+
+    def __init__(self, start: Sequence[str] | Callable[[], None], types: Sequence[type]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: subprocess.Popen[bytes] | _Fork
+        if callable(start):
+            self._process = _Fork(start, self._log.fileno())
+        else:
+            pipe = subprocess.PIPE
+            try:
+                self._process = subprocess.Popen(start, stdin=pipe, stdout=pipe, stderr=self._log)
+            except OSError as error:
+                self._log.close()
+                raise WorkerError(f"cannot be started with {start[0]}: {error.strerror}") from error
+        self._channel = Channel(self._process.stdout, self._process.stdin, types)
+        self._outbox: queue.SimpleQueue[list[bytes | memoryview] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._exchange, daemon=True)
+        self._thread.start()
+
+    def call(self, messages: list[tuple[object, ...]], timeout: float, exits: bool = False) -> Any:
+        self._outbox.put([piece for each in messages for piece in self._channel.encode(*each)])
+        while (answer := self._next(timeout)) == ("heartbeat",):
+            pass
+        match answer:
+            case ("result", value):
+                return value
+            case ("error", "BackendError", str(), str(), _, _, _):
+                raise BackendError(*answer[2:])
+            case ("error", "BackendUnavailableError", str(message)):
+                raise BackendUnavailableError(message)
+            case ("error", "Error" | "bug" as kind, str(message)):
+                raise (Error if kind == "Error" else RuntimeError)(message)
+            case None if exits and not self._process.wait():
+                return None
+            case None:
+                raise WorkerError(_describe_exit(self._process.wait()), self._output())
+        problem = answer if isinstance(answer, Exception) else "it sent an unknown message"
+        raise WorkerError(f"broke the protocol: {problem}", self._output())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._outbox.put(None)
+        # On this the worker's watchdog kills all that is left, on this machine or another.
+        self._channel.writer.raw.close()
+        self._thread.join(1)
+        self._log.close()
+
+    def _exchange(self) -> None:
+        with self._channel.reader, contextlib.suppress(EOFError, OSError, ValueError):
+            try:
+                self._channel.await_greeting()
+                while (pieces := self._outbox.get()) is not None:
+                    self._channel.write(pieces)
+                    while (answer := self._channel.receive()) == ("heartbeat",):
+                        self._inbox.put(answer)
+                    self._inbox.put(answer or ())
+            except (StoredFormError, MemoryError) as error:
+                self._inbox.put(error)
+
+    def _next(self, timeout: float) -> Any:
+        """Return the next answer, or None if the process has ended."""
+        pid = self._process.pid
+        start, starved = time.monotonic(), _starved_seconds(pid)
+        allowed = timeout
+        while time.monotonic() - start < allowed:
+            has_ended = self._process.poll() is not None
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=_POLL_SECONDS)
+            if has_ended:
+                return None
+            # On a busy machine, time that the worker spent waiting for a core does not count.
+            extra = max(_starved_seconds(pid) - starved, 0)
+            allowed = min(timeout + extra, _MAX_TIMEOUTS_WHILE_STARVED * timeout)
+        self._process.send_signal(signal.SIGTERM)  # The worker then prints its stack, and ends.
+        self._thread.join(1)
+        raise WorkerError(f"made no progress for {timeout:g} s", self._output(), is_hang=True)
+
+    def _output(self) -> str:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+        output = self._log.read().decode(errors="replace")
+        # These markers are those of the stack that `faulthandler` prints.
+        printed, _, stack = output.partition("Current thread")
+        printed = printed.partition("Fatal Python error")[0].partition("Thread 0x")[0]
+        frames = [line for line in stack.splitlines() if line.startswith('  File "')]
+        lines = printed.strip().splitlines()[-_LINES_SHOWN:] + frames[:_FRAMES_SHOWN]
+        return "".join(f"\n{line.strip()}" for line in lines)
+
+
+class _Fork:
+    """A fork of this process that runs a function, with the parts of `Popen` that are needed."""
+
+    def __init__(self, function: Callable[[], None], log: int) -> None:
+        calls, answers = os.pipe(), os.pipe()
+        self._status: int | None = None
+        # The child must not collect this process's garbage: an engine's session, for one, would
+        # wait for ever for threads that a fork does not have.
+        gc.freeze()
+        self.pid = os.fork()
+        if self.pid == 0:
+            status = 1
+            try:
+                for standard, descriptor in enumerate((calls[0], answers[1], log)):
+                    os.dup2(descriptor, standard)
+                for descriptor in (*calls, *answers):
+                    os.close(descriptor)
+                function()
+                status = 0
+            finally:
+                os._exit(status)  # Skips the parent's exit handlers.
+        gc.unfreeze()
+        os.close(calls[0])
+        os.close(answers[1])
+        self.stdin, self.stdout = os.fdopen(calls[1], "wb"), os.fdopen(answers[0], "rb")
+
+    def send_signal(self, number: int) -> None:
+        if self._status is None:
+            os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def poll(self) -> Any:
+        return self.wait(os.WNOHANG)
+
+    def wait(self, flags: int = 0) -> Any:
+        if self._status is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+
+def _describe_exit(status: int) -> str:
+    if -status in set(signal.Signals):
+        return f"crashed with {signal.Signals(-status).name}"
+    return f"ended the process with status {status}"
+
+
+def _starved_seconds(pid: int) -> float:
+    """How long a process has been ready to run with no core free. Only Linux says."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) * 1e-9
+    except (OSError, IndexError, ValueError):
+        return 0.0
