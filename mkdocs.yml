@@ -52,6 +52,7 @@ nav:
       - cli.md
       - tflite.md
       - onnx.md
+      - onnx-ml.md
       - opencl.md
       - opencl-gpu.md
       - onnxruntime.md

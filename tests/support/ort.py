@@ -22,7 +22,9 @@ def make_model(text, opset=18, **constants):
     return model
 
 
-def one_node(operator, inputs, constants=(), *, outputs=1, opset=18, domain="", **attributes):
+def one_node(
+    operator, inputs, constants=(), *, outputs=1, opset=18, domain="", ml_opset=3, **attributes
+):
     """Return a model of one node, and its inputs by name. A constant of None is left out."""
     feed = {f"x{index}": value for index, value in enumerate(inputs)}
     stored = {f"c{i}": np.asarray(value) for i, value in enumerate(constants) if value is not None}
@@ -35,7 +37,8 @@ def one_node(operator, inputs, constants=(), *, outputs=1, opset=18, domain="", 
         [helper.make_empty_tensor_value_info(name) for name in results],
         [numpy_helper.from_array(value, name) for name, value in stored.items()],
     )
-    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    versions = {"": opset, "com.microsoft": 1, "ai.onnx.ml": ml_opset}
+    imports = [helper.make_opsetid(*entry) for entry in versions.items()]
     model = helper.make_model(graph, opset_imports=imports, ir_version=10)
     for output, value in zip(
         model.graph.output, OnnxRuntime(model).run(feed).values(), strict=True

@@ -130,7 +130,14 @@ class PlanCache:
     def _add(self, shapes: Sequence[Shape], values: Mapping[str, Array]) -> None:
         check_shapes(self._inputs, {s.name: n for s, n in zip(self._inputs, shapes, strict=True)})
         assert self._model is not None, "a fixed network has a plan for the only valid shapes"
-        graph = specialize(self._model, shapes, values, self._evaluate, self.settings.limits)
+        graph = specialize(
+            self._model,
+            shapes,
+            values,
+            self._evaluate,
+            self.settings.limits,
+            self.settings.is_claimed,
+        )
         if self.settings.optimizations.simplify:
             graph = simplify(graph, self._evaluate)
         else:

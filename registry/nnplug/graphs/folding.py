@@ -28,6 +28,7 @@ class FoldingBuilder(GraphBuilder):
         limits: Limits | None = None,
         shared: SharedConstants | None = None,
         probing: bool = False,
+        is_claimed: Callable[[Node], bool] = lambda _: False,
     ) -> None:
         super().__init__()
         self._share = functools.cache((shared or SharedConstants()).share)
@@ -41,6 +42,8 @@ class FoldingBuilder(GraphBuilder):
         self.probe = Probe(self.compute) if probing else None
         """With a probe, any value can be had and no length is dynamic."""
         self.has_dynamic_lengths = False
+        self.is_claimed = is_claimed
+        """Whether one of the plan's backends would take a stand-in."""
 
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ from attrs import field, frozen
 
 from nnplug.limits import Limits
 from nnplug.plugins.backend import Backend
+from nnplug_spec import Accepted, Node
 
 
 @frozen(kw_only=True)
@@ -46,3 +47,7 @@ class Settings:
         """Every backend that may get a layer, best first."""
         everyone = [*self.preferred, *self.pins.values(), self.last_resort]
         return [backend for backend in dict.fromkeys(everyone) if backend]
+
+    def is_claimed(self, node: Node) -> bool:
+        """Whether any of the backends takes the layer as it is."""
+        return any(isinstance(backend.judge(node), Accepted) for backend in self.backends)

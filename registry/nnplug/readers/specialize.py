@@ -1,7 +1,7 @@
 """From a model with symbolic shapes to a graph with static ones."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsIndex
 
 import numpy as np
@@ -12,7 +12,7 @@ from nnplug.graphs.folding import Evaluate, FoldingBuilder
 from nnplug.graphs.probe import ProbeNeededError
 from nnplug.limits import Limits, require_within
 from nnplug.readers.model import Model, TensorSpec
-from nnplug_spec import Array, Graph, Shape, Tensor, TensorInfo
+from nnplug_spec import Array, Graph, Node, Shape, Tensor, TensorInfo
 
 _FREE = "?"
 
@@ -23,6 +23,7 @@ def specialize(
     values: Mapping[str, Array],
     evaluate: Evaluate,
     limits: Limits,
+    is_claimed: Callable[[Node], bool] = lambda _: False,
 ) -> Graph:
     """Translate the model for a shape of each input, and for the values of some.
 
@@ -30,7 +31,9 @@ def specialize(
     is given stays in that list, whether or not anything reads it.
     """
     while True:
-        builder = FoldingBuilder(evaluate, limits, model.shared_constants, model.needs_probe)
+        builder = FoldingBuilder(
+            evaluate, limits, model.shared_constants, model.needs_probe, is_claimed
+        )
         try:
             return _translate(model, shapes, values, builder)
         except ProbeNeededError:

@@ -15,6 +15,7 @@ from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug.readers.onnx.operator import as_tensor
+from nnplug.readers.onnx.operators.ml.registration import refuse_strings, zipped_classes
 from nnplug.readers.onnx.structure import (
     OnnxGraph,
     domain_name,
@@ -26,7 +27,7 @@ from nnplug.readers.onnx.structure import (
 from nnplug.readers.onnx.survey import Functions, survey
 from nnplug.readers.onnx.tensors import DATA_TYPES, TensorReader, type_name
 from nnplug.readers.onnx.translation import Scope, Translation
-from nnplug_spec import LayerValidationError, Tensor
+from nnplug_spec import DataType, LayerValidationError, Tensor
 
 
 def decode(data: bytes) -> onnx.ModelProto:
@@ -63,6 +64,7 @@ class OnnxModel(Model):
     """A graph whose every operator can be read, or left to a plugin."""
 
     def __init__(self, graph: OnnxGraph, opsets: Mapping[str, int], functions: Functions) -> None:
+        refuse_strings(graph)
         survey(graph, opsets, functions)
         if len(set(graph.inputs)) < len(graph.inputs):
             raise ModelError("two of the model's inputs share a name")
@@ -105,6 +107,8 @@ class OnnxModel(Model):
         if stated is None:
             raise ModelError(f"{subject} has no type. onnx.shape_inference may be able to add it.")
         if stated.kind != "tensor":
+            if classes := zipped_classes(self._graph, name):
+                return TensorSpec(name, ("?", classes), DataType.FLOAT32)
             raise ModelError(f"{subject} is of the kind {stated.kind}; only tensors are supported")
         if stated.element_type not in DATA_TYPES:
             raise ModelError(f"{subject} has the unsupported type {type_name(stated.element_type)}")

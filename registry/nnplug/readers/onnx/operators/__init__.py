@@ -8,6 +8,7 @@ from nnplug.readers.onnx.operators import (  # noqa: F401
     indexing,
     linear,
     microsoft,
+    ml,
     movement,
     normalization,
     pooling,
