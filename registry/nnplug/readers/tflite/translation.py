@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
@@ -51,7 +52,8 @@ class Translation:
                 for index in operator.inputs
             ]
             with self.builder.operator(operator.name):
-                results = self._translate(Operation(self, subgraph, operator, inputs))
+                op = Operation(self.builder, operator.name, self, subgraph, operator, inputs)
+                results = self._translate(op)
             for index, result in zip(operator.outputs, results, strict=True):
                 values[index] = result
                 if subgraph.tensors[index] in self.variables and isinstance(result, Tensor):
@@ -121,7 +123,9 @@ class Translation:
             raise ProbeNeededError(f'"{op.name}" may fail in a branch that is not taken')
         try:
             with np.errstate(all="ignore"):
-                results = _dispatch(op)
+                results = op.without_narrowing(
+                    lambda values: _dispatch(evolve(op, values=values)), op.values
+                )
             op.require(
                 len(results) == len(op.outputs),
                 f"it gives {len(results)} outputs, but the file lists {len(op.outputs)}",
@@ -148,7 +152,11 @@ def _dispatch(op: Operation) -> Sequence[Value]:
         op.require(op.operator.is_custom, "nnplug cannot read it. Convert the model without it.")
         return _stand_in(op)
     if entry.by_parts and any(isinstance(value, Complex) for value in op.values):
-        real, imaginary = (_several(entry.handler(part)) for part in op.parts())
+        parts = (
+            [getattr(value, part) if isinstance(value, Complex) else value for value in op.values]
+            for part in ("real", "imaginary")
+        )
+        real, imaginary = (_several(entry.handler(evolve(op, values=values))) for values in parts)
         return [Complex(*map(op.tensor, pair)) for pair in zip(real, imaginary, strict=True)]
     return _several(entry.handler(op))
 

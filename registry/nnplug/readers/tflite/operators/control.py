@@ -7,7 +7,7 @@ from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.state import initialized_flag, resource_of
 from nnplug.readers.tflite.table import reads
 from nnplug.readers.tflite.values import Resource, Value
-from nnplug_spec import Select, Tensor
+from nnplug_spec import Tensor
 
 
 def _arguments(op: Operation, first: int = 0) -> list[Value]:
@@ -16,14 +16,14 @@ def _arguments(op: Operation, first: int = 0) -> list[Value]:
 
 def _follows_data(op: Operation, condition: Tensor) -> bool:
     """Whether the condition comes from real numbers, which are too many to plan for one by one."""
-    builder = op.translation.builder
+    builder = op.builder
     sources = () if builder.probe else builder.sources(condition)
     return any(source.dtype.is_float or source.dtype.is_quantized for source in sources)
 
 
 def _holds(op: Operation, condition: Tensor) -> bool:
     op.require(condition.info.size == 1, "the condition is not a single value")
-    return bool(op.translation.builder.value(condition).item())
+    return bool(op.builder.value(condition).item())
 
 
 def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
@@ -31,7 +31,7 @@ def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
         return a
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.info == b.info):
         raise ProbeNeededError(f'the branches of "{op.name}" give results of different kinds')
-    return op.add(Select(), op.reshape(condition, ()), a, b)
+    return op.select(op.reshape(condition, ()), a, b)
 
 
 @reads("IF", note="specialised on the condition; if that follows real inputs, both branches run")

@@ -15,13 +15,8 @@ from nnplug_spec import (
     ArgMinMaxFunction,
     BinaryOperation,
     ComparisonOperation,
-    Concat,
     DataType,
-    ElementwiseUnary,
-    Gather,
-    Reduce,
     ReduceOperation,
-    Select,
     StandIn,
     Tensor,
     TensorInfo,
@@ -92,25 +87,25 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
     inputs = [
         op.reshape(boxes, (1, *boxes.shape)),
         op.reshape(scores, (1, 1, *scores.shape)),
-        op.constant(np.array([limit], np.int64)),
+        op.indices([limit]),
         *(op.reshape(op.input(index), [1]) for index in (3, 4)),
     ]
     (chosen,) = op.onnx("NonMaxSuppression", inputs, [TensorInfo((DYNAMIC, 3), DataType.SIGNED64)])
-    chosen = op.add(Gather(1), chosen, op.constant(np.int32(2)))
+    chosen = op.gather(chosen, op.constant(np.int32(2)), 1)
 
     # TFLite's outputs always have `limit` slots, with zeros in those left over.
     slots = op.positions(limit)
-    chosen = op.add(Gather(), op.add(Concat(0), chosen, op.full([limit + 1], chosen, -1)), slots)
+    chosen = op.gather(op.concat([chosen, op.full([limit + 1], chosen, -1)], 0), slots)
     used = op.compare(ComparisonOperation.GREATER_OR_EQUAL, chosen, 0)
-    count = op.add(Reduce(ReduceOperation.SUM, [0]), op.cast(used, DataType.SIGNED32))
-    indices = op.binary(BinaryOperation.MAXIMUM, chosen, 0)
+    count = op.reduce(ReduceOperation.SUM, op.cast(used, DataType.SIGNED32), [0])
+    indices = op.maximum(chosen, 0)
     if not with_scores:
         return [indices, count]
     # The spare score gives the gather something to read when there is no box at all.
-    spare = op.add(Concat(0), scores, op.like(scores, [0]))
+    spare = op.concat([scores, op.like(scores, [0])], 0)
     return [
         indices,
-        op.add(Select(), used, op.add(Gather(), spare, indices), op.like(scores, 0)),
+        op.select(used, op.gather(spare, indices), 0),
         count,
     ]
 
@@ -120,42 +115,36 @@ def _suppress_softly(
 ) -> list[Tensor]:
     """Take the best box `limit` times, each time lowering the scores of those that it overlaps."""
     op.require(limit > 0 and scores.shape[0] > 0, "it needs a known number of boxes, and a slot")
-    mul, sub, add, least, most = (
-        functools.partial(op.binary, BinaryOperation[name])
-        for name in ("MUL", "SUB", "ADD", "MINIMUM", "MAXIMUM")
-    )
     greater = functools.partial(op.compare, ComparisonOperation.GREATER)
 
     def area(sides: Tensor) -> Tensor:
-        return op.add(Reduce(ReduceOperation.PROD, [1]), most(sides, 0))
+        return op.reduce(ReduceOperation.PROD, op.maximum(sides, 0), [1])
 
-    corners = [op.slice(boxes, slice(None), slice(first, first + 2)) for first in (0, 2)]
-    low, high = least(*corners), most(*corners)
-    areas, positions = area(sub(high, low)), op.positions(scores.shape[0])
+    corners = [op.take(boxes, 1, slice(first, first + 2)) for first in (0, 2)]
+    low, high = op.minimum(*corners), op.maximum(*corners)
+    areas, positions = area(op.sub(high, low)), op.positions(scores.shape[0])
     max_overlap, min_score, gone = op.input(3), op.input(4), op.like(scores, -np.inf)
     taken, best_scores = [], []
     for _ in range(limit):
-        scores = op.add(Select(), greater(scores, min_score), scores, gone)
-        best = op.add(ArgMinMax(ArgMinMaxFunction.MAX, 0), scores)
+        scores = op.select(greater(scores, min_score), scores, gone)
+        best = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, 0), scores)
         best = op.reshape(op.cast(best, DataType.SIGNED32), [1])
         own_low, own_high, own_area, own_score = (
-            op.add(Gather(), x, best) for x in (low, high, areas, scores)
+            op.gather(x, best) for x in (low, high, areas, scores)
         )
         taken.append(best)
         best_scores.append(own_score)
-        shared = area(sub(least(high, own_high), most(low, own_low)))
-        union = most(sub(add(areas, own_area), shared), np.finfo(np.float32).tiny)
-        overlap = op.binary(BinaryOperation.DIV, shared, union)
-        decay = op.add(
-            ElementwiseUnary(UnaryOperation.EXP), mul(mul(overlap, overlap), -0.5 / sigma)
-        )
+        shared = area(op.sub(op.minimum(high, own_high), op.maximum(low, own_low)))
+        union = op.maximum(op.sub(op.add(areas, own_area), shared), np.finfo(np.float32).tiny)
+        overlap = op.div(shared, union)
+        decay = op.unary(UnaryOperation.EXP, op.mul(op.mul(overlap, overlap), -0.5 / sigma))
         stays = op.binary(
             BinaryOperation.AND,
             greater(max_overlap, overlap),
             op.compare(ComparisonOperation.NOT_EQUAL, positions, best),
         )
-        scores = op.add(Select(), stays, mul(scores, decay), gone)
-    indices, scores = (op.add(Concat(0), *parts) for parts in (taken, best_scores))
+        scores = op.select(stays, op.mul(scores, decay), gone)
+    indices, scores = (op.concat(parts, 0) for parts in (taken, best_scores))
     used = greater(scores, gone)
-    count = op.add(Reduce(ReduceOperation.SUM, [0]), op.cast(used, DataType.SIGNED32))
-    return [*(op.add(Select(), used, x, op.like(x, 0)) for x in (indices, scores)), count]
+    count = op.reduce(ReduceOperation.SUM, op.cast(used, DataType.SIGNED32), [0])
+    return [*(op.select(used, x, 0) for x in (indices, scores)), count]

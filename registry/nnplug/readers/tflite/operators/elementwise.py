@@ -21,7 +21,6 @@ from nnplug_spec import (
     Dequantize,
     ElementwiseBinary,
     ElementwiseUnary,
-    Gather,
     Quantize,
     Select,
     Tensor,
@@ -93,7 +92,7 @@ _COMPARISONS: Final = {
 }
 
 
-def activate(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
+def fused_activation(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
     """Apply a fused activation, by default the operator's own, as a layer apart."""
     function = op.option("fused_activation_function") if function is None else function
     op.require(function in _FUSED_ACTIVATIONS, f"the fused activation {function} is not supported")
@@ -104,9 +103,9 @@ def activate(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
         # The output's quantization suits the tangent, so it cannot hold what comes before.
         op.require(x.dtype.is_float, "a fused TANH is supported only on floats")
     if not x.dtype.is_integer:
-        return op.add(layer, x, role=name.lower())
-    x = op.binary(BinaryOperation.MAXIMUM, x, max(int(layer.alpha), np.iinfo(x.dtype.numpy).min))
-    return x if name == "RELU" else op.binary(BinaryOperation.MINIMUM, x, layer.beta)
+        return op.main(layer, x, role=name.lower())
+    x = op.maximum(x, max(int(layer.alpha), np.iinfo(x.dtype.numpy).min))
+    return x if name == "RELU" else op.minimum(x, layer.beta)
 
 
 @reads(*_ACTIVATIONS)
@@ -143,7 +142,7 @@ def binary(op: Operation) -> Tensor:
         return op.main(ElementwiseBinary(_ON_BOOLEANS.get(operation, operation)), a, b)
     if a.dtype.is_quantized and {b.dtype, op.outputs[0].dtype} != {a.dtype}:
         a, b = op.dequantize(a), op.dequantize(b)
-    return activate(op, op.main(ElementwiseBinary(operation), a, b))
+    return fused_activation(op, op.main(ElementwiseBinary(operation), a, b))
 
 
 @reads("SQUARE")
@@ -154,14 +153,14 @@ def square(op: Operation) -> Tensor:
 @reads("ADD_N")
 def add_n(op: Operation) -> Tensor:
     terms = map(op.dequantize, op.inputs())
-    return functools.reduce(functools.partial(op.binary, BinaryOperation.ADD), terms)
+    return functools.reduce(op.add, terms)
 
 
 @reads("RIGHT_SHIFT", note="as a division")
 def right_shift(op: Operation) -> Tensor:
     x, bits = (op.cast(op.input(index), DataType.SIGNED64) for index in (0, 1))
     bits = clamp(op, bits, 0, 8 * op.input().dtype.numpy.itemsize - 1)
-    divisor = op.binary(BinaryOperation.POWER, op.like(bits, 2), bits)
+    divisor = op.binary(BinaryOperation.POWER, 2, bits)
     return op.main(ElementwiseBinary(BinaryOperation.FLOOR_DIV), x, divisor)
 
 
@@ -173,34 +172,33 @@ def shift_left(op: Operation) -> Tensor:
     factors = np.array([*(1 << bits for bits in range(width)), 0], np.uint64)
     counts = clamp(op, op.cast(op.input(1), DataType.SIGNED64), -1, width)
     return op.main(
-        ElementwiseBinary(BinaryOperation.MUL), x, op.add(Gather(), op.like(x, factors), counts)
+        ElementwiseBinary(BinaryOperation.MUL), x, op.gather(op.like(x, factors), counts)
     )
 
 
 def clamp(op: Operation, x: Tensor, low: int, high: int) -> Tensor:
     """Bound integers."""
-    return op.binary(BinaryOperation.MINIMUM, op.binary(BinaryOperation.MAXIMUM, x, low), high)
+    return op.minimum(op.maximum(x, low), high)
 
 
 @reads("ATAN2", note="with ONNX's Atan")
 def atan2(op: Operation) -> Tensor:
     y, x = op.input(0), op.input(1)
-    rise, run = (op.add(ElementwiseUnary(UnaryOperation.ABS), side) for side in (y, x))
+    rise, run = (op.unary(UnaryOperation.ABS, side) for side in (y, x))
     # 0 / 0 and inf / inf are NaN, but C's atan2 takes those slopes as 0 and 1.
     equal = op.compare(ComparisonOperation.EQUAL, rise, run)
-    tie = op.add(ElementwiseUnary(UnaryOperation.SIGN), rise)
-    slope = op.add(Select(), equal, tie, op.binary(BinaryOperation.DIV, rise, run))
+    tie = op.unary(UnaryOperation.SIGN, rise)
+    slope = op.select(equal, tie, op.div(rise, run))
     (angle,) = op.onnx("Atan", [slope], [slope.info])
-    mirrored = op.binary(BinaryOperation.SUB, op.like(angle, math.pi), angle)
-    angle = op.add(Select(), _sign_bit(op, x), mirrored, angle)
-    negated = op.add(ElementwiseUnary(UnaryOperation.NEG), angle)
-    return op.add(Select(), _sign_bit(op, y), negated, angle)
+    mirrored = op.sub(math.pi, angle)
+    angle = op.select(_sign_bit(op, x), mirrored, angle)
+    negated = op.unary(UnaryOperation.NEG, angle)
+    return op.select(_sign_bit(op, y), negated, angle)
 
 
 def _sign_bit(op: Operation, x: Tensor) -> Tensor:
     """Whether each element is negative or -0, which only its reciprocal tells from 0."""
-    reciprocal = op.binary(BinaryOperation.DIV, op.like(x, 1), x)
-    return op.compare(ComparisonOperation.LESS, op.binary(BinaryOperation.ADD, x, reciprocal), 0)
+    return op.compare(ComparisonOperation.LESS, op.add(x, op.div(1, x)), 0)
 
 
 @reads(*_COMPARISONS)
@@ -273,8 +271,8 @@ def fake_quant(op: Operation) -> Tensor:
     # The range moves by less than a step, so that 0 is one of its values.
     zero = min(max(math.floor(first - low / scale + 0.5), first), last)
     low, high = (first - zero) * scale, (last - zero) * scale
-    x = op.add(Activation(ActivationFunction.CLIP, low, high), op.input())
-    steps = op.binary(BinaryOperation.DIV, op.binary(BinaryOperation.SUB, x, low), scale)
-    steps = op.binary(BinaryOperation.ADD, steps, 0.5)
-    steps = op.add(ElementwiseUnary(UnaryOperation.FLOOR), steps)
-    return op.binary(BinaryOperation.ADD, op.binary(BinaryOperation.MUL, steps, scale), low)
+    x = op.activate(ActivationFunction.CLIP, op.input(), float(low), float(high))
+    steps = op.div(op.sub(x, low), scale)
+    steps = op.add(steps, 0.5)
+    steps = op.unary(UnaryOperation.FLOOR, steps)
+    return op.add(op.mul(steps, scale), low)

@@ -5,18 +5,17 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.readers.tflite.operation import Operation, merged
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis, product
+from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import clamp
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     DYNAMIC,
     BinaryOperation,
-    BroadcastTo,
     ComparisonOperation,
     DataType,
     Gather,
-    Reduce,
-    ReduceOperation,
     Select,
     Tensor,
     TensorInfo,
@@ -36,16 +35,10 @@ def _indices(op: Operation, index: int) -> Tensor:
     return x if x.dtype is DataType.SIGNED64 else op.cast(x, DataType.SIGNED32)
 
 
-def _offset(op: Operation, indices: Tensor, rows: Tensor, row_length: int) -> Tensor:
-    """Turn indices within rows into indices of the rows laid end to end."""
-    starts = op.binary(BinaryOperation.MUL, op.cast(rows, indices.dtype), row_length)
-    return op.binary(BinaryOperation.ADD, indices, starts)
-
-
 @reads("GATHER", by_parts=True)
 def gather(op: Operation) -> Tensor:
     x, indices = op.input(), _indices(op, 1)
-    axis, leading = op.axis(op.option("axis"), x.info.rank), op.option("batch_dims")
+    axis, leading = normalize_axis(op.option("axis"), x.info.rank), op.option("batch_dims")
     leading += indices.info.rank if leading < 0 else 0
     if leading == 0:
         return op.main(Gather(axis), x, indices)
@@ -56,24 +49,15 @@ def gather(op: Operation) -> Tensor:
     )
     result = shape[:axis] + indices.shape[leading:] + shape[axis + 1 :]
     batches, rows = math.prod(shape[:leading]), math.prod(shape[leading:axis])
-    indices = op.reshape(indices, (batches, 1, merged(indices.shape[leading:])))
-    row = op.reshape(op.positions(batches * rows), (batches, rows, 1))
+    indices = op.reshape(indices, (batches, 1, product(indices.shape[leading:])))
+    row = op.reshape(op.positions(batches * rows, dtype=indices.dtype), (batches, rows, 1))
     table = op.reshape(x, (batches * rows * shape[axis], math.prod(shape[axis + 1 :])))
-    return op.reshape(op.main(Gather(), table, _offset(op, indices, row, shape[axis])), result)
+    return op.reshape(op.main(Gather(), table, op.add(indices, op.mul(row, shape[axis]))), result)
 
 
 @reads("GATHER_ND", note="as a gather from merged axes")
 def gather_nd(op: Operation) -> Tensor:
-    x, indices = op.input(), _indices(op, 1)
-    depth = indices.shape[-1]
-    op.require(
-        0 < depth <= x.info.rank and DYNAMIC not in x.shape[1:depth],
-        f"indices of {depth} numbers do not fit {list(x.shape)}",
-    )
-    strides = [math.prod(x.shape[axis + 1 : depth]) for axis in range(depth)]
-    terms = op.binary(BinaryOperation.MUL, indices, strides)
-    flat = op.add(Reduce(ReduceOperation.SUM, [-1]), terms)
-    return op.main(Gather(), op.reshape(x, (merged(x.shape[:depth]), *x.shape[depth:])), flat)
+    return compositions.gather_nd(op, op.input(), _indices(op, 1))
 
 
 @reads("EMBEDDING_LOOKUP", note="a quantized table stays so; only the rows read become floats")
@@ -86,36 +70,20 @@ def embedding_lookup(op: Operation) -> Tensor:
     # The kernel reads every table as symmetric int8, even one that is labelled uint8.
     rows = op.cast(op.main(Gather(), op.cast(table, DataType.SIGNED8), indices), DataType.FLOAT32)
     scales = op.constant(code.broadcast(table.info.rank)[0].astype(np.float32))
-    scales = op.add(Gather(), scales, indices) if code.per_channel else scales
-    return op.binary(BinaryOperation.MUL, rows, scales)
+    scales = op.gather(scales, indices) if code.per_channel else scales
+    return op.mul(rows, scales)
 
 
 @reads("REVERSE_SEQUENCE", note="as a gather")
 def reverse_sequence(op: Operation) -> Tensor:
-    x = op.input()
-    shape, rank = op.static_shape(x), x.info.rank
-    axes = [op.axis(op.option(name), rank) for name in ("batch_dim", "seq_dim")]
-    order = [*axes, *(axis for axis in range(rank) if axis not in axes)]
-    batch, steps = (shape[axis] for axis in axes)
-    lengths = op.reshape(op.cast(op.input(1), DataType.SIGNED32), (batch, 1))
-    time = op.positions(steps)
-    mirrored = op.binary(BinaryOperation.SUB, op.binary(BinaryOperation.SUB, lengths, 1), time)
-    source = op.add(Select(), op.compare(ComparisonOperation.LESS, time, lengths), mirrored, time)
-    x = op.transpose(x, order)
-    table = op.reshape(x, (batch * steps, *x.shape[2:]))
-    y = op.main(Gather(), table, _offset(op, source, op.positions(batch, 0, 2), steps))
-    return op.transpose(y, map(order.index, range(rank)))
+    axes = op.option("batch_dim"), op.option("seq_dim")
+    return compositions.reverse_sequence(op, op.input(), _indices(op, 1), *axes)
 
 
 @reads("ONE_HOT", note="as a comparison and a select")
 def one_hot(op: Operation) -> Tensor:
-    indices = _indices(op, 0)
-    rank = indices.info.rank + 1
-    axis = op.axis(op.option("axis"), rank)
-    classes = op.cast(op.positions(op.scalar(1), axis, rank), indices.dtype)
-    indices = op.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
-    hot = op.compare(ComparisonOperation.EQUAL, indices, classes)
-    return op.main(Select(), hot, op.reshape(op.input(2), ()), op.reshape(op.input(3), ()))
+    on, off = (op.reshape(op.input(index), ()) for index in (2, 3))
+    return compositions.one_hot(op, _indices(op, 0), op.scalar(1), op.option("axis"), on, off)
 
 
 @reads("MATRIX_DIAG", "MATRIX_SET_DIAG", note="as a select")
@@ -142,12 +110,10 @@ def dynamic_update_slice(op: Operation) -> Tensor:
             return x
         if part == whole:
             continue
-        start = clamp(op, op.slice(starts, slice(axis, axis + 1)), 0, whole - part)
-        offset = op.binary(
-            BinaryOperation.SUB, op.positions(whole), op.cast(start, DataType.SIGNED32)
-        )
+        start = clamp(op, op.take(starts, 0, slice(axis, axis + 1)), 0, whole - part)
+        offset = op.sub(op.positions(whole, dtype=start.dtype), start)
         nearest = clamp(op, offset, 0, part - 1)
-        update = op.add(Gather(axis), update, nearest) if part > 1 else update
+        update = op.gather(update, nearest, axis) if part > 1 else update
         covered = op.compare(ComparisonOperation.EQUAL, offset, nearest)
         covered = op.reshape(covered, (whole, *[1] * (x.info.rank - axis - 1)))
         inside = op.binary(BinaryOperation.AND, inside, covered)
@@ -183,10 +149,10 @@ def scatter_nd(op: Operation) -> Tensor:
 def sparse_to_dense(op: Operation) -> Tensor:
     indices, values = op.input(0), op.stored(op.input(2))
     if indices.info.rank < 2:
-        indices = op.reshape(indices, (merged(indices.shape), 1))
+        indices = op.reshape(indices, (product(indices.shape), 1))
     if values.info.rank == 0:
-        values = op.add(BroadcastTo(op.static_shape(indices)[:1]), values)
-    base = op.add(BroadcastTo(op.integers(1)), op.stored(op.input(3)))
+        values = op.broadcast_to(values, op.static_shape(indices)[:1])
+    base = op.broadcast_to(op.stored(op.input(3)), op.integers(1))
     return scatter(op, base, indices, values, "none")
 
 
@@ -194,7 +160,7 @@ def sparse_to_dense(op: Operation) -> Tensor:
 def segment_reduce(op: Operation) -> Tensor:
     x, ids, how = op.input(0), _indices(op, 1), _SEGMENT_REDUCTIONS[op.kind]
     if op.kind == "SEGMENT_SUM":
-        count = int(op.translation.builder.value(op.input(1)).max(initial=-1)) + 1
+        count = int(op.builder.value(op.input(1)).max(initial=-1)) + 1
     else:
         count = op.scalar(2)
     limits = np.finfo(x.dtype.numpy) if x.dtype.is_float else np.iinfo(x.dtype.numpy)
@@ -202,4 +168,4 @@ def segment_reduce(op: Operation) -> Tensor:
     # Rows with a negative id are dropped, by way of a spare segment at the end.
     base = op.full((count + 1, *x.shape[ids.info.rank :]), x, neutral)
     ids = op.reshape(clamp(op, ids, -1, count), (*ids.shape, 1))
-    return op.slice(scatter(op, base, ids, x, how), slice(count))
+    return op.take(scatter(op, base, ids, x, how), 0, slice(count))

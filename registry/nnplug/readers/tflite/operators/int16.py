@@ -14,14 +14,12 @@ import numpy as np
 from nnplug.readers.tflite.operation import Operation
 from nnplug_spec import (
     Array,
-    BinaryOperation,
     Cast,
     ComparisonOperation,
     DataType,
     Gather,
     Reduce,
     ReduceOperation,
-    Select,
     Tensor,
 )
 
@@ -60,33 +58,32 @@ def look_up(op: Operation) -> Tensor:
     else:
         table = _logistic_or_tanh(x.require_quantization().scale, is_tanh=op.kind == "TANH")
     # Negative inputs count from the table's end.
-    entries = op.constant(np.roll(table, _LOWEST).astype(np.int16), output.quantization)
+    entries = op.constant(
+        np.roll(table, _LOWEST).astype(np.int16), quantization=output.quantization
+    )
     return op.main(Gather(), entries, op.cast(x, DataType.SIGNED32))
 
 
 def softmax(op: Operation) -> Tensor:
     """Compute `exp(x - max) * (1 / sum)`, where both factors have 15 fractional bits."""
-    add, subtract, multiply, divide = (
-        functools.partial(op.binary, BinaryOperation[name]) for name in ("ADD", "SUB", "MUL", "DIV")
-    )
     op.require(op.option("beta") > 0, "beta must be positive")
     op.require(op.input().shape[-1] <= _VALUES, "its rows are too long for a 32-bit sum")
     op.translation.reserve(4 * _VALUES, op.name)
     exponentials = _exponentials(op.input().require_quantization().scale * op.option("beta"))
     x = op.cast(op.input(), DataType.SIGNED32)
     largest = Reduce(ReduceOperation.MAX, [-1], keep_dims=True)
-    terms = op.add(Gather(), exponentials, subtract(op.add(largest, x), x))
-    total = op.add(Reduce(ReduceOperation.SUM, [-1], keep_dims=True), terms)
+    terms = op.gather(op.constant(exponentials), op.sub(op.emit(largest, x), x))
+    total = op.reduce(ReduceOperation.SUM, terms, [-1], keep_dims=True)
 
     # With total = power * (1 + fraction), a second table gives 1 / (1 + fraction).
     powers = op.like(x, 2 ** np.arange(31))
     reached = op.compare(ComparisonOperation.GREATER_OR_EQUAL, total, powers)
-    power = op.add(largest, op.add(Select(), reached, powers, op.like(x, 1)))
-    fraction = multiply(subtract(total, power), divide(op.like(x, 2**30), power))
-    reciprocal = op.add(Gather(), _reciprocals(), divide(add(fraction, 2**13), 2**14))
+    power = op.emit(largest, op.select(reached, powers, 1))
+    fraction = op.mul(op.sub(total, power), op.div(2**30, power))
+    reciprocal = op.gather(op.constant(_reciprocals()), op.div(op.add(fraction, 2**13), 2**14))
 
-    result = divide(add(multiply(terms, reciprocal), divide(power, 2)), power)
-    result = op.binary(BinaryOperation.MINIMUM, result, _HIGHEST)
+    result = op.div(op.add(op.mul(terms, reciprocal), op.div(power, 2)), power)
+    result = op.minimum(result, _HIGHEST)
     return op.main(Cast(DataType.QSYMM_S16, op.outputs[0].code), result)
 
 

@@ -6,17 +6,15 @@ import struct
 from attrs import frozen
 
 from nnplug.readers.tflite.operation import Operation
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.operators.spatial import same_padding
 from nnplug.readers.tflite.operators.weighted import float_weights, spread
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     ArgMinMax,
     ArgMinMaxFunction,
-    BinaryOperation,
     ComparisonOperation,
     DataType,
-    Pad,
     Reduce,
     ReduceOperation,
     Select,
@@ -70,16 +68,16 @@ def max_pool_with_argmax(op: Operation) -> tuple[Tensor, Tensor]:
     x, tiling = op.input(), _Tiling.of(op)
     window = tiling.height, tiling.width
     sides = [same_padding(n, k, k) for n, k in zip(x.shape[1:3], window, strict=True)]
-    if tiling.same and any(map(any, sides)):
-        x = op.add(Pad([(0, 0), *sides, (0, 0)], value=-math.inf), x)
+    if tiling.same:
+        x = op.pad(x, [*sides, (0, 0)], value=-math.inf)
     batch, height, width, channels = op.static_shape(x)
     rows, columns = height // tiling.height, width // tiling.width
-    x = op.slice(x, slice(None), slice(rows * tiling.height), slice(columns * tiling.width))
+    x = op.crop(x, [slice(None), slice(rows * tiling.height), slice(columns * tiling.width)])
     x = op.reshape(x, (batch * rows, tiling.height, columns, tiling.width * channels))
     x = op.transpose(x, (0, 2, 1, 3))
     x = op.reshape(x, (batch, rows, columns, math.prod(window), channels))
-    largest = activate(op, op.main(Reduce(ReduceOperation.MAX, [3]), x), tiling.activation)
-    position = op.add(ArgMinMax(ArgMinMaxFunction.MAX, 3), x)
+    largest = fused_activation(op, op.main(Reduce(ReduceOperation.MAX, [3]), x), tiling.activation)
+    position = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, 3), x)
     return largest, op.cast(position, DataType.FLOAT32)
 
 
@@ -89,8 +87,8 @@ def max_unpool(op: Operation) -> Tensor:
     batch, rows, columns, channels = op.static_shape(x)
     spread_out = (batch * rows, 1, columns, 1, channels)
     position = op.reshape(op.cast(op.input(1), DataType.SIGNED32), spread_out)
-    row_starts = op.binary(BinaryOperation.MUL, op.positions(tiling.height, 1, 5), tiling.width)
-    places = op.binary(BinaryOperation.ADD, row_starts, op.positions(tiling.width, 3, 5))
+    row_starts = op.mul(op.positions(tiling.height, 1, 5), tiling.width)
+    places = op.add(row_starts, op.positions(tiling.width, 3, 5))
     chosen = op.compare(ComparisonOperation.EQUAL, position, places)
     y = op.main(Select(), chosen, op.reshape(x, spread_out), op.like(x, 0))
     return op.reshape(y, (batch, rows * tiling.height, columns * tiling.width, channels))

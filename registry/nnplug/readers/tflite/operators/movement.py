@@ -4,16 +4,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from nnplug.readers.tflite.operation import Operation, merged
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis, product
+from nnplug.readers.tflite.operation import Operation
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     DYNAMIC,
     BinaryOperation,
-    BroadcastTo,
     Concat,
     DataType,
-    Gather,
     Pad,
     PaddingMode,
     Select,
@@ -26,26 +26,25 @@ from nnplug_spec import (
 )
 
 _EXACT_IN_FLOAT32 = 2**24
-_FAR = 2**62
+_BEYOND = 2**62
 """An index beyond the end of any axis."""
 
 
 @reads("TRANSPOSE", by_parts=True)
 def transpose(op: Operation) -> Tensor:
     x = op.input()
-    return op.main(Transpose(op.axis(axis, x.info.rank) for axis in op.integers(1)), x)
+    return op.main(Transpose(normalize_axis(axis, x.info.rank) for axis in op.integers(1)), x)
 
 
 @reads("CONCATENATION", by_parts=True)
 def concatenation(op: Operation) -> Tensor:
-    return activate(op, op.main(Concat(op.option("axis")), *op.inputs()))
+    return fused_activation(op, op.main(Concat(op.option("axis")), *op.inputs()))
 
 
 @reads("PACK", by_parts=True)
 def pack(op: Operation) -> Tensor:
-    axis = op.axis(op.option("axis"), op.input().info.rank + 1)
-    parts = [op.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in op.inputs()]
-    return op.main(Concat(axis), *parts)
+    axis = op.option("axis")
+    return op.main(Concat(axis), *(op.unsqueeze(x, axis) for x in op.inputs()))
 
 
 def _split(op: Operation, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:
@@ -53,20 +52,20 @@ def _split(op: Operation, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor,
     views = ViewsDescriptor.along(x.shape, axis, lengths)
     if not x.info.is_dynamic:
         return op.main_many(Splitter(views), x)
-    return tuple(op.slice(x, *[slice(None)] * axis, view[axis]) for view in views.slices)
+    return tuple(op.take(x, axis, view[axis]) for view in views.slices)
 
 
 @reads("SPLIT", by_parts=True)
 def split(op: Operation) -> tuple[Tensor, ...]:
     x, count = op.input(1), len(op.outputs)
-    axis = op.axis(op.scalar(0), x.info.rank)
+    axis = normalize_axis(op.scalar(0), x.info.rank)
     return _split(op, x, axis, (x.shape[axis] // count,) * count)
 
 
 @reads("SPLIT_V", by_parts=True)
 def split_v(op: Operation) -> tuple[Tensor, ...]:
     x, lengths = op.input(), op.integers(1)
-    axis = op.axis(op.scalar(2), x.info.rank)
+    axis = normalize_axis(op.scalar(2), x.info.rank)
     rest = x.shape[axis] - sum(length for length in lengths if length != -1)
     return _split(op, x, axis, tuple(rest if length == -1 else length for length in lengths))
 
@@ -74,16 +73,15 @@ def split_v(op: Operation) -> tuple[Tensor, ...]:
 @reads("UNPACK", by_parts=True)
 def unpack(op: Operation) -> list[Tensor]:
     x = op.input()
-    axis = op.axis(op.option("axis"), x.info.rank)
-    shape = x.shape[:axis] + x.shape[axis + 1 :]
-    return [op.reshape(part, shape) for part in _split(op, x, axis, (1,) * len(op.outputs))]
+    axis = normalize_axis(op.option("axis"), x.info.rank)
+    return [op.squeeze(part, axis) for part in _split(op, x, axis, (1,) * len(op.outputs))]
 
 
 @reads("SLICE", by_parts=True, note="as a gather where the start is computed from inputs")
 def slice_(op: Operation) -> Tensor:
     x, size = op.input(), op.integers(2)
     if not op.input(1).is_constant and -1 not in size:
-        return _moving_slice(op, x, op.cast(op.input(1), DataType.SIGNED32), size)
+        return _slice_from_computed_start(op, x, op.cast(op.input(1), DataType.SIGNED32), size)
     begin = op.integers(1)
     size = tuple(
         whole - start if length == -1 else length
@@ -92,11 +90,11 @@ def slice_(op: Operation) -> Tensor:
     return op.main(StridedSlice(begin=begin, size=size, stride=[1] * len(size)), x)
 
 
-def _moving_slice(op: Operation, x: Tensor, begin: Tensor, size: Shape) -> Tensor:
+def _slice_from_computed_start(op: Operation, x: Tensor, begin: Tensor, size: Shape) -> Tensor:
     for axis, (whole, length) in enumerate(zip(x.shape, size, strict=True)):
         if length != whole:
-            start = op.slice(begin, slice(axis, axis + 1))
-            x = op.add(Gather(axis), x, op.binary(BinaryOperation.ADD, op.positions(length), start))
+            start = op.take(begin, 0, slice(axis, axis + 1))
+            x = op.gather(x, op.add(op.positions(length), start), axis)
     return x
 
 
@@ -144,7 +142,7 @@ def _onnx_slice(op: Operation, x: Tensor, slices: list[slice]) -> Tensor:
     shape, bounds = list(x.shape), []
     for axis, part in enumerate(slices):
         step = 1 if part.step is None else part.step
-        first, beyond = (0, _FAR) if step > 0 else (_FAR, -_FAR)
+        first, beyond = (0, _BEYOND) if step > 0 else (_BEYOND, -_BEYOND)
         start = first if part.start is None else part.start
         bounds.append((start, beyond if part.stop is None else part.stop, axis, step))
         if shape[axis] != DYNAMIC:
@@ -156,7 +154,7 @@ def _onnx_slice(op: Operation, x: Tensor, slices: list[slice]) -> Tensor:
 @reads("REVERSE_V2", by_parts=True)
 def reverse(op: Operation) -> Tensor:
     x = op.input()
-    axes = {op.axis(axis, x.info.rank) for axis in op.integers(1)}
+    axes = {normalize_axis(axis, x.info.rank) for axis in op.integers(1)}
     backwards = slice(None, None, -1)
     return _take_slices(
         op, x, [backwards if i in axes else slice(None) for i in range(x.info.rank)]
@@ -186,8 +184,8 @@ def pad_with(op: Operation, x: Tensor, sides: Sequence[Shape], filler: Tensor) -
         if not x.dtype.is_integer or abs(value) <= _EXACT_IN_FLOAT32:
             return op.main(Pad(sides, value=value), x)
     flags = op.cast(x, DataType.BOOLEAN)  # Only its shape matters, which may depend on data.
-    inside = op.add(Pad(sides), op.binary(BinaryOperation.OR, flags, True))
-    return op.main(Select(), inside, op.add(Pad(sides), x), filler)
+    inside = op.emit(Pad(sides), op.binary(BinaryOperation.OR, flags, True))
+    return op.main(Select(), inside, op.emit(Pad(sides), x), filler)
 
 
 @reads("MIRROR_PAD")
@@ -198,15 +196,7 @@ def mirror_pad(op: Operation) -> Tensor:
 
 @reads("TILE", by_parts=True, note="as broadcasts")
 def tile(op: Operation) -> Tensor:
-    x, repeats = op.input(), op.integers(1)
-    op.require(len(repeats) == x.info.rank, f"it has {len(repeats)} counts for {x.info.rank} axes")
-    for axis, count in enumerate(repeats):
-        if count != 1:
-            shape = op.static_shape(x)
-            outer, inner = math.prod(shape[:axis]), math.prod(shape[axis:])
-            copies = op.add(BroadcastTo((outer, count, inner)), op.reshape(x, (outer, 1, inner)))
-            x = op.reshape(copies, (*shape[:axis], shape[axis] * count, *shape[axis + 1 :]))
-    return x
+    return compositions.tile(op, op.input(), op.integers(1))
 
 
 @reads("SPACE_TO_DEPTH", note="as a transpose")
@@ -214,7 +204,7 @@ def space_to_depth(op: Operation) -> Tensor:
     x, block = op.input(), op.option("block_size")
     batch, height, width, channels = x.shape
     rows, columns = height // block, width // block
-    blocks = op.reshape(x, (merged([batch, rows]), block, columns, block * channels))
+    blocks = op.reshape(x, (product([batch, rows]), block, columns, block * channels))
     y = op.main(Transpose((0, 2, 1, 3)), blocks)
     return op.reshape(y, (batch, rows, columns, block * block * channels))
 
@@ -223,7 +213,7 @@ def space_to_depth(op: Operation) -> Tensor:
 def depth_to_space(op: Operation) -> Tensor:
     x, block = op.input(), op.option("block_size")
     batch, rows, columns, depth = x.shape
-    blocks = op.reshape(x, (merged([batch, rows]), columns, block, depth // block))
+    blocks = op.reshape(x, (product([batch, rows]), columns, block, depth // block))
     y = op.main(Transpose((0, 2, 1, 3)), blocks)
     return op.reshape(y, (batch, rows * block, columns * block, depth // block**2))
 
@@ -232,8 +222,7 @@ def depth_to_space(op: Operation) -> Tensor:
 def space_to_batch(op: Operation) -> Tensor:
     x, block, sides = op.input(), op.integers(1), _pairs(op, 2)
     count = len(block)
-    if any(map(any, sides)):
-        x = op.add(Pad([(0, 0), *sides, *[(0, 0)] * (x.info.rank - count - 1)]), x)
+    x = op.pad(x, [*sides, *[(0, 0)] * (x.info.rank - count - 1)])
     batch, *lengths = op.static_shape(x)
     outer, rest = [n // b for n, b in zip(lengths[:count], block, strict=True)], lengths[count:]
     x = op.reshape(x, (batch, *itertools.chain(*zip(outer, block, strict=True)), math.prod(rest)))
@@ -253,4 +242,4 @@ def batch_to_space(op: Operation) -> Tensor:
     whole = [n * b for n, b in zip(outer, block, strict=True)]
     kept = [slice(first, n - last) for n, (first, last) in zip(whole, crops, strict=True)]
     op.require(all(0 <= part.start <= part.stop for part in kept), "it crops more than there is")
-    return op.slice(op.reshape(x, (batch, *whole, *rest)), slice(None), *kept)
+    return op.crop(op.reshape(x, (batch, *whole, *rest)), [slice(None), *kept])

@@ -29,42 +29,40 @@ def random_bits(op: Operation) -> tuple[Tensor, Tensor]:
         f"its state is {state.info}, not two UNSIGNED64 numbers, or three for Philox",
     )
     op.require(output.dtype.is_integer and words_each, "it gives only 32-bit and 64-bit integers")
-    key, counter, *rest = (op.slice(state, slice(i, i + 1)) for i in range(state.shape[0]))
+    key, counter, *rest = (op.take(state, 0, slice(i, i + 1)) for i in range(state.shape[0]))
     words, words_per_block = output.size * words_each, 2 if is_threefry else 4
     blocks = -(-words // words_per_block)
-    steps = op.cast(op.positions(blocks, 0, 2), DataType.UNSIGNED64)
-    counters = _halves(op, op.binary(BinaryOperation.ADD, counter, steps))
+    steps = op.positions(blocks, 0, 2, DataType.UNSIGNED64)
+    counters = _halves(op, op.add(counter, steps))
     if is_threefry:
         columns = _threefry(op, _halves(op, key), counters)
     else:
         columns = _philox(op, _halves(op, key), counters + _halves(op, rest[0] if rest else key))
     bits = op.reshape(op.main(Concat(1), *columns), [blocks * words_per_block])
-    bits = op.slice(bits, slice(words))
+    bits = op.take(bits, 0, slice(words))
     if words_each == 2:
         wide = op.cast(bits, DataType.UNSIGNED64)
-        low, high = (op.slice(wide, slice(first, None, 2)) for first in (0, 1))
-        bits = op.binary(BinaryOperation.ADD, low, op.binary(BinaryOperation.MUL, high, _WORD))
-    state = op.add(Concat(0), key, op.binary(BinaryOperation.ADD, counter, blocks), *rest)
+        low, high = (op.take(wide, 0, slice(first, None, 2)) for first in (0, 1))
+        bits = op.add(low, op.mul(high, _WORD))
+    state = op.concat([key, op.add(counter, blocks), *rest], 0)
     return state, op.reshape(bits, output.shape)
 
 
 def _halves(op: Operation, x: Tensor) -> list[Tensor]:
     """Split 64-bit numbers into their low and high words."""
-    parts = x, op.binary(BinaryOperation.DIV, x, _WORD)
+    parts = x, op.div(x, _WORD)
     return [op.cast(part, DataType.UNSIGNED32) for part in parts]
 
 
 def _threefry(op: Operation, key: list[Tensor], counter: list[Tensor]) -> list[Tensor]:
-    add, multiply, divide, xor = (
-        functools.partial(op.binary, BinaryOperation[name]) for name in ("ADD", "MUL", "DIV", "XOR")
-    )
+    xor = functools.partial(op.binary, BinaryOperation.XOR)
     keys = [*key, xor(xor(*key), _THREEFRY_PARITY)]
-    a, b = map(add, counter, key)
+    a, b = map(op.add, counter, key)
     for group in range(1, 6):
         for bits in _THREEFRY_ROTATIONS[(group - 1) % 2]:
-            a = add(a, b)
-            b = xor(a, add(multiply(b, 2**bits), divide(b, _WORD >> bits)))  # b, rotated left.
-        a, b = add(a, keys[group % 3]), add(b, add(keys[(group + 1) % 3], group))
+            a = op.add(a, b)
+            b = xor(a, op.add(op.mul(b, 2**bits), op.div(b, _WORD >> bits)))  # b, rotated left.
+        a, b = op.add(a, keys[group % 3]), op.add(b, op.add(keys[(group + 1) % 3], group))
     return [a, b]
 
 
@@ -72,7 +70,7 @@ def _philox(op: Operation, key: list[Tensor], counter: list[Tensor]) -> list[Ten
     xor = functools.partial(op.binary, BinaryOperation.XOR)
     for _ in range(10):
         (low_0, high_0), (low_1, high_1) = (
-            _halves(op, op.binary(BinaryOperation.MUL, op.cast(word, DataType.UNSIGNED64), factor))
+            _halves(op, op.mul(op.cast(word, DataType.UNSIGNED64), factor))
             for word, factor in zip(counter[::2], _PHILOX_MULTIPLIERS, strict=True)
         )
         counter = [
@@ -81,8 +79,5 @@ def _philox(op: Operation, key: list[Tensor], counter: list[Tensor]) -> list[Ten
             xor(xor(high_0, counter[3]), key[1]),
             low_0,
         ]
-        key = [
-            op.binary(BinaryOperation.ADD, *pair)
-            for pair in zip(key, _PHILOX_KEY_STEPS, strict=True)
-        ]
+        key = [op.add(*pair) for pair in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return counter

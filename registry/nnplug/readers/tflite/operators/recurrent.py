@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from attrs import frozen
 
+from nnplug.graphs.compositions import Gate, LstmCell
 from nnplug.readers.tflite.operation import Operation
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.operators.weighted import float_weights
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
-    Activation,
     ActivationFunction,
-    BinaryOperation,
     Concat,
     FullyConnected,
     LayerNormalization,
@@ -31,8 +30,8 @@ _NORMALIZATION_EPSILON = 1e-8
 
 
 @frozen
-class _Cell:
-    """Where one LSTM's tensors lie among an operator's inputs. Gates go i, f, c, o."""
+class _LstmInputs:
+    """Where one LSTM's tensors lie among an operator's inputs. Gates are in the order of `Gate`."""
 
     first: int
     hidden: int
@@ -46,7 +45,7 @@ class _Cell:
 
     def peephole(self, gate: int) -> int | None:
         """The cell gate has none."""
-        return None if gate == 2 else self.first + 8 + min(gate, 2)
+        return None if gate == Gate.CELL else self.first + 8 + min(gate, 2)
 
     def bias(self, gate: int) -> int:
         return self.first + 11 + gate
@@ -71,22 +70,13 @@ def _save(op: Operation, index: int, value: Tensor) -> Tensor:
 
 
 def _dense(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    return op.add(FullyConnected(), x, weights, bias or op.full(weights.shape[:1], x))
-
-
-def _clip(op: Operation, x: Tensor, limit: float) -> Tensor:
-    return op.add(Activation(ActivationFunction.CLIP, -limit, limit), x) if limit > 0 else x
+    return op.emit(FullyConnected(), x, weights, bias or op.full(weights.shape[:1], x))
 
 
 def _unroll(op: Operation, x: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
     """Call `step` on each `[batch, features]` of a `[batch, time, features]`, and stack."""
-    batch, time, features = op.static_shape(x)
-    results = []
-    for index in range(time):
-        now = op.reshape(op.slice(x, slice(None), slice(index, index + 1)), (batch, features))
-        y = step(now)
-        results.append(op.reshape(y, (batch, 1, y.shape[1])))
-    return op.main(Concat(1), *results)
+    results = [step(op.take(x, 1, index)) for index in range(op.static_shape(x)[1])]
+    return op.main(Concat(1), *(op.unsqueeze(y, 1) for y in results))
 
 
 def _over_time(
@@ -95,14 +85,12 @@ def _over_time(
     """Give `run` the input with the batch first and time in its direction, and undo that after."""
     axes = (1, 0, 2) if op.option("time_major") else (0, 1, 2)
     order = slice(None), slice(None, None, -1) if backwards else slice(None)
-    y = run(op.slice(op.transpose(op.input(), axes), *order))
-    return op.transpose(op.slice(y, *order), axes)
+    y = run(op.crop(op.transpose(op.input(), axes), order))
+    return op.transpose(op.crop(y, order), axes)
 
 
 def _single_step(op: Operation, run: Callable[[Tensor], Tensor]) -> Tensor:
-    batch, features = op.input().shape
-    y = run(op.reshape(op.input(), (batch, 1, features)))
-    return op.reshape(y, (batch, y.shape[2]))
+    return op.squeeze(run(op.unsqueeze(op.input(), 1)), 1)
 
 
 def _both_ways(
@@ -113,7 +101,7 @@ def _both_ways(
 ) -> list[Tensor]:
     op.require(not op.has(auxiliary), "auxiliary inputs are not supported")
     results = [_over_time(op, forwards), _over_time(op, backwards, backwards=True)]
-    return [op.add(Concat(2), *results)] if op.option("merge_outputs") else results
+    return [op.concat(results, 2)] if op.option("merge_outputs") else results
 
 
 _LSTM_NOTE = "peepholes, projection, coupled gates and normalization are unrolled, in floats only"
@@ -122,22 +110,24 @@ _LSTM_NOTE = "peepholes, projection, coupled gates and normalization are unrolle
 @reads("UNIDIRECTIONAL_SEQUENCE_LSTM", note=_LSTM_NOTE)
 def sequence_lstm(op: Operation) -> Tensor:
     op.require(not op.option("diagonal_recurrent_tensors"), "diagonal weights are not supported")
-    return _over_time(op, functools.partial(_lstm, op, _Cell(1, 18, normalization=20)))
+    return _over_time(op, functools.partial(_lstm, op, _LstmInputs(1, 18, normalization=20)))
 
 
 @reads("LSTM", note="the full kernel; " + _LSTM_NOTE)
 def lstm(op: Operation) -> Tensor:
     op.require(not op.option("kernel_type"), "the basic kernel is not supported")
-    return _single_step(op, functools.partial(_lstm, op, _Cell(1, 18, normalization=20)))
+    return _single_step(op, functools.partial(_lstm, op, _LstmInputs(1, 18, normalization=20)))
 
 
 @reads("BIDIRECTIONAL_SEQUENCE_LSTM", note="without auxiliary inputs")
 def bidirectional_lstm(op: Operation) -> list[Tensor]:
-    forwards, backwards = (functools.partial(_lstm, op, c) for c in (_Cell(1, 35), _Cell(18, 37)))
+    forwards, backwards = (
+        functools.partial(_lstm, op, c) for c in (_LstmInputs(1, 35), _LstmInputs(18, 37))
+    )
     return _both_ways(op, forwards, backwards, auxiliary=39)
 
 
-def _lstm(op: Operation, cell: _Cell, x: Tensor) -> Tensor:
+def _lstm(op: Operation, cell: _LstmInputs, x: Tensor) -> Tensor:
     extras = [cell.peephole(1), cell.projection, cell.normalization and cell.normalization + 1]
     is_plain = (
         op.has(cell.weights(0))
@@ -146,12 +136,12 @@ def _lstm(op: Operation, cell: _Cell, x: Tensor) -> Tensor:
     )
     if not is_plain:
         op.require(x.dtype.is_float, "only the plain form is supported on quantized inputs")
-        return _unroll(op, x, _UnrolledLstm(op, cell, batch=x.shape[0]).step)
+        return _unrolled_lstm(op, cell, x)
     weights, recurrent = (
-        _stack_gates(op, [place(gate) for gate in range(4)], quantized=x.dtype.is_quantized)
+        _stack_gates(op, [place(gate) for gate in Gate], quantized=x.dtype.is_quantized)
         for place in (cell.weights, cell.recurrent_weights)
     )
-    bias = op.add(Concat(0), *(op.input(cell.bias(gate)) for gate in range(4)))
+    bias = op.concat([op.input(cell.bias(gate)) for gate in Gate], 0)
     states = [op.reshape(op.input(i), (x.shape[0], -1)) for i in (cell.hidden, cell.state)]
     layer = Lstm(cell_clip=op.option("cell_clip"))
     sequence, hidden, state = op.main_many(layer, x, weights, recurrent, bias, *states)
@@ -162,65 +152,56 @@ def _lstm(op: Operation, cell: _Cell, x: Tensor) -> Tensor:
 
 def _stack_gates(op: Operation, indices: Sequence[int], *, quantized: bool) -> Tensor:
     if not quantized:
-        return op.add(Concat(0), *(float_weights(op, index) for index in indices))
+        return op.concat([float_weights(op, index) for index in indices], 0)
     # Each gate has a scale of its own, so together they have one for each row.
     gates = [op.input(index) for index in indices]
     codes = [gate.require_quantization() for gate in gates]
     op.require(not any(any(code.zero_points) for code in codes), "the weights must be symmetric")
     scales = [np.broadcast_to(code.scales, gates[0].shape[:1]) for code in codes]
-    stacked = op.add(Concat(0), *map(op.stored, gates))
+    stacked = op.concat([op.stored(gate) for gate in gates], 0)
     return op.cast(stacked, gates[0].dtype, Quantization(np.concatenate(scales), axis=0))
 
 
-class _UnrolledLstm:
-    """The variants that the `Lstm` layer does not cover, one time step at a time."""
+def _unrolled_lstm(op: Operation, cell: _LstmInputs, x: Tensor) -> Tensor:
+    """Build the variants that the `Lstm` layer does not cover, one time step at a time."""
+    weights = functools.cache(functools.partial(float_weights, op))
+    gates = [gate for gate in Gate if gate is not Gate.INPUT or op.has(cell.weights(gate))]
+    peepholes = {g: weights(i) for g in gates if (i := cell.peephole(g)) and op.has(i)}
+    first_scale = cell.normalization
+    scales = {
+        g: op.input(first_scale + g) for g in gates if first_scale and op.has(first_scale + g)
+    }
 
-    def __init__(self, op: Operation, cell: _Cell, batch: int) -> None:
-        self._op, self._cell = op, cell
-        self._weights = functools.cache(functools.partial(float_weights, op))
-        self._hidden = op.reshape(op.input(cell.hidden), (batch, -1))
-        self._state = op.reshape(op.input(cell.state), (batch, -1))
+    def normalize(gate: Gate, total: Tensor) -> Tensor:
+        if gate not in scales:
+            return total
+        layer = LayerNormalization(epsilon=_NORMALIZATION_EPSILON)
+        return op.emit(layer, total, scales[gate], op.input(cell.bias(gate)))
 
-    def step(self, x: Tensor) -> Tensor:
-        op, cell = self._op, self._cell
-        sigmoid = functools.partial(op.add, Activation(ActivationFunction.SIGMOID))
-        multiply = functools.partial(op.binary, BinaryOperation.MUL)
+    def weighted_sum(gate: Gate, now: Tensor) -> Tensor:
+        bias = None if gate in scales else op.input(cell.bias(gate))  # It follows normalization.
+        recurrent = _dense(op, hidden, weights(cell.recurrent_weights(gate)))
+        return op.add(_dense(op, now, weights(cell.weights(gate)), bias), recurrent)
 
-        keep = sigmoid(self._gate(1, x))
-        if op.has(cell.weights(0)):
-            admit = sigmoid(self._gate(0, x))
-        else:
-            admit = op.binary(BinaryOperation.SUB, op.like(keep, 1), keep)
-        admitted = multiply(admit, activate(op, self._gate(2, x)))
-        state = op.binary(BinaryOperation.ADD, multiply(keep, self._state), admitted)
-        self._state = _save(op, cell.state, _clip(op, state, op.option("cell_clip")))
+    activation = functools.partial(fused_activation, op)
+    functions = functools.partial(op.activate, ActivationFunction.SIGMOID), activation, activation
+    lstm_cell = LstmCell(op, functions, peepholes, normalize, op.option("cell_clip"))
+    hidden, state = (op.reshape(op.input(i), (x.shape[0], -1)) for i in (cell.hidden, cell.state))
 
-        # The output gate's peephole sees the new cell state.
-        hidden = multiply(sigmoid(self._gate(3, x)), activate(op, self._state))
+    def step(now: Tensor) -> Tensor:
+        nonlocal hidden, state
+        hidden, state = lstm_cell.step({gate: weighted_sum(gate, now) for gate in gates}, state)
         if op.has(cell.projection):
             bias = op.input(cell.projection + 1) if op.has(cell.projection + 1) else None
-            hidden = _dense(op, hidden, self._weights(cell.projection), bias)
-            hidden = _clip(op, hidden, op.option("proj_clip"))
-        self._hidden = _save(op, cell.hidden, hidden)
-        return self._hidden
+            hidden = _dense(op, hidden, weights(cell.projection), bias)
+            if (limit := op.option("proj_clip")) > 0:
+                hidden = op.activate(ActivationFunction.CLIP, hidden, -limit, limit)
+        return hidden
 
-    def _gate(self, gate: int, x: Tensor) -> Tensor:
-        op, cell = self._op, self._cell
-        bias = op.input(cell.bias(gate))
-        scale = cell.normalization and cell.normalization + gate
-        scale = scale if scale and op.has(scale) else None
-        total = op.binary(
-            BinaryOperation.ADD,
-            _dense(op, x, self._weights(cell.weights(gate)), None if scale else bias),
-            _dense(op, self._hidden, self._weights(cell.recurrent_weights(gate))),
-        )
-        if (peephole := cell.peephole(gate)) and op.has(peephole):
-            seen = op.binary(BinaryOperation.MUL, self._state, self._weights(peephole))
-            total = op.binary(BinaryOperation.ADD, total, seen)
-        if scale:
-            layer = LayerNormalization(epsilon=_NORMALIZATION_EPSILON)
-            total = op.add(layer, total, op.input(scale), bias)
-        return total
+    sequence = _unroll(op, x, step)
+    _save(op, cell.hidden, hidden)
+    _save(op, cell.state, state)
+    return sequence
 
 
 def _rnn(op: Operation, first: int, x: Tensor) -> Tensor:
@@ -231,7 +212,7 @@ def _rnn(op: Operation, first: int, x: Tensor) -> Tensor:
     def step(now: Tensor) -> Tensor:
         nonlocal hidden
         terms = _dense(op, now, weights, op.input(first + 2)), _dense(op, hidden, recurrent)
-        hidden = _save(op, first + 3, activate(op, op.binary(BinaryOperation.ADD, *terms)))
+        hidden = _save(op, first + 3, fused_activation(op, op.add(*terms)))
         return hidden
 
     return _unroll(op, x, step)
@@ -257,14 +238,12 @@ def bidirectional_rnn(op: Operation) -> list[Tensor]:
 def svdf(op: Operation) -> Tensor:
     x, over_features, over_time = op.real(0), float_weights(op, 1), float_weights(op, 2)
     batch, (filters, memory), rank = x.shape[0], over_time.shape, op.option("rank")
-    history = op.slice(
-        op.reshape(op.real(4), (batch * filters, memory)), slice(None), slice(1, None)
-    )
+    history = op.take(op.reshape(op.real(4), (batch * filters, memory)), 1, slice(1, None))
     newest = op.reshape(_dense(op, x, over_features), (batch * filters, 1))
-    history = op.dequantize(_save(op, 4, op.add(Concat(1), history, newest)))
-    terms = op.binary(BinaryOperation.MUL, op.reshape(history, (batch, filters, memory)), over_time)
+    history = op.dequantize(_save(op, 4, op.concat([history, newest], 1)))
+    terms = op.mul(op.reshape(history, (batch, filters, memory)), over_time)
     by_unit = op.reshape(terms, (batch, filters // rank, rank * memory))
     y = op.main(Reduce(ReduceOperation.SUM, [2]), by_unit)
-    y = op.binary(BinaryOperation.ADD, y, op.real(3)) if op.has(3) else y
+    y = op.add(y, op.real(3)) if op.has(3) else y
     # TFLite's integer kernel ignores the activation, which the output's range stands in for.
-    return y if op.input().dtype.is_quantized else activate(op, y)
+    return y if op.input().dtype.is_quantized else fused_activation(op, y)

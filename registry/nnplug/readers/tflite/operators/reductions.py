@@ -5,9 +5,11 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.readers.tflite.operation import Operation, merged
+from nnplug.graphs import compositions
+from nnplug.graphs.shapes import normalize_axis
+from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators import int16
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     DYNAMIC,
@@ -17,10 +19,7 @@ from nnplug_spec import (
     ComparisonOperation,
     DataType,
     ElementwiseBinary,
-    ElementwiseUnary,
     LogSoftmax,
-    Pooling2d,
-    PoolingAlgorithm,
     Reduce,
     ReduceOperation,
     Softmax,
@@ -59,7 +58,9 @@ def log_softmax(op: Operation) -> Tensor:
 @reads(*_REDUCTIONS)
 def reduce(op: Operation) -> Tensor:
     x = op.input()
-    if x.info.rank == 0 or not (axes := {op.axis(axis, x.info.rank) for axis in op.integers(1)}):
+    if x.info.rank == 0 or not (
+        axes := {normalize_axis(axis, x.info.rank) for axis in op.integers(1)}
+    ):
         return op.dequantize(x)
     return op.main(Reduce(_REDUCTIONS[op.kind], sorted(axes), bool(op.option("keep_dims"))), x)
 
@@ -72,11 +73,11 @@ def arg_min_max(op: Operation) -> Tensor:
 @reads("L2_NORMALIZATION", note="in floats")
 def l2_normalization(op: Operation) -> Tensor:
     x = op.real()
-    squares = op.binary(BinaryOperation.MUL, x, x)
-    total = op.add(Reduce(ReduceOperation.SUM, [-1], keep_dims=True), squares)
-    norm = op.add(ElementwiseUnary(UnaryOperation.SQRT), total)
-    norm = op.binary(BinaryOperation.MAXIMUM, norm, _SMALLEST_NORM)
-    return activate(op, op.main(ElementwiseBinary(BinaryOperation.DIV), x, norm))
+    squares = op.mul(x, x)
+    total = op.reduce(ReduceOperation.SUM, squares, [-1], keep_dims=True)
+    norm = op.unary(UnaryOperation.SQRT, total)
+    norm = op.maximum(norm, _SMALLEST_NORM)
+    return fused_activation(op, op.main(ElementwiseBinary(BinaryOperation.DIV), x, norm))
 
 
 @reads("LOCAL_RESPONSE_NORMALIZATION", note="as pooling across channels")
@@ -84,23 +85,17 @@ def local_response_normalization(op: Operation) -> Tensor:
     x = op.real()
     if 0 in x.shape:
         return x
-    radius = min(op.option("radius"), x.shape[-1])
-    width = 2 * radius + 1
-    squares = op.binary(BinaryOperation.MUL, x, x)
-    across = Pooling2d(
-        PoolingAlgorithm.AVERAGE, kernel=(1, width), padding=(0, radius), count_padding=True
+    size = 2 * min(op.option("radius"), x.shape[-1]) + 1
+    alpha = op.option("alpha") * size  # TFLite scales the window's sum, not its mean.
+    return compositions.local_response_normalization(
+        op, x, -1, size, alpha=alpha, beta=op.option("beta"), bias=op.option("bias")
     )
-    mean = op.add(across, op.reshape(squares, (1, merged(x.shape[:-1]), x.shape[-1], 1)))
-    total = op.binary(BinaryOperation.MUL, op.reshape(mean, x.shape), op.option("alpha") * width)
-    total = op.binary(BinaryOperation.ADD, total, op.option("bias"))
-    factor = op.binary(BinaryOperation.POWER, total, -op.option("beta"))
-    return op.main(ElementwiseBinary(BinaryOperation.MUL), x, factor)
 
 
 @reads("CUMSUM", note="as ONNX's CumSum")
 def cumsum(op: Operation) -> Tensor:
     x = op.dequantize(op.input())
-    axis = op.constant(np.int64(op.axis(op.scalar(1), x.info.rank)))
+    axis = op.indices(normalize_axis(op.scalar(1), x.info.rank))
     flags = {name: int(op.option(name)) for name in ("exclusive", "reverse")}
     return op.onnx("CumSum", [x, axis], [x.info], **flags)[0]
 
@@ -112,8 +107,7 @@ def top_k(op: Operation) -> tuple[Tensor, ...]:
     op.require(k >= 0 and (k <= length or length == DYNAMIC), f"it takes {k} of {length} elements")
     shape = (*x.shape[:-1], k)
     outputs = [x.info.with_shape(shape), TensorInfo(shape, DataType.SIGNED64)]
-    count = op.constant(np.array([k], np.int64))
-    return op.onnx("TopK", [x, count], outputs, axis=-1, largest=1, sorted=1)
+    return op.onnx("TopK", [x, op.indices([k])], outputs, axis=-1, largest=1, sorted=1)
 
 
 @reads("UNIQUE", note="as ONNX's Unique")
@@ -132,6 +126,6 @@ def bucketize(op: Operation) -> Tensor:
     if not x.dtype.is_float:  # Compare integers as integers, since a float would round large ones.
         x, limits = op.stored(x), np.iinfo(x.dtype.numpy)
         boundaries = [math.ceil(max(b, limits.min)) for b in boundaries if b <= limits.max]
-    column = op.reshape(x, (*x.shape, 1))
-    passed = op.compare(ComparisonOperation.GREATER_OR_EQUAL, column, boundaries)
+    column = op.unsqueeze(x, -1)
+    passed = op.compare(ComparisonOperation.GREATER_OR_EQUAL, column, op.like(x, boundaries))
     return op.main(Reduce(ReduceOperation.SUM, [-1]), op.cast(passed, DataType.SIGNED32))

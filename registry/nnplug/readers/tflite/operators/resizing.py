@@ -1,4 +1,4 @@
-"""Resizing. `Resize` places pixels exactly, so where TFLite rounds them, gathers take over."""
+"""Resizing. `Resize` computes exact positions. Where TFLite rounds them, gathers are used."""
 
 import numpy as np
 
@@ -7,7 +7,6 @@ from nnplug.readers.tflite.operators.spatial import as_real
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     Array,
-    BinaryOperation,
     DataType,
     Gather,
     Resize,
@@ -31,7 +30,7 @@ def _layer(op: Operation, method: ResizeMethod) -> Resize:
         coordinates=ResizeCoordinates.ALIGN_CORNERS if corners else coordinates,
     )
     (output,) = layer.infer(TensorInfo(op.input().shape))
-    op.translation.builder.reserve(max(output.nbytes, 64 * max(layer.size)), f'"{op.name}"')
+    op.builder.reserve(max(output.nbytes, 64 * max(layer.size)), f'"{op.name}"')
     return layer
 
 
@@ -64,10 +63,13 @@ def resize_nearest(op: Operation) -> Tensor:
         is_exact &= np.array_equal(picked[-1], (halves * n + corners * m) // (2 * m))
     if is_exact:
         return op.main(layer, x)
-    return op.main(Gather(2), op.add(Gather(1), x, picked[0]), picked[1])
+    rows, columns = map(op.constant, picked)
+    return op.main(Gather(2), op.gather(x, rows, 1), columns)
 
 
-@reads("RESIZE_BILINEAR", note="on int8 and int16, as gathers where TFLite's fixed point drifts")
+@reads(
+    "RESIZE_BILINEAR", note="on int8 and int16, as gathers where TFLite's fixed point is inexact"
+)
 def resize_bilinear(op: Operation) -> Tensor:
     if op.input().shape[-1] == 0:
         return _without_channels(op)
@@ -86,7 +88,7 @@ def resize_bilinear(op: Operation) -> Tensor:
 
 def _interpolate(op: Operation, x: Tensor, axis: int, positions: Array) -> Tensor:
     below, remainder = np.divmod(np.maximum(positions, 0), _ONE)
-    first, second = (op.add(Gather(axis), x, (below + i).astype(np.int32)) for i in (0, 1))
+    first, second = (op.gather(x, op.constant(below + i, DataType.SIGNED32), axis) for i in (0, 1))
     weights = (remainder / _ONE).reshape(-1, *[1] * (3 - axis))
-    rise = op.binary(BinaryOperation.MUL, op.binary(BinaryOperation.SUB, second, first), weights)
-    return op.binary(BinaryOperation.ADD, first, rise)
+    rise = op.mul(op.sub(second, first), weights)
+    return op.add(first, rise)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.table import reads
 from nnplug.readers.tflite.values import Complex
@@ -13,7 +14,7 @@ from nnplug_spec.layers.base import broadcast
 _ONNX_FLOAT32 = 1
 
 
-def _shaped(op: Operation) -> Tensor:
+def _for_shape(op: Operation) -> Tensor:
     """The input, where only its shape matters."""
     x = op.value(0)
     return x.real if isinstance(x, Complex) else op.tensor(x)
@@ -21,20 +22,20 @@ def _shaped(op: Operation) -> Tensor:
 
 @reads("SHAPE")
 def shape(op: Operation) -> Tensor:
-    x = _shaped(op)
+    x = _for_shape(op)
     if x.info.is_dynamic:
         return op.onnx("Shape", [x], [TensorInfo([x.info.rank], DataType.SIGNED64)])[0]
-    return op.constant(np.array(x.shape, np.int64))
+    return op.indices(x.shape)
 
 
 @reads("RANK")
 def rank(op: Operation) -> Tensor:
-    return op.constant(np.int32(_shaped(op).info.rank))
+    return op.constant(np.int32(_for_shape(op).info.rank))
 
 
 @reads("BROADCAST_ARGS")
 def broadcast_args(op: Operation) -> Tensor:
-    return op.constant(np.array(broadcast(op.integers(0), op.integers(1)), np.int64))
+    return op.indices(broadcast(op.integers(0), op.integers(1)))
 
 
 @reads("RESHAPE", by_parts=True)
@@ -58,7 +59,7 @@ def reshape(op: Operation) -> Tensor:
 @reads("SQUEEZE", by_parts=True)
 def squeeze(op: Operation) -> Tensor:
     x = op.input()
-    axes = {op.axis(axis, x.info.rank) for axis in op.option("squeeze_dims", ())}
+    axes = {normalize_axis(axis, x.info.rank) for axis in op.option("squeeze_dims", ())}
     axes = axes or {axis for axis, length in enumerate(x.shape) if length == 1}
     return op.main(Reshape(n for axis, n in enumerate(x.shape) if axis not in axes), x)
 
@@ -66,7 +67,7 @@ def squeeze(op: Operation) -> Tensor:
 @reads("EXPAND_DIMS", by_parts=True)
 def expand_dims(op: Operation) -> Tensor:
     x = op.input()
-    axis = op.axis(op.scalar(1), x.info.rank + 1)
+    axis = normalize_axis(op.scalar(1), x.info.rank + 1)
     return op.main(Reshape((*x.shape[:axis], 1, *x.shape[axis:])), x)
 
 

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnplug.readers.tflite.operation import Operation
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.records import QUANTIZED_FORM
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
-    BinaryOperation,
-    ElementwiseUnary,
     Pooling2d,
     PoolingAlgorithm,
     Quantization,
@@ -49,7 +47,7 @@ def window(op: Operation, x: Tensor, kernel: Sequence[int]) -> dict[str, Any]:
     # No tensor shows the size of the padded image, yet a backend may well make it.
     rows, columns = (n + sum(pad) for n, pad in zip(x.shape[1:3], sides, strict=True))
     padded = x.info.with_shape((x.shape[0], rows, columns, x.shape[3]))
-    op.translation.builder.reserve(padded.nbytes, f'the padded input of "{op.name}"')
+    op.builder.reserve(padded.nbytes, f'the padded input of "{op.name}"')
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": sides}
 
 
@@ -74,11 +72,11 @@ def _pool(op: Operation, algorithm: PoolingAlgorithm, x: Tensor) -> Tensor:
 @reads("MAX_POOL_2D", "AVERAGE_POOL_2D")
 def pool_2d(op: Operation) -> Tensor:
     algorithm = PoolingAlgorithm[op.kind.removesuffix("_POOL_2D")]
-    return activate(op, _pool(op, algorithm, as_real(op, op.input())))
+    return fused_activation(op, _pool(op, algorithm, as_real(op, op.input())))
 
 
 @reads("L2_POOL_2D", note="as the root of an average of squares")
 def l2_pool_2d(op: Operation) -> Tensor:
     x = op.real()
-    mean = _pool(op, PoolingAlgorithm.AVERAGE, op.binary(BinaryOperation.MUL, x, x))
-    return activate(op, op.add(ElementwiseUnary(UnaryOperation.SQRT), mean))
+    mean = _pool(op, PoolingAlgorithm.AVERAGE, op.mul(x, x))
+    return fused_activation(op, op.unary(UnaryOperation.SQRT, mean))

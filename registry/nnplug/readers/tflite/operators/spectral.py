@@ -9,7 +9,6 @@ from nnplug.readers.tflite.table import reads
 from nnplug.readers.tflite.values import Complex
 from nnplug_spec import (
     BatchMatMul,
-    BinaryOperation,
     ElementwiseUnary,
     FullyConnected,
     Tensor,
@@ -32,21 +31,21 @@ def rfft_2d(op: Operation) -> Complex:
     x, (height, width) = op.input(), op.integers(1)
     op.require(min(height, width) >= 1, "the transform's lengths must be at least 1")
     # A longer input is cropped. A shorter one is padded with zeros, which add nothing to a sum.
-    x = op.slice(x, *[slice(None)] * (x.info.rank - 2), slice(height), slice(width))
+    x = op.crop(x, [*[slice(None)] * (x.info.rank - 2), slice(height), slice(width)])
     rows, columns = x.shape[-2:]
     across, no_bias = _basis(op, width // 2 + 1, columns, width), op.full([width // 2 + 1], x)
     real, imaginary = (
-        op.add(FullyConnected(), x, waves, no_bias) for waves in (across.real, across.imaginary)
+        op.emit(FullyConnected(), x, waves, no_bias) for waves in (across.real, across.imaginary)
     )
     if height == rows == 1:
         return Complex(real, imaginary)
     down = _basis(op, height, rows, height)
     ac, ad, bc, bd = (
-        op.add(BatchMatMul(), waves, part)
+        op.emit(BatchMatMul(), waves, part)
         for waves in (down.real, down.imaginary)
         for part in (real, imaginary)
     )
-    return Complex(op.binary(BinaryOperation.SUB, ac, bd), op.binary(BinaryOperation.ADD, ad, bc))
+    return Complex(op.sub(ac, bd), op.add(ad, bc))
 
 
 def _complex(op: Operation) -> Complex:
@@ -68,5 +67,5 @@ def imaginary_part(op: Operation) -> Tensor:
 @reads("COMPLEX_ABS")
 def magnitude(op: Operation) -> Tensor:
     z = _complex(op)
-    squares = [op.binary(BinaryOperation.MUL, part, part) for part in (z.real, z.imaginary)]
-    return op.main(ElementwiseUnary(UnaryOperation.SQRT), op.binary(BinaryOperation.ADD, *squares))
+    squares = [op.mul(part, part) for part in (z.real, z.imaginary)]
+    return op.main(ElementwiseUnary(UnaryOperation.SQRT), op.add(*squares))

@@ -1,4 +1,4 @@
-"""The StableHLO operators on windows and indices that LiteRT runs, and their two TFLite twins.
+"""StableHLO's operators on windows and indices, and TFLite's DILATE and REDUCE_WINDOW.
 
 StableHLO's elementwise operators are in `elementwise`, and its control flow is in `control`.
 """
@@ -8,8 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-import numpy as np
-
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.operators.elementwise import clamp
 from nnplug.readers.tflite.operators.indexing import scatter
@@ -17,14 +15,11 @@ from nnplug.readers.tflite.operators.movement import pad_with
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     BinaryOperation,
-    BroadcastTo,
     ComparisonOperation,
-    Concat,
     DataType,
     Gather,
     Reduce,
     ReduceOperation,
-    Select,
     Shape,
     Tensor,
 )
@@ -68,9 +63,9 @@ def _dilate(op: Operation, x: Tensor, dilations: Shape, filler: Tensor) -> Tenso
         if dilation > 1 and length > 1:
             outer, inner = x.shape[:axis], x.shape[axis + 1 :]
             rows = op.reshape(x, (math.prod(outer) * length, 1, math.prod(inner)))
-            gaps = op.add(BroadcastTo((rows.shape[0], dilation - 1, rows.shape[2])), filler)
-            x = op.reshape(op.add(Concat(1), rows, gaps), (*outer, length * dilation, *inner))
-            x = op.slice(x, *[slice(None)] * axis, slice((length - 1) * dilation + 1))
+            gaps = op.broadcast_to(filler, (rows.shape[0], dilation - 1, rows.shape[2]))
+            x = op.reshape(op.concat([rows, gaps], 1), (*outer, length * dilation, *inner))
+            x = op.take(x, axis, slice((length - 1) * dilation + 1))
     return x
 
 
@@ -78,7 +73,7 @@ def _pad_or_crop(op: Operation, x: Tensor, low: Shape, high: Shape, filler: Tens
     """Pad each edge, or crop it where the amount is negative."""
     sides = list(zip(low, high, strict=True))
     x = pad_with(op, x, [(max(before, 0), max(after, 0)) for before, after in sides], filler)
-    return op.slice(x, *[slice(max(-before, 0), min(after, 0) or None) for before, after in sides])
+    return op.pad(x, [(min(before, 0), min(after, 0)) for before, after in sides])
 
 
 @reads("DILATE", note="as concatenations")
@@ -107,12 +102,12 @@ def _reduce_windows(
         op.require(min(size, stride, dilation) >= 1, "windows and strides must be at least 1")
         if size > 1 or stride > 1:
             count = max((length - (size - 1) * dilation - 1) // stride + 1, 0)
-            starts = op.binary(BinaryOperation.MUL, op.positions(count, 0, 2), stride)
-            taps = op.binary(BinaryOperation.MUL, op.positions(size), dilation)
-            windows = op.add(Gather(axis), x, op.binary(BinaryOperation.ADD, starts, taps))
-            x = op.add(Reduce(reduction, [axis + 1]), windows)
-    initial = op.add(BroadcastTo((1, *x.shape)), op.reshape(op.input(1), ()))
-    return op.main(Reduce(reduction, [0]), op.add(Concat(0), initial, op.reshape(x, initial.shape)))
+            starts = op.mul(op.positions(count, 0, 2), stride)
+            taps = op.mul(op.positions(size), dilation)
+            windows = op.gather(x, op.add(starts, taps), axis)
+            x = op.reduce(reduction, windows, [axis + 1])
+    initial = op.broadcast_to(op.reshape(op.input(1), ()), x.shape)
+    return op.main(Reduce(reduction, [0]), op.stack([initial, x], 0))
 
 
 @reads("REDUCE_WINDOW", note="as gathers and reductions")
@@ -148,9 +143,8 @@ def _window_starts(
     op.require(shape.pop(vector_axis) == len(axes), f"its indices do not have {len(axes)} numbers")
     for axis in window_axes:
         shape.insert(axis, 1)
-    before = [slice(None)] * vector_axis
     starts = {
-        axis: op.reshape(op.slice(indices, *before, slice(i, i + 1)), shape)
+        axis: op.reshape(op.take(indices, vector_axis, slice(i, i + 1)), shape)
         for i, axis in enumerate(axes)
     }
     return starts, shape
@@ -164,22 +158,20 @@ def _coordinates(
     window_axes: Shape,
 ) -> list[Tensor]:
     """For each axis of the input, give the position on it of each element of the windows."""
-    rank, zero = op.input().info.rank, op.constant(np.int64(0))
+    rank, zero = op.input().info.rank, op.indices(0)
     coordinates = [starts.get(axis, zero) for axis in range(rank)]
     kept = [axis for axis in range(rank) if axis not in dropped]
     for axis, window_axis in zip(kept, window_axes, strict=True):
-        offsets = op.cast(op.positions(shape[window_axis], window_axis, len(shape)), zero.dtype)
-        coordinates[axis] = op.binary(BinaryOperation.ADD, coordinates[axis], offsets)
+        offsets = op.positions(shape[window_axis], window_axis, len(shape), zero.dtype)
+        coordinates[axis] = op.add(coordinates[axis], offsets)
     return coordinates
 
 
 def _flat_index(op: Operation, coordinates: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    index = op.constant(np.int64(0))
+    index = op.indices(0)
     for coordinate, length in zip(coordinates, op.static_shape(op.input()), strict=True):
-        index = op.binary(
-            BinaryOperation.ADD, op.binary(BinaryOperation.MUL, index, length), coordinate
-        )
-    return index if index.shape == tuple(shape) else op.add(BroadcastTo(shape), index)
+        index = op.add(op.mul(index, length), coordinate)
+    return op.broadcast_to(index, shape)
 
 
 @reads("STABLEHLO_GATHER", note="as a gather from the flattened input")
@@ -210,10 +202,10 @@ def stablehlo_scatter(op: Operation) -> Tensor:
     inside = functools.reduce(functools.partial(op.binary, BinaryOperation.AND), in_range)
     # An update that falls outside is dropped, by sending it to a spare element at the end.
     index = _flat_index(op, coordinates, shape)
-    index = op.add(Select(), inside, index, op.like(index, size))
-    base = op.add(Concat(0), op.reshape(x, [size]), op.like(x, [0]))
+    index = op.select(inside, index, size)
+    base = op.concat([op.reshape(x, [size]), op.like(x, [0])], 0)
     count = updates.info.size
     result = scatter(
         op, base, op.reshape(index, (count, 1)), op.reshape(updates, [count]), _combiner(op)
     )
-    return op.reshape(op.slice(result, slice(size)), x.shape)
+    return op.reshape(op.take(result, 0, slice(size)), x.shape)

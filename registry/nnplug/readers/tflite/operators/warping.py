@@ -3,7 +3,6 @@
 A transform is a `[1, 4, 4]` matrix, of which only `[[a, b, _, x], [c, d, _, y]]` takes part.
 """
 
-import functools
 import math
 from typing import Any, Final
 
@@ -19,10 +18,6 @@ from nnplug_spec import (
     ComparisonOperation,
     Concat,
     DataType,
-    ElementwiseUnary,
-    Gather,
-    Pad,
-    Reduce,
     ReduceOperation,
     Select,
     Tensor,
@@ -39,11 +34,6 @@ _CROP_OPTIONS: Final = _SIZE_OPTIONS | {
     "scale_y": 1.0,
     "multiplier": 1.0,
 }
-_ALL = slice(None)
-
-
-def _arithmetic(op: Operation) -> list[functools.partial[Tensor]]:
-    return [functools.partial(op.binary, BinaryOperation[name]) for name in ("ADD", "SUB", "MUL")]
 
 
 def _size(op: Operation, options: dict[str, Any]) -> tuple[int, int]:
@@ -55,10 +45,9 @@ def _size(op: Operation, options: dict[str, Any]) -> tuple[int, int]:
 
 @reads("Landmarks2TransformMatrix", custom=True, version=2, note="version 2")
 def landmarks_to_matrix(op: Operation) -> Tensor:
-    """Give the transform from a crop's pixels to the turned box around some landmarks."""
-    add, subtract, multiply = _arithmetic(op)
+    """Give the transform from a crop's pixels to the rotated box around some landmarks."""
     options = read_map(op.operator.custom_options, _CROP_OPTIONS)
-    size, points = _size(op, options), op.slice(op.reshape(op.input(), (-1, 3)), _ALL, slice(2))
+    size, points = _size(op, options), op.take(op.reshape(op.input(), (-1, 3)), 1, slice(2))
     ends, subset = (
         (options["left_rotation_idx"], options["right_rotation_idx"]),
         options["subset_idxs"],
@@ -68,51 +57,52 @@ def landmarks_to_matrix(op: Operation) -> Tensor:
         f"it names no landmark, or one that is not among the {points.shape[0]}",
     )
     op.require(options["multiplier"] == 1, "a multiplier other than 1 is not supported")
-    left, right = (op.slice(points, slice(index, index + 1)) for index in ends)
-    turn = _rotation(op, subtract(right, left), -options["target_rotation_radians"])
+    left, right = (op.take(points, 0, slice(index, index + 1)) for index in ends)
+    turn = _rotation(op, op.sub(right, left), -options["target_rotation_radians"])
 
-    upright = op.add(BatchMatMul(), op.add(Gather(), points, np.array(subset, np.int32)), turn)
-    low, high = (op.add(Reduce(ReduceOperation[end], [0]), upright) for end in ("MIN", "MAX"))
-    extent = multiply(subtract(high, low), [options["scale_x"], options["scale_y"]])
-    corner = op.reshape(multiply(subtract(add(low, high), extent), 0.5), (2, 1))
-    linear = multiply(turn, op.binary(BinaryOperation.DIV, extent, size))
-    columns = linear, op.like(turn, np.zeros((2, 1))), op.add(BatchMatMul(), turn, corner)
-    matrix = op.main(Concat(0), op.add(Concat(1), *columns), op.like(turn, np.eye(4)[2:]))
+    upright = op.emit(
+        BatchMatMul(), op.gather(points, op.constant(subset, DataType.SIGNED32)), turn
+    )
+    low, high = (op.reduce(ReduceOperation[end], upright, [0]) for end in ("MIN", "MAX"))
+    extent = op.mul(op.sub(high, low), [options["scale_x"], options["scale_y"]])
+    corner = op.reshape(op.mul(op.sub(op.add(low, high), extent), 0.5), (2, 1))
+    linear = op.mul(turn, op.div(extent, size))
+    columns = linear, op.like(turn, np.zeros((2, 1))), op.emit(BatchMatMul(), turn, corner)
+    matrix = op.main(Concat(0), op.concat(columns, 1), op.like(turn, np.eye(4)[2:]))
     return op.reshape(matrix, (1, 4, 4))
 
 
 def _rotation(op: Operation, direction: Tensor, radians: float) -> Tensor:
-    """Give the matrix that turns by the angle of a `[1, 2]` direction, and by `radians` more."""
-    squares = op.binary(BinaryOperation.MUL, direction, direction)
-    total = op.add(Reduce(ReduceOperation.SUM, [1]), squares)
-    length = op.add(ElementwiseUnary(UnaryOperation.SQRT), total)
-    unit = op.add(
-        Select(),
+    """Give the matrix that rotates by the angle of a `[1, 2]` direction, and by `radians` more."""
+    squares = op.mul(direction, direction)
+    total = op.reduce(ReduceOperation.SUM, squares, [1])
+    length = op.unary(UnaryOperation.SQRT, total)
+    unit = op.select(
         op.compare(ComparisonOperation.GREATER, length, 0),
-        op.binary(BinaryOperation.DIV, direction, length),
+        op.div(direction, length),
         op.like(direction, [1, 0]),
     )
     cos, sin = math.cos(radians), math.sin(radians)
     entries = op.like(unit, [[cos, -sin, sin, cos], [-sin, -cos, cos, -sin]])
-    return op.reshape(op.add(BatchMatMul(), unit, entries), (2, 2))
+    return op.reshape(op.emit(BatchMatMul(), unit, entries), (2, 2))
 
 
 def _transform(op: Operation, points: Tensor) -> Tensor:
     """Apply the operator's second input to points whose last axis is x and y."""
-    rows = op.slice(op.reshape(op.input(1), (4, 4)), slice(2))
-    linear = op.transpose(op.slice(rows, _ALL, slice(2)), (1, 0))
-    shift = op.reshape(op.slice(rows, _ALL, slice(3, 4)), [2])
-    return op.binary(BinaryOperation.ADD, op.add(BatchMatMul(), points, linear), shift)
+    rows = op.take(op.reshape(op.input(1), (4, 4)), 0, slice(2))
+    linear = op.transpose(op.take(rows, 1, slice(2)), (1, 0))
+    shift = op.reshape(op.take(rows, 1, slice(3, 4)), [2])
+    return op.add(op.emit(BatchMatMul(), points, linear), shift)
 
 
 @reads("TransformLandmarks", custom=True, version=2, note="version 2")
 def transform_landmarks(op: Operation) -> Tensor:
     points = op.input()
     op.require(points.shape[2:] in [(2,), (3,)], f"the landmarks are {points.info}")
-    moved = _transform(op, op.slice(points, _ALL, _ALL, slice(2)))
+    moved = _transform(op, op.take(points, 2, slice(2)))
     if points.shape[2] == 2:
         return moved
-    return op.main(Concat(2), moved, op.slice(points, _ALL, _ALL, slice(2, 3)))
+    return op.main(Concat(2), moved, op.take(points, 2, slice(2, 3)))
 
 
 @reads("TransformTensorBilinear", custom=True, version=2, note="version 2")
@@ -123,13 +113,13 @@ def transform_tensor(op: Operation) -> Tensor:
     )
     op.translation.reserve(40 * width * height, op.name)
     centres: Array = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1) + 0.5
-    points = op.binary(BinaryOperation.SUB, _transform(op, op.like(image, centres[None])), 0.5)
+    points = op.sub(_transform(op, op.like(image, centres[None])), 0.5)
     within = op.binary(
         BinaryOperation.AND,
         op.compare(ComparisonOperation.GREATER_OR_EQUAL, points, 0),
-        op.compare(ComparisonOperation.LESS_OR_EQUAL, points, [n - 1 for n in image.shape[2:0:-1]]),
+        op.compare(ComparisonOperation.LESS_OR_EQUAL, points, np.array(image.shape[2:0:-1]) - 1),
     )
-    inside = op.add(Reduce(ReduceOperation.MIN, [3], keep_dims=True), within)
+    inside = op.reduce(ReduceOperation.MIN, within, [3], keep_dims=True)
     return op.main(Select(), inside, _sample(op, image, points), op.like(image, 0))
 
 
@@ -140,7 +130,6 @@ def resampler(op: Operation) -> Tensor:
 
 def _sample(op: Operation, image: Tensor, points: Tensor) -> Tensor:
     """Interpolate at `[batch, row, column, 2]` points, with zeros all round the image."""
-    add, subtract, multiply = _arithmetic(op)
     batch, height, width, channels = op.static_shape(image)
     op.require(
         points.info.rank == 4 and points.shape[::3] == (batch, 2) and image.dtype.is_float,
@@ -148,19 +137,19 @@ def _sample(op: Operation, image: Tensor, points: Tensor) -> Tensor:
     )
     # A border of zeros gives every point, once it is clamped, four pixels to read.
     rows, columns = height + 3, width + 3
-    padded = op.add(Pad([(0, 0), (1, 2), (1, 2), (0, 0)]), image)
+    padded = op.pad(image, [(1, 2), (1, 2), (0, 0)])
     pixels = op.reshape(padded, (batch * rows * columns, channels))
-    points = op.binary(BinaryOperation.MAXIMUM, points, -1)
-    points = op.binary(BinaryOperation.MINIMUM, points, [width, height])
-    whole = op.add(ElementwiseUnary(UnaryOperation.FLOOR), points)
-    fraction = subtract(points, whole)
-    across, down = (op.slice(fraction, _ALL, _ALL, _ALL, slice(i, i + 1)) for i in (0, 1))
-    steps = multiply(add(op.cast(whole, DataType.SIGNED32), 1), [1, columns])
-    starts = multiply(op.positions(batch, 0, 3), rows * columns)
-    first = add(op.add(Reduce(ReduceOperation.SUM, [3]), steps), starts)
+    points = op.maximum(points, -1)
+    points = op.minimum(points, [width, height])
+    whole = op.unary(UnaryOperation.FLOOR, points)
+    fraction = op.sub(points, whole)
+    across, down = (op.take(fraction, 3, slice(i, i + 1)) for i in (0, 1))
+    steps = op.mul(op.add(op.cast(whole, DataType.SIGNED32), 1), [1, columns])
+    starts = op.mul(op.positions(batch, 0, 3), rows * columns)
+    first = op.add(op.reduce(ReduceOperation.SUM, steps, [3]), starts)
 
     def between(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-        return add(a, multiply(subtract(b, a), weight))
+        return op.add(a, op.mul(op.sub(b, a), weight))
 
-    a, b, c, d = (op.add(Gather(), pixels, add(first, i)) for i in (0, 1, columns, columns + 1))
+    a, b, c, d = (op.gather(pixels, op.add(first, i)) for i in (0, 1, columns, columns + 1))
     return between(between(a, b, across), between(c, d, across), down)

@@ -4,20 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnplug.readers.tflite.operation import Operation, merged
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.graphs.shapes import product
+from nnplug.readers.tflite.operation import Operation
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.operators.spatial import padding, pair, window
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     BatchMatMul,
-    BinaryOperation,
-    Concat,
     Convolution2d,
     DataType,
     DepthwiseConvolution2d,
     FullyConnected,
-    Gather,
-    Pad,
     Tensor,
     TransposeConvolution2d,
 )
@@ -48,7 +45,7 @@ def _operands(
         x, bias_type = op.cast(op.dequantize(x), DataType.FLOAT32), DataType.FLOAT32
         bias = op.real(bias_index) if has_bias else None
     if bias is None:
-        bias = op.full([weights.shape[channel_axis]], op.constant(np.zeros((), bias_type.numpy)))
+        bias = op.zeros((weights.shape[channel_axis],), bias_type)
     op.require(bias.dtype.is_float == bias_type.is_float, f"the bias is {bias.dtype.name}")
     return x, weights, op.reshape(op.cast(bias, bias_type), [bias.info.size])
 
@@ -60,14 +57,14 @@ def fully_connected(op: Operation) -> Tensor:
     if not op.option("keep_num_dims"):
         depth = weights.shape[-1]
         x = op.reshape(x, (-1 if x.info.is_dynamic else x.info.size // depth, depth))
-    return activate(op, op.main(FullyConnected(), x, weights, bias))
+    return fused_activation(op, op.main(FullyConnected(), x, weights, bias))
 
 
 @reads("BATCH_MATMUL")
 def batch_matmul(op: Operation) -> Tensor:
     a, b, result = op.input(0), op.input(1), op.outputs[0].dtype
     if a.dtype.is_quantized and result is DataType.SIGNED32:
-        a, b = _steps(op, a), _steps(op, b)
+        a, b = _minus_zero_point(op, a), _minus_zero_point(op, b)
     elif not (a.dtype is b.dtype is result) or _per_channel(b):
         a, b = op.dequantize(a), op.dequantize(b)
     a, b = (
@@ -81,9 +78,9 @@ def _per_channel(x: Tensor) -> bool:
     return x.info.quantization is not None and x.info.quantization.per_channel
 
 
-def _steps(op: Operation, x: Tensor) -> Tensor:
+def _minus_zero_point(op: Operation, x: Tensor) -> Tensor:
     zero_point = x.info.quantization.zero_point if x.info.quantization else 0
-    return op.binary(BinaryOperation.SUB, op.cast(x, DataType.SIGNED32), zero_point)
+    return op.sub(op.cast(x, DataType.SIGNED32), zero_point)
 
 
 @reads("CONV_2D", note="also grouped")
@@ -92,7 +89,7 @@ def conv_2d(op: Operation) -> Tensor:
     layer = Convolution2d(
         **window(op, x, weights.shape[1:3]), groups=x.shape[3] // weights.shape[3]
     )
-    return activate(op, op.main(layer, x, weights, bias))
+    return fused_activation(op, op.main(layer, x, weights, bias))
 
 
 @reads("DEPTHWISE_CONV_2D")
@@ -101,7 +98,7 @@ def depthwise_conv_2d(op: Operation) -> Tensor:
     # TFLite itself ignores the option depth_multiplier, which some files get wrong.
     multiplier = weights.shape[3] // x.shape[3]
     layer = DepthwiseConvolution2d(**window(op, x, weights.shape[1:3]), multiplier=multiplier)
-    return activate(op, op.main(layer, x, weights, bias))
+    return fused_activation(op, op.main(layer, x, weights, bias))
 
 
 @reads("TRANSPOSE_CONV")
@@ -109,7 +106,7 @@ def transpose_conv(op: Operation) -> Tensor:
     x, weights, bias = _operands(op, op.input(2), bias_index=3)
     size, kernel, stride = op.integers(0)[1:3], weights.shape[1:3], pair(op, "stride_{}")
     before = [padding(op, *axis)[0] for axis in zip(size, kernel, stride, strict=True)]
-    return activate(op, spread(op, x, weights, bias, stride, before, size))
+    return fused_activation(op, spread(op, x, weights, bias, stride, before, size))
 
 
 def spread(
@@ -147,20 +144,18 @@ def conv_3d(op: Operation) -> Tensor:
     stride, dilation = op.option("stride_d"), op.option("dilation_d_factor", 1)
     op.require(min(stride, dilation) >= 1, "strides and dilations must be at least 1")
     extent = (depth - 1) * dilation + 1
-    if any(sides := padding(op, x.shape[1], extent, stride)):
-        x = op.add(Pad([(0, 0), sides, (0, 0), (0, 0), (0, 0)]), x)
+    x = op.pad(x, [padding(op, x.shape[1], extent, stride), *[(0, 0)] * 3])
     starts = x.shape[1] - extent + 1
     op.require(starts > 0, "the kernel is deeper than the input")
     taps = [
-        op.slice(x, slice(None), slice(first, first + starts, stride))
-        for first in range(0, extent, dilation)
+        op.take(x, 1, slice(first, first + starts, stride)) for first in range(0, extent, dilation)
     ]
-    x = op.add(Concat(4), *taps) if depth > 1 else taps[0]
-    images = op.reshape(x, (merged(x.shape[:2]), *x.shape[2:]))
+    x = op.concat(taps, 4)
+    images = op.reshape(x, (product(x.shape[:2]), *x.shape[2:]))
     weights = op.transpose(weights, (4, 1, 2, 0, 3))
     weights = op.reshape(weights, (filters, height, width, depth * channels))
     layer = Convolution2d(**window(op, images, (height, width)))
-    y = activate(op, op.main(layer, images, weights, bias))
+    y = fused_activation(op, op.main(layer, images, weights, bias))
     return op.reshape(y, x.shape[:2] + y.shape[1:])
 
 
@@ -180,10 +175,10 @@ def conv_3d_transpose(op: Operation) -> Tensor:
         np.arange(size[0])[:, None] + before[0] - range(kernel[0]), stride[0]
     )
     sources = np.where((between == 0) & (plane >= 0) & (plane < depth), plane, depth)
-    x = op.add(Gather(1), op.add(Pad([(0, 0), (0, 1), *[(0, 0)] * 3]), x), op.constant(sources))
+    x = op.gather(op.pad(x, [(0, 1), *[(0, 0)] * 3]), sources, 1)
     images = op.transpose(x, (0, 1, 3, 4, 2, 5))
     images = op.reshape(images, (batch * size[0], height, width, kernel[0] * channels))
     weights = op.transpose(weights, (3, 1, 2, 0, 4))
     weights = op.reshape(weights, (filters, *kernel[1:], kernel[0] * channels))
-    y = activate(op, spread(op, images, weights, bias, stride[1:], before[1:], size[1:]))
+    y = fused_activation(op, spread(op, images, weights, bias, stride[1:], before[1:], size[1:]))
     return op.reshape(y, (batch, *size, filters))

@@ -129,3 +129,15 @@ def on_empty(shape, *undefined):
 )
 def test_an_empty_tensor_goes_through(op):
     assert_matches_litert(op)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "expected"),
+    [
+        ("L2_NORMALIZATION", [[[300, 400]]], [[0.6, 0.8]]),
+        ("ADD_N", [[60000], [60000], [-60000]], [60000]),
+    ],
+)
+def test_float16_does_not_overflow_inside_an_operator(kind, inputs, expected):
+    op = Op(kind, [feed(np.float16(x)) for x in inputs], Tensor(np.float16))
+    np.testing.assert_array_equal(run(Graph(op)), np.float16(expected), strict=True)
