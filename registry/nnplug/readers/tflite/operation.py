@@ -34,6 +34,8 @@ class Context(Protocol):
     file: ModelFile
     variables: dict[Variable, Tensor]
     """The latest value of each variable."""
+    state_inputs: frozenset[Tensor]
+    """The values of the states at the start of a run."""
 
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline a subgraph, and return its outputs."""

@@ -34,6 +34,7 @@ class Translation:
     ) -> None:
         self.builder = builder
         self.variables = variables
+        self.state_inputs = frozenset(variables.values())
         self.file = file
         self._constants = constants
         self._depth = 0

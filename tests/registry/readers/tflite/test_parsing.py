@@ -182,3 +182,7 @@ def test_data_inside_the_flatbuffer_comes_before_data_at_an_offset():
     model = graph.model()
     vars(model.buffers[1]).update(offset=4096, size=X.nbytes)
     assert_read_as_litert_reads_it(pack(model).ljust(8192, b"\0"), graph.feeds)
+
+
+def test_a_softmax_without_options_has_a_beta_of_zero():
+    assert_matches_litert(Op("SOFTMAX", [feed(X)], Tensor()))

@@ -14,13 +14,6 @@ def _arguments(op: Operation, first: int = 0) -> list[Value]:
     return [op.value(index) for index in range(first, len(op.values))]
 
 
-def _follows_data(op: Operation, condition: Tensor) -> bool:
-    """Whether the condition comes from real numbers, which are too many to plan for one by one."""
-    builder = op.builder
-    sources = () if builder.probe else builder.sources(condition)
-    return any(source.dtype.is_float or source.dtype.is_quantized for source in sources)
-
-
 def _holds(op: Operation, condition: Tensor) -> bool:
     op.require(condition.info.size == 1, "the condition is not a single value")
     return bool(op.builder.value(condition).item())
@@ -34,16 +27,24 @@ def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
     return op.select(op.reshape(condition, ()), a, b)
 
 
-@reads("IF", note="specialised on the condition; if that follows real inputs, both branches run")
+@reads(
+    "IF",
+    note="specialised on the condition; if that comes from real inputs or a state, both branches run",
+)
 def if_(op: Operation) -> list[Value]:
     translation, condition, arguments = op.translation, op.input(0), _arguments(op, 1)
     then, otherwise = (op.operator.options[f"{name}_subgraph_index"] for name in ("then", "else"))
-    if not _follows_data(op, condition):
+    sources = op.builder.sources(condition)
+    if not sources.isdisjoint(translation.state_inputs):
+        inline = translation.call  # A plan cannot be specialised on a state, so both must run.
+    elif not op.builder.probe and any(x.dtype.is_float or x.dtype.is_quantized for x in sources):
+        inline = translation.speculate  # Real inputs have too many values for a plan each.
+    else:
         return translation.call(then if _holds(op, condition) else otherwise, arguments)
     before = dict(translation.variables)
-    first = translation.speculate(then, arguments)
+    first = inline(then, arguments)
     after_first, translation.variables = translation.variables, before
-    second = translation.speculate(otherwise, arguments)
+    second = inline(otherwise, arguments)
     for variable, value in after_first.items():
         other = translation.variables.get(variable, value)
         translation.variables[variable] = op.tensor(_choose(op, condition, value, other))

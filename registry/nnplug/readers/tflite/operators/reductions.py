@@ -46,6 +46,8 @@ def softmax(op: Operation) -> Tensor:
     if int16.is_tabulated(op):
         return int16.softmax(op)
     x = op.input()
+    if op.option("beta") <= 0:  # The schema's default is 0, but `Softmax` takes a positive beta.
+        return op.main(Softmax(), op.mul(op.dequantize(x), op.option("beta")))
     mixed = x.dtype is not op.outputs[0].dtype
     return op.main(Softmax(beta=op.option("beta")), op.dequantize(x) if mixed else x)
 

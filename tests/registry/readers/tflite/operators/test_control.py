@@ -290,3 +290,20 @@ def test_an_unsupported_operator_is_refused_when_its_branch_is_taken():
         pytest.raises(ModelError, match=r"HASHTABLE_SIZE.*Convert the model without it"),
     ):
         network.run(dict.fromkeys(graph.feeds, abs(VALUES)))
+
+
+def test_if_on_an_integer_state():
+    setup, resource = handle(), handle()
+    initializer = Graph(setup, Op("ASSIGN_VARIABLE", [*setup.outputs, [0]], []))
+    count, following = (Tensor(np.int32, shape=[1]) for _ in range(2))
+    is_early = Tensor(bool, shape=[1])
+    graph = Graph(
+        Op("CALL_ONCE", [], [], options("CallOnce", initSubgraphIndex=initializer)),
+        resource,
+        Op("READ_VARIABLE", resource.outputs, count),
+        Op("ADD", [count, [1]], following),
+        Op("ASSIGN_VARIABLE", [*resource.outputs, following], []),
+        Op("LESS", [count, [2]], is_early),
+        branch(is_early),
+    )
+    assert_matches_litert(graph, runs=4)
