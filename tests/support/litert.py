@@ -116,11 +116,11 @@ class Graph:
         """The schema's objects for a file. Each signature is a `Graph`."""
         model = schema.ModelT(version=3, operatorCodes=[], buffers=[schema.BufferT()], subgraphs=[])
         graphs = list(dict.fromkeys([self, *signatures.values()]))
-        for graph in graphs:  # It grows as calls are met.
+        for graph in graphs:  # Called subgraphs are appended during the loop.
             model.subgraphs.append(graph._subgraph(model, graphs))
         model.signatureDefs = [
             schema.SignatureDefT(
-                g._ends("in", g.inputs), g._ends("out", g.outputs), key, graphs.index(g)
+                g._tensor_map("in", g.inputs), g._tensor_map("out", g.outputs), key, graphs.index(g)
             )
             for key, g in signatures.items()
         ]
@@ -132,7 +132,7 @@ class Graph:
     def _indices(self, tensors):
         return [-1 if tensor is None else self.tensors.index(tensor) for tensor in tensors]
 
-    def _ends(self, prefix, tensors):
+    def _tensor_map(self, prefix, tensors):
         return [schema.TensorMapT(f"{prefix}{n}", i) for n, i in enumerate(self._indices(tensors))]
 
     def _subgraph(self, model, graphs):
@@ -177,9 +177,7 @@ class Graph:
             code, custom = vars(schema.BuiltinOperator).get(op.kind, op.kind), None
             if op.options is not None:
                 _attach(table, copy.copy(op.options), graphs)
-        version = (
-            2 if op.kind == "BROADCAST_TO" else op.version
-        )  # LiteRT has no first version of it.
+        version = 2 if op.kind == "BROADCAST_TO" else op.version  # LiteRT lacks its version 1.
         model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom, version, code))
         return table
 

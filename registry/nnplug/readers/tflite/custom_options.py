@@ -12,7 +12,7 @@ from nnplug.readers.tflite.operation import UnreadableError
 def read_map(stored: bytes, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Read the named options, each as its default's type. A tuple stands for integers.
 
-    Nothing else is decoded, so no nesting can make this slow.
+    Other entries are not decoded, so a deeply nested map cannot make this slow.
     """
     options = dict(defaults)
     try:

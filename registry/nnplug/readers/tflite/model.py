@@ -1,4 +1,4 @@
-"""A TFLite file as a `Model`: its ends, its states, and the check that it can be read."""
+"""A TFLite file as a `Model`: its inputs, outputs and states, and the check that it can be read."""
 
 from collections.abc import Iterable, Mapping
 
@@ -70,7 +70,7 @@ def _by_name(subgraph: Subgraph, indices: Iterable[int]) -> dict[str, int]:
     named: dict[str, int] = {}
     for index in indices:
         name = subgraph.tensors[index].name
-        while named.setdefault(name, index) != index:  # Nothing makes a file's names unique.
+        while named.setdefault(name, index) != index:  # A file's names need not be unique.
             name = f"{name}#{index}"
     return named
 
@@ -107,7 +107,7 @@ def _lengths(record: TensorRecord) -> tuple[int | str, ...]:
 
 def _input(name: str, record: TensorRecord) -> TensorSpec:
     info, lengths = record.info, _lengths(record)
-    # Converters write 1 for any open length. That is a fair batch, but no image or recording.
+    # Converters write 1 for any open length. That suits a batch axis, but no other.
     placeholders = ("?", 1) in zip(lengths[1:], info.shape[1:], strict=True)
     default = info.shape if "?" in lengths and not placeholders else None
     return TensorSpec(name, lengths, info.dtype, info.quantization, default_shape=default)

@@ -1,4 +1,4 @@
-"""One operator being translated: its operands, and the means of adding its layers."""
+"""The object that each handler translates one operator with."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -25,7 +25,7 @@ from nnplug_spec import (
 
 
 class UnreadableError(ModelError):
-    """What is wrong with the operator in hand. The translation adds which one that is."""
+    """Why an operator cannot be read. The translation adds the operator's name."""
 
 
 class Context(Protocol):
@@ -167,7 +167,7 @@ class Operation(Composer):
     def onnx(
         self, name: str, inputs: Sequence[Tensor], outputs: Sequence[TensorInfo], **attributes: Any
     ) -> tuple[Tensor, ...]:
-        """Add ONNX's form of what the contract's layers cannot express."""
+        """Add a standard ONNX operator as a `StandIn`, for what no layers can express."""
         layer = standard(name, [x.info for x in inputs], outputs, attributes)
         return self.main_many(layer, *inputs)
 
@@ -191,7 +191,7 @@ class Operation(Composer):
         return self.emit(Dequantize(), x) if x.dtype.is_quantized else x
 
     def as_declared(self, value: Value, record: TensorRecord) -> Value:
-        """Bring a result to the type and quantization that the file gives it."""
+        """Convert a result to the type and quantization that the file gives it."""
         if not isinstance(value, Tensor):
             return value
         self.require(value.info.rank <= MAX_RANK, f"its result has {value.info.rank} axes")

@@ -1,4 +1,4 @@
-"""From a file's bytes to records, trusting none of its offsets, lengths or indices."""
+"""Parsing a file's bytes into records. Every offset, length and index is checked."""
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ def parse(data: bytes) -> ModelFile:
         raise ModelError("this is not a TFLite file: it lacks the identifier TFL3")
     try:
         return _Parser(data).model()
-    # The flatbuffers package has no verifier. These are what a wild offset makes it raise.
+    # The flatbuffers package has no verifier. These are what it raises for a bad offset.
     except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
         raise _damaged("an offset points outside the file") from error
 
@@ -60,7 +60,7 @@ class _Parser:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._root = tflite.Model.GetRootAs(data, 0)
-        # Many offsets may point at one object, so a small file could unfold without end.
+        # Many offsets may point at one object, so a small file could expand without bound.
         self._budget = 4 * len(data)
 
     def model(self) -> ModelFile:

@@ -1,4 +1,4 @@
-"""What a file says, as plain data in which every index is known to be in range."""
+"""A file's contents, as plain data in which every index is known to be in range."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Final
@@ -29,7 +29,7 @@ _TYPES: Final = {
 }
 
 MAX_RANK: Final = 16
-"""Twice what TFLite's kernels take. It leaves room, within numpy's 64, to split every axis."""
+"""Twice what TFLite's kernels take. Splitting every axis in two stays within numpy's 64."""
 
 QUANTIZED_FORM: Final = {
     DataType.UNSIGNED8: DataType.QASYMM_U8,
@@ -150,7 +150,7 @@ class Subgraph:
 
 @frozen(eq=False)
 class Signature:
-    """A way in: a subgraph, and public names for the tensors at its ends."""
+    """An entry point: a subgraph, and public names for its inputs and outputs."""
 
     subgraph: Subgraph
     inputs: Mapping[str, int]

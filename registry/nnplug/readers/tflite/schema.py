@@ -1,4 +1,4 @@
-"""What the `tflite` package's generated classes can tell about the schema."""
+"""Introspection of the `tflite` package's generated classes, and the fields that they lack."""
 
 import functools
 import re
@@ -81,7 +81,7 @@ def accessors(name: str) -> dict[str, str]:
 
 
 def has_unknown_fields(table: Any) -> bool:
-    """Whether a table sets a field that the schema lacks, and would ignore in silence."""
+    """Whether a table sets a field that the schema lacks, which would otherwise be ignored."""
     known = _field_count(type(table).__name__)
     # A later schema only appends fields, and few at a time.
     return any(table._tab.Offset(4 + 2 * slot) for slot in range(known, known + 4))
@@ -89,7 +89,7 @@ def has_unknown_fields(table: Any) -> bool:
 
 @functools.cache
 def _field_count(table: str) -> int:
-    """Count the slots, deprecated ones too. Only the function that starts a table states that."""
+    """Count the fields, deprecated ones too. Only the table's `Start` function has that number."""
     counts: list[int] = []
     getattr(tflite, f"{table}Start")(SimpleNamespace(StartObject=counts.append))
     return counts[0]

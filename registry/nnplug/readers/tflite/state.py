@@ -118,11 +118,11 @@ def _transfers(
 def _initial(record: TensorRecord) -> tuple[TensorInfo, Array]:
     if record.data is None or record.sparsity is not None:
         return _zeros(record)
-    tensor = constant(record, reserve=lambda *_: None)  # The file's own size bounds it.
+    tensor = constant(record, reserve=lambda *_: None)  # It cannot outgrow the file.
     return tensor.info, tensor.require_value()
 
 
 def _zeros(record: TensorRecord) -> tuple[TensorInfo, Array]:
-    """Zeros that take no memory, since the host has yet to judge their size."""
+    """Return zeros as a broadcast view, since their size is not yet checked against the limits."""
     info = record.info
     return info, np.broadcast_to(info.quantize(np.zeros([1] * info.rank)), info.shape)

@@ -40,7 +40,7 @@ def reads(
     may_fail: bool = False,
     version: int | None = None,
 ) -> Callable[[Handler], Handler]:
-    """Enter a function as the translation of these operators. The note goes in the manual."""
+    """Register a function as the translation of these operators. The note goes in the manual."""
 
     def register(handler: Handler) -> Handler:
         entry = Entry(handler, note, by_parts, may_fail, version)

@@ -19,7 +19,7 @@ from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import LayerValidationError, StandIn, Tensor, TensorInfo
 
 _CALL_COST = 8
-"""What a call counts for, in layers. It makes a small endless loop meet the limit in good time."""
+"""What a call counts for, in layers. It makes a small endless loop reach the limit quickly."""
 
 
 class Translation:
@@ -70,7 +70,7 @@ class Translation:
             )
         limits = self.builder.limits
         require_within(limits, "nesting", self._depth + 1, "the nesting of subgraphs")
-        # The builder counts layers, but a loop can turn without adding any.
+        # The builder counts layers, but a loop can iterate without adding any.
         self._called_operators += _CALL_COST + len(subgraph.operators)
         require_within(limits, "layers", self._called_operators, "unrolling the model's loops")
         self._depth += 1
@@ -97,7 +97,7 @@ class Translation:
             self._speculating = outer
 
     def reserve(self, nbytes: int, name: str) -> None:
-        """Account for a constant that the file's own size does not vouch for, before making it."""
+        """Check a computed constant against the limits, before allocating it."""
         self.builder.reserve(nbytes, f'"{name}"')
         self._reserved += nbytes
         require_within(
@@ -134,8 +134,8 @@ class Translation:
             return [op.as_declared(*pair) for pair in zip(results, op.outputs, strict=True)]
         except (UnreadableError, LayerValidationError) as error:
             problem = str(error)
-        # Handlers check what a converter may really write. Nonsense, such as an axis that a tensor
-        # lacks, surfaces in their shape arithmetic.
+        # Handlers check only the mistakes that converters make. Other malformed operators, such as
+        # one with too few axes, raise these in a handler's shape arithmetic.
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             problem = f"its inputs and options do not fit together ({error})"
         raise self.builder.refusal(f'cannot read "{op.name}" ({op.kind}): {problem}')
@@ -180,7 +180,7 @@ def _stand_in(op: Operation) -> Sequence[Tensor]:
 
 
 def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:
-    """Only the file knows the shape. Its open lengths hold while the inputs' are the file's too."""
+    """Take the declared shape. Its open lengths are dynamic if any input has been resized."""
     unchanged = all(
         op.input(index).shape == op.declared(index).shape
         for index in range(len(op.values))

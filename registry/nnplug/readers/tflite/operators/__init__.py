@@ -1,4 +1,4 @@
-"""The translation of each operator, by family. Importing a module enters it in the table."""
+"""The translation of each operator, by family. Importing a module registers its handlers."""
 
 from nnplug.readers.tflite.operators import (  # noqa: F401
     control,

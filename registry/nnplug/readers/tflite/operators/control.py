@@ -29,7 +29,7 @@ def _choose(op: Operation, condition: Tensor, a: Value, b: Value) -> Value:
 
 @reads(
     "IF",
-    note="specialised on the condition; if that comes from real inputs or a state, both branches run",
+    note="specialised on the condition; if real inputs or a state decide it, both branches run",
 )
 def if_(op: Operation) -> list[Value]:
     translation, condition, arguments = op.translation, op.input(0), _arguments(op, 1)
@@ -59,7 +59,9 @@ def case(op: Operation) -> list[Value]:
     )
 
 
-@reads("WHILE", note="unrolled, with a plan for each value of the inputs that decide its turns")
+@reads(
+    "WHILE", note="unrolled, with a plan for each value of the inputs that decide its iterations"
+)
 def while_(op: Operation) -> list[Value]:
     values, options = _arguments(op), op.operator.options
     while True:
@@ -111,7 +113,7 @@ def read_variable(op: Operation) -> Tensor:
 def assign_variable(op: Operation) -> list[Value]:
     resource, value, variables = _resource(op), op.input(1), op.translation.variables
     if resource in variables and value.dtype is variables[resource].dtype:
-        # A variable is bytes: whoever reads it says what they stand for.
+        # TFLite copies the bytes and ignores the scales, so do not requantize.
         value = op.cast(value, value.dtype, variables[resource].info.quantization)
     variables[resource] = value
     return []

@@ -1,4 +1,4 @@
-"""The operators with which detectors end."""
+"""Detectors' post-processing: box decoding and non-maximum suppression."""
 
 import functools
 from collections.abc import Mapping
@@ -83,7 +83,7 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
     )
     if with_scores and (sigma := op.scalar(5)) != 0:
         op.require(sigma > 0, "sigma is negative")
-        return _suppress_softly(op, boxes, scores, limit, sigma)
+        return _soft_nms(op, boxes, scores, limit, sigma)
     inputs = [
         op.reshape(boxes, (1, *boxes.shape)),
         op.reshape(scores, (1, 1, *scores.shape)),
@@ -110,7 +110,7 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
     ]
 
 
-def _suppress_softly(
+def _soft_nms(
     op: Operation, boxes: Tensor, scores: Tensor, limit: int, sigma: float
 ) -> list[Tensor]:
     """Take the best box `limit` times, each time lowering the scores of those that it overlaps."""
@@ -123,10 +123,10 @@ def _suppress_softly(
     corners = [op.take(boxes, 1, slice(first, first + 2)) for first in (0, 2)]
     low, high = op.minimum(*corners), op.maximum(*corners)
     areas, positions = area(op.sub(high, low)), op.positions(scores.shape[0])
-    max_overlap, min_score, gone = op.input(3), op.input(4), op.like(scores, -np.inf)
+    max_overlap, min_score, suppressed = op.input(3), op.input(4), op.like(scores, -np.inf)
     taken, best_scores = [], []
     for _ in range(limit):
-        scores = op.select(greater(scores, min_score), scores, gone)
+        scores = op.select(greater(scores, min_score), scores, suppressed)
         best = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, 0), scores)
         best = op.reshape(op.cast(best, DataType.SIGNED32), [1])
         own_low, own_high, own_area, own_score = (
@@ -143,8 +143,8 @@ def _suppress_softly(
             greater(max_overlap, overlap),
             op.compare(ComparisonOperation.NOT_EQUAL, positions, best),
         )
-        scores = op.select(stays, op.mul(scores, decay), gone)
+        scores = op.select(stays, op.mul(scores, decay), suppressed)
     indices, scores = (op.concat(parts, 0) for parts in (taken, best_scores))
-    used = greater(scores, gone)
+    used = greater(scores, suppressed)
     count = op.reduce(ReduceOperation.SUM, op.cast(used, DataType.SIGNED32), [0])
     return [*(op.select(used, x, 0) for x in (indices, scores)), count]

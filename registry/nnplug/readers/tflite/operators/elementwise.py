@@ -93,14 +93,14 @@ _COMPARISONS: Final = {
 
 
 def fused_activation(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
-    """Apply a fused activation, by default the operator's own, as a layer apart."""
+    """Apply a fused activation, by default the operator's own, as a separate layer."""
     function = op.option("fused_activation_function") if function is None else function
     op.require(function in _FUSED_ACTIVATIONS, f"the fused activation {function} is not supported")
     if (name := _FUSED_ACTIVATIONS[function]) is None:
         return x
     layer = _ACTIVATIONS[name]
     if name == "TANH":
-        # The output's quantization suits the tangent, so it cannot hold what comes before.
+        # The output's scale covers -1 to 1, so the value before the tanh would saturate.
         op.require(x.dtype.is_float, "a fused TANH is supported only on floats")
     if not x.dtype.is_integer:
         return op.main(layer, x, role=name.lower())
@@ -242,18 +242,20 @@ def quantize(op: Operation) -> Tensor:
     output = op.outputs[0]
     if output.code is None:
         raise UnreadableError(f"it cannot quantize to {output.type}, or without a scale")
-    return op.main(Quantize(output.dtype, output.code), op.real() if _is_wide(op) else op.input())
+    return op.main(
+        Quantize(output.dtype, output.code), op.real() if _is_scaled_integer(op) else op.input()
+    )
 
 
 @reads("DEQUANTIZE", note="also of float16")
 def dequantize(op: Operation) -> Tensor:
     x, dtype = op.input(), op.outputs[0].dtype
-    if _is_wide(op):
+    if _is_scaled_integer(op):
         return op.real()
     return op.main(Cast(dtype) if x.dtype.is_float else Dequantize(dtype), x)
 
 
-def _is_wide(op: Operation) -> bool:
+def _is_scaled_integer(op: Operation) -> bool:
     """Whether the input has a scale, but a type that no layer takes as quantized."""
     return op.input().dtype.is_integer and op.declared(0).quantization is not None
 

@@ -96,8 +96,8 @@ def matrix_diagonal(op: Operation) -> Tensor:
         rows, columns = rest.shape[-2:]
     on = op.compare(ComparisonOperation.EQUAL, op.positions(rows, 0, 2), op.positions(columns))
     length = diagonal.shape[-1]
-    lying = (length, 1) if length == rows else (1, length)
-    return op.main(Select(), on, op.reshape(diagonal, diagonal.shape[:-1] + lying), rest)
+    placed_shape = (length, 1) if length == rows else (1, length)
+    return op.main(Select(), on, op.reshape(diagonal, diagonal.shape[:-1] + placed_shape), rest)
 
 
 @reads("DYNAMIC_UPDATE_SLICE", note="as gathers and a select")
@@ -165,7 +165,7 @@ def segment_reduce(op: Operation) -> Tensor:
         count = op.scalar(2)
     limits = np.finfo(x.dtype.numpy) if x.dtype.is_float else np.iinfo(x.dtype.numpy)
     neutral = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[how]
-    # Rows with a negative id are dropped, by way of a spare segment at the end.
+    # Rows with a negative id are dropped, by sending them to a spare segment at the end.
     base = op.full((count + 1, *x.shape[ids.info.rank :]), x, neutral)
     ids = op.reshape(clamp(op, ids, -1, count), (*ids.shape, 1))
     return op.take(scatter(op, base, ids, x, how), 0, slice(count))

@@ -1,7 +1,7 @@
 """TFLite's 16-bit functions, which the format defines by interpolated tables.
 
-Those tables lie many steps from the true functions, so the contract's exact layers would not give
-the answers that a model's author saw. Here each becomes integer layers around a gather.
+Those tables differ from the true functions by many quantization steps, so the contract's exact
+layers would not match LiteRT. Here each becomes integer layers around a gather.
 """
 
 import functools

@@ -8,7 +8,7 @@ from attrs import frozen
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.operators.spatial import same_padding
-from nnplug.readers.tflite.operators.weighted import float_weights, spread
+from nnplug.readers.tflite.operators.weighted import float_weights, transposed_convolution
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     ArgMinMax,
@@ -41,7 +41,7 @@ def transpose_conv_bias(op: Operation) -> Tensor:
         whole = (n - 1) * stride + k
         size.append(n * stride if padding == _SAME else whole)
         before.append(max(whole - size[-1], 0) // 2)
-    return spread(op, x, weights, op.input(2), (stride_h, stride_w), before, size)
+    return transposed_convolution(op, x, weights, op.input(2), (stride_h, stride_w), before, size)
 
 
 @frozen

@@ -52,7 +52,7 @@ class _LstmInputs:
 
     @property
     def projection(self) -> int:
-        """The weights, which the bias follows."""
+        """The index of the projection weights. Their bias is the next input."""
         return self.first + 15
 
     @property
@@ -93,7 +93,7 @@ def _single_step(op: Operation, run: Callable[[Tensor], Tensor]) -> Tensor:
     return op.squeeze(run(op.unsqueeze(op.input(), 1)), 1)
 
 
-def _both_ways(
+def _bidirectional(
     op: Operation,
     forwards: Callable[[Tensor], Tensor],
     backwards: Callable[[Tensor], Tensor],
@@ -124,7 +124,7 @@ def bidirectional_lstm(op: Operation) -> list[Tensor]:
     forwards, backwards = (
         functools.partial(_lstm, op, c) for c in (_LstmInputs(1, 35), _LstmInputs(18, 37))
     )
-    return _both_ways(op, forwards, backwards, auxiliary=39)
+    return _bidirectional(op, forwards, backwards, auxiliary=39)
 
 
 def _lstm(op: Operation, cell: _LstmInputs, x: Tensor) -> Tensor:
@@ -231,7 +231,7 @@ def sequence_rnn(op: Operation) -> Tensor:
 @reads("BIDIRECTIONAL_SEQUENCE_RNN", note="unrolled, without auxiliary inputs")
 def bidirectional_rnn(op: Operation) -> list[Tensor]:
     forwards, backwards = (functools.partial(_rnn, op, first) for first in (1, 5))
-    return _both_ways(op, forwards, backwards, auxiliary=9)
+    return _bidirectional(op, forwards, backwards, auxiliary=9)
 
 
 @reads("SVDF", note="in floats, with the state in its own type")
@@ -245,5 +245,5 @@ def svdf(op: Operation) -> Tensor:
     by_unit = op.reshape(terms, (batch, filters // rank, rank * memory))
     y = op.main(Reduce(ReduceOperation.SUM, [2]), by_unit)
     y = op.add(y, op.real(3)) if op.has(3) else y
-    # TFLite's integer kernel ignores the activation, which the output's range stands in for.
+    # TFLite's integer kernel ignores the activation, and only saturates to the output's range.
     return y if op.input().dtype.is_quantized else fused_activation(op, y)

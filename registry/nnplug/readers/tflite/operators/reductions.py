@@ -1,4 +1,4 @@
-"""Operators that look along whole axes."""
+"""Reductions, normalizations and other operators along whole axes."""
 
 import math
 from typing import Final

@@ -1,4 +1,4 @@
-"""Operators that ask about shapes, change them, or make tensors from them."""
+"""Operators that read shapes, change them, or make tensors from them."""
 
 import math
 
@@ -96,7 +96,7 @@ def range_(op: Operation) -> Tensor:
     else:
         count = -((start - limit) // step)
     op.translation.reserve(count * dtype.itemsize, op.name)
-    # TFLite adds the step again and again, and in floats that differs from multiplying.
+    # TFLite accumulates the step, which in floats rounds differently from multiplying.
     terms = np.full(count, step, dtype)
     terms[:1] = start
     return op.constant(np.cumsum(terms, out=terms))

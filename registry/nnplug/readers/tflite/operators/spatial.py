@@ -44,7 +44,7 @@ def window(op: Operation, x: Tensor, kernel: Sequence[int]) -> dict[str, Any]:
         padding(op, length, (k - 1) * d + 1, s)
         for length, k, d, s in zip(x.shape[1:3], kernel, dilation, stride, strict=True)
     ]
-    # No tensor shows the size of the padded image, yet a backend may well make it.
+    # A backend may allocate the padded image, which is no tensor of the graph, so check it here.
     rows, columns = (n + sum(pad) for n, pad in zip(x.shape[1:3], sides, strict=True))
     padded = x.info.with_shape((x.shape[0], rows, columns, x.shape[3]))
     op.builder.reserve(padded.nbytes, f'the padded input of "{op.name}"')
@@ -52,7 +52,7 @@ def window(op: Operation, x: Tensor, kernel: Sequence[int]) -> dict[str, Any]:
 
 
 def as_real(op: Operation, x: Tensor) -> Tensor:
-    """Let plain integers through a layer for real numbers, as steps of 1."""
+    """Give plain integers a scale of 1, for a layer that takes only floats or quantized types."""
     if x.dtype in QUANTIZED_FORM:
         return op.cast(x, QUANTIZED_FORM[x.dtype], Quantization(1))
     return x
@@ -64,7 +64,7 @@ def _pool(op: Operation, algorithm: PoolingAlgorithm, x: Tensor) -> Tensor:
         spans = asked if op.option("padding") == _VALID else (1, 1)
         axes = zip(x.shape[1:3], spans, pair(op, "stride_{}"), strict=True)
         return op.full((x.shape[0], *(max((n - k) // s + 1, 0) for n, k, s in axes), x.shape[3]), x)
-    # A window of twice the image sees all of it from anywhere. A larger one only adds padding.
+    # A window twice the image's size always covers it, so a larger one gives the same result.
     kernel = [min(k, 2 * length) for k, length in zip(asked, x.shape[1:3], strict=False)]
     return op.main(Pooling2d(algorithm, **window(op, x, kernel)), x)
 

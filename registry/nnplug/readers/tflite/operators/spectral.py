@@ -1,4 +1,4 @@
-"""The Fourier transform of audio front ends, and the operators that take its result apart."""
+"""The Fourier transform of audio front ends, and the operators that read its complex result."""
 
 import math
 

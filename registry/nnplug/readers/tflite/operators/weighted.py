@@ -106,10 +106,10 @@ def transpose_conv(op: Operation) -> Tensor:
     x, weights, bias = _operands(op, op.input(2), bias_index=3)
     size, kernel, stride = op.integers(0)[1:3], weights.shape[1:3], pair(op, "stride_{}")
     before = [padding(op, *axis)[0] for axis in zip(size, kernel, stride, strict=True)]
-    return fused_activation(op, spread(op, x, weights, bias, stride, before, size))
+    return fused_activation(op, transposed_convolution(op, x, weights, bias, stride, before, size))
 
 
-def spread(
+def transposed_convolution(
     op: Operation,
     x: Tensor,
     weights: Tensor,
@@ -169,7 +169,7 @@ def conv_3d_transpose(op: Operation) -> Tensor:
     before = [padding(op, *axis)[0] for axis in zip(size, kernel, stride, strict=True)]
     batch, depth, height, width, _ = op.static_shape(x)
 
-    # The plane that each layer of the kernel brings to each plane of the result, or one of zeros.
+    # For each output plane and kernel tap, the input plane to read, or an added plane of zeros.
     op.translation.reserve(8 * size[0] * kernel[0], op.name)
     plane, between = np.divmod(
         np.arange(size[0])[:, None] + before[0] - range(kernel[0]), stride[0]
@@ -180,5 +180,7 @@ def conv_3d_transpose(op: Operation) -> Tensor:
     images = op.reshape(images, (batch * size[0], height, width, kernel[0] * channels))
     weights = op.transpose(weights, (3, 1, 2, 0, 4))
     weights = op.reshape(weights, (filters, *kernel[1:], kernel[0] * channels))
-    y = fused_activation(op, spread(op, images, weights, bias, stride[1:], before[1:], size[1:]))
+    y = fused_activation(
+        op, transposed_convolution(op, images, weights, bias, stride[1:], before[1:], size[1:])
+    )
     return op.reshape(y, (batch, *size, filters))
