@@ -10,7 +10,6 @@ import numpy as np
 
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, recording_units
-from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
@@ -28,6 +27,7 @@ from nnplug.network import Network, settings_of, side_context
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
+from nnplug.readers.seeded import seeded_inputs
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import Accepted, Array, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape
@@ -81,7 +81,7 @@ def diff(
         network = runtime.load(model, backends, pins=pins, **arguments)
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
-            inputs = {feed.name: feed.array for feed in gather_feeds(network.inputs, shapes=known)}
+            inputs = seeded_inputs(network.inputs, known, limits or Limits())
         search = _Search(runtime, network, float_tolerance)
         search.observe(*_as_read(runtime, model, network, inputs, arguments))
         search.compare_units(progress)

@@ -1,15 +1,31 @@
 """Inputs that nobody gave: their shapes where the model leaves those open, and their values."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from nnplug.errors import InputError
+from nnplug.limits import Limits, require_within
 from nnplug.readers.model import TensorSpec
+from nnplug.readers.specialize import check_shapes, known_shapes
 from nnplug_spec import Array, DataType, Shape
 
 # A multiple of the strides that image networks have, and a length that text models accept.
 _ASSUMED_LENGTH = 256
+
+
+def seeded_inputs(
+    specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], limits: Limits
+) -> dict[str, Array]:
+    """Return a value for every input: the same that the commands make up with the seed 0."""
+    symbols, inputs = check_shapes(specs, shapes), {}
+    for index, (spec, known) in enumerate(zip(specs, known_shapes(specs, shapes), strict=True)):
+        shape = assumed_shape(spec, symbols) if known is None else known
+        nbytes = math.prod(shape) * spec.dtype.numpy.itemsize
+        require_within(limits, "tensor_bytes", nbytes, f'the input "{spec.name}"')
+        inputs[spec.name] = seeded_array(shape, spec.dtype, np.random.default_rng([0, index]))
+    return inputs
 
 
 def seeded_array(shape: Shape, dtype: DataType, generator: np.random.Generator) -> Array:
