@@ -71,7 +71,7 @@ class DiffReport:
 
     first_divergence: Divergence | None
     units: tuple[UnitResult, ...]
-    """In running order. Empty if every layer ran on the reference."""
+    """In running order. At least one was compared."""
     outputs: tuple[OutputDrift, ...]
     notes: tuple[str, ...] = ()
     """What to bear in mind about the verdict, for people."""

@@ -24,16 +24,18 @@ from nnplug.execution.buffers import on_host
 from nnplug.graphs.stand_ins import is_random
 from nnplug.limits import Limits
 from nnplug.network import Network, settings_of, side_context
+from nnplug.plan import Plan
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
 from nnplug.readers.seeded import seeded_inputs
 from nnplug.runtime import Runtime, reference_of
-from nnplug_spec import Accepted, Array, Error, Graph, Tensor
+from nnplug_spec import Accepted, Array, BackendUnavailableError, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape
 
 _SHRINKING_BUDGET: Final = 40
 _SHORT_UNIT: Final = 4
+_REASONS_SHOWN: Final = 3
 _Values = dict[Tensor, Array]
 _Fault = tuple[Unit, Probe, Finding]
 
@@ -66,6 +68,10 @@ def diff(
         float_tolerance: The relative error allowed in float32, for a backend that computes in less.
         reproducers: A folder in which to save the layer, shrunk.
         progress: Called with the units compared and their total.
+
+    Raises:
+        BackendUnavailableError: One of the backends cannot work here.
+        Error: No layer could be compared, so a report with no divergence would mean nothing.
     """
     require_float_tolerance(float_tolerance)
     arguments: dict[str, Any] = {
@@ -79,12 +85,15 @@ def diff(
     }
     with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
+        for id, reason in settings_of(network).unavailable.items():
+            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
             inputs = seeded_inputs(network.inputs, known, limits or Limits())
         search = _Search(runtime, network, float_tolerance)
         search.observe(*_as_read(runtime, model, network, inputs, arguments))
         search.compare_units(progress)
+        search.require_compared(network.plan_for(inputs))
         search.compare_outputs(inputs)
         return search.report(None if reproducers is None else Path(reproducers))
 
@@ -171,8 +180,21 @@ class _Search:
                 )
             if progress:
                 progress(done, len(self._units))
-        if not self._results:
-            self._notes.append(f"Every layer runs on {reference.id}, so nothing was compared.")
+
+    def require_compared(self, plan: Plan) -> None:
+        """Raise if no unit was compared. Note each backend of which none was."""
+        reference = self._oracle.reference.backend
+        compared = {unit.backend for unit in self._results if unit.verdict != "skipped"}
+        for id in (b.id for b in settings_of(self._network).backends if b is not reference):
+            if id not in plan.backends:
+                reasons = (layer.declined[id] for layer in plan.layers if id in layer.declined)
+                self._notes.append(f"{id} takes no layer: {next(reasons, 'it is offered none')}.")
+        if not compared:
+            why = " ".join(self._notes[:_REASONS_SHOWN]) or f"Every layer runs on {reference.id}."
+            raise Error(
+                f"nothing was compared. {why} Name a backend that takes some of the model: "
+                "`nnplug explain` shows where each layer goes, and why."
+            )
 
     def compare_outputs(self, inputs: Mapping[str, Any]) -> None:
         """Run the model as users do. It must give what it gave with no memory shared."""

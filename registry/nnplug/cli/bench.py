@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from nnplug.arguments import backend_ids
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import load_network
 from nnplug.cli.options import (
@@ -68,6 +69,9 @@ def command(
     if runs and seconds is not None:
         raise click.UsageError("give --runs or --seconds, not both.", click.get_current_context())
     loaded = load_network(cli, model, options, inputs)
+    for id in backend_ids(options.backends) or ():
+        if id.lower() not in map(str.lower, loaded.plan.backends):
+            cli.warn(f"{id} runs no layer, so these are others' times. See `nnplug explain`.")
     timing = time_runs(loaded.network, loaded.inputs, runs=runs, seconds=seconds, warmup=warmup)
     profiled_runs = min(timing.runs, _MOST_PROFILED_RUNS)
     steps = profile(loaded.network, loaded.inputs, runs=profiled_runs)

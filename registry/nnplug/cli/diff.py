@@ -61,7 +61,8 @@ def command(
         _show_units(cli, report)
     if report.first_divergence:
         _show_divergence(cli, report.first_divergence, report)
-    elif compared := [unit for unit in report.units if unit.verdict != "skipped"]:
+    else:
+        compared = [unit for unit in report.units if unit.verdict != "skipped"]
         count = counted(sum(len(unit.layers) for unit in compared), "layer")
         backends = ", ".join(dict.fromkeys(unit.backend for unit in compared))
         cli.print(Text.assemble(("No layer departs", "bold green"), f": {count} on {backends}."))

@@ -26,6 +26,9 @@ _PROBE_DESCRIPTIONS = {
 }
 _LAYERS_SHOWN = 6
 
+STARTING = "contract starting up"
+EXITING = "contract closing the backend and exiting"
+
 
 @frozen(kw_only=True)
 class Failure:
@@ -96,9 +99,11 @@ class CheckReport:
 
     @property
     def conforms(self) -> bool:
-        """Whether no case failed, and some ran: some with layers, if any rule was asked for."""
-        claims = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
-        return any(result.passed for result in claims or self.subjects) and not self.failures
+        """Whether no case failed, and some ran: some with layers, if any such were asked for."""
+        rules = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
+        graphs = [r for r in self.subjects if r.subject.startswith("contract ")]
+        graphs = [r for r in graphs if r.subject != EXITING]
+        return any(r.passed for r in rules or graphs or self.subjects) and not self.failures
 
     @property
     def passed(self) -> int:

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from nnplug.conformance.cases import Case, Finding, Kind, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
-from nnplug.conformance.report import Failure, SubjectResult, describe_node
+from nnplug.conformance.report import EXITING, STARTING, Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
@@ -20,8 +20,6 @@ from nnplug.isolation import Worker, WorkerError
 from nnplug.runtime import Runtime, reference_of
 from nnplug_spec import BackendUnavailableError, Error
 
-_STARTING: Final = "contract starting up"
-_EXITING: Final = "contract closing the backend and exiting"
 _ENOUGH_FAILURES: Final = dict.fromkeys(Kind, 8) | {Kind.HANG: 1, Kind.CRASH: 2}
 _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
@@ -54,9 +52,9 @@ class Session:
                 f"{self.request.backend} is unavailable: {error}"
             ) from None
         except (WorkerError, BackendError) as error:
-            self._startup_failure = failure_in(_STARTING, _finding_of(error))
-            return BackendSummary(self.request.backend, "", {_STARTING: None}, False)
-        return evolve(summary, subjects={**summary.subjects, _EXITING: None})
+            self._startup_failure = failure_in(STARTING, _finding_of(error))
+            return BackendSummary(self.request.backend, "", {STARTING: None}, False)
+        return evolve(summary, subjects={**summary.subjects, EXITING: None})
 
     @property
     def subjects(self) -> list[str]:
@@ -106,10 +104,10 @@ class Session:
         return self._worker.call(method, *arguments, timeout=self._worker.startup_timeout)
 
     def _check_subject(self, subject: str) -> SubjectResult:
-        if subject == _STARTING and self._startup_failure:
+        if subject == STARTING and self._startup_failure:
             return SubjectResult(subject=subject, failures=(self._startup_failure,))
         try:
-            if subject == _EXITING:
+            if subject == EXITING:
                 self._ask("summary")
                 self._worker.call("close")
                 self._worker.finish()

@@ -230,5 +230,38 @@ def test_a_layer_that_draws_random_numbers_is_skipped_and_its_readers_are_compar
 
 
 def test_with_every_layer_on_the_reference_it_says_that_nothing_was_compared():
-    report = diff(chain(CLIP), ["CpuRef"])
-    assert report.first_divergence is None and "nothing was compared" in report.notes[0]
+    with pytest.raises(nnplug.Error, match=r"nothing was compared\. Every layer runs on CpuRef"):
+        diff(chain(CLIP), ["CpuRef"])
+
+
+def picky(id):
+    backend = spec.ArrayBackend(id)
+    backend.implements(spec.Reshape)(lambda layer, x: x.reshape(layer.shape))
+    return backend
+
+
+def test_a_backend_that_takes_no_layer_does_not_pass():
+    with pytest.raises(nnplug.Error, match=f"{ID} takes no layer: no rule for Activation"):
+        diff_on(picky(ID), chain(CLIP))
+
+
+def test_a_backend_that_takes_no_layer_is_named_where_another_is_compared():
+    report = diff(chain(CLIP), ["Picky", ID], plugins=[picky("Picky"), mimic()])
+    assert report.units and "Picky takes no layer" in report.notes[0]
+
+
+def test_a_backend_whose_layers_were_all_skipped_does_not_pass():
+    builder = spec.GraphBuilder()
+    x = builder.input("x", [50])
+    noise = builder.add(standard("RandomNormalLike", [x.info], [x.info], {}), x)
+    with pytest.raises(nnplug.Error, match=r"nothing was compared.*draws random numbers"):
+        diff_on(mimic(), builder.build({"y": noise}))
+
+
+@pytest.mark.filterwarnings("ignore::nnplug.BackendUnavailableWarning")
+def test_an_unavailable_backend_does_not_pass():
+    def create(setup):
+        raise spec.BackendUnavailableError("plug it in")
+
+    with pytest.raises(spec.BackendUnavailableError, match=f"{ID} is unavailable: plug it in"):
+        diff_on(declare(layer_support=[], create=create), chain(CLIP))

@@ -64,6 +64,14 @@ def test_diff_names_the_layer_and_exits_with_1(project, tmp_path):
     )
 
 
+def test_a_backend_that_takes_no_layer_fails_diff_and_is_named_by_bench(project, tmp_path):
+    model = onnx_file(tmp_path / "m.onnx", "g (float[50] x) => (float[50] y) { y = Sin(x) }")
+    arguments = model, "--backends", "Acme", "--plugin-folder", project
+    result = nnplug("diff", *arguments)
+    assert result.status == 2 and "Acme takes no layer" in result.stderr
+    assert "Acme runs no layer" in nnplug("bench", *arguments, "--runs", "1").stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

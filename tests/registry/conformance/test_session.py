@@ -195,6 +195,12 @@ def test_a_backend_none_of_whose_layers_ran_does_not_conform():
     assert report.passed and not report.failed and not report.conforms
 
 
+@pytest.mark.parametrize("only", [(), "contract"])
+def test_a_backend_that_declares_no_layer_does_not_conform(only):
+    report = check(ID, plugins=[spec.ArrayBackend(ID)], only=only)
+    assert report.passed and not report.failed and not report.conforms
+
+
 def test_weights_that_were_packed_once_are_said_to_have_changed():
     backend = spec.ArrayBackend(ID)
 
