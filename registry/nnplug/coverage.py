@@ -203,7 +203,7 @@ def _gap(
 
 
 def _rule(nodes: Sequence[Node]) -> str:
-    """Spell a narrow rule that takes these layers, which are of one kind."""
+    """Write a narrow rule that takes these layers, which are of one kind."""
     layer = nodes[0].layer
     arguments: dict[str, Any] = dict(_kind(nodes[0])[1:])
     if arguments["dtypes"] is DataType.FLOAT32:

@@ -1,4 +1,4 @@
-"""Running a model with every tensor kept, and holding each unit against the reference."""
+"""Running a model with every tensor kept, and comparing each unit with the reference."""
 
 import functools
 import os
@@ -212,12 +212,9 @@ class _Search:
                 continue
             expected, info = self._expected[tensor], tensor.info
             with np.errstate(all="ignore"):
-                gaps = (
-                    np.abs(result.astype(float) - expected.astype(float))
-                    if result.shape == expected.shape
-                    else np.array(np.inf)
-                )
-            largest = float(np.nan_to_num(gaps, posinf=np.inf).max(initial=0))
+                is_alike = result.shape == expected.shape
+                gaps = np.abs(result.astype(float) - expected.astype(float)) if is_alike else np.inf
+            largest = float(np.max(np.nan_to_num(gaps, posinf=np.inf), initial=0))
             error = relative_error(result, expected, info)
             self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
             allowed = self._oracle.relative.get(tensor.dtype, 0)
@@ -251,7 +248,7 @@ class _Search:
         verdict = "agrees" if finding is None else "drifts"
         if len(unit.nodes) > 1 and not any(node.is_dynamic for node in unit.nodes):
             allowed = min(self._oracle.relative.get(t.dtype, 0) for t in unit.outputs)
-            # Integers that agree at the end of a long subgraph may only have saturated alike.
+            # Saturation can hide an integer error before the end of a long subgraph.
             may_hide = not allowed and len(unit.nodes) > _SHORT_UNIT
             if not may_hide and (finding is None or error <= allowed):
                 return verdict
@@ -276,7 +273,7 @@ class _Search:
         return None
 
     def _find_memory_fault(self) -> None:
-        """Each unit was right where it stood, so look for one that cannot share its memory."""
+        """Each unit was right in memory of its own, so look for one that fails when sharing."""
         reference = self._oracle.reference.backend
         units = [unit for unit in self._units if unit.backend is not reference]
         for unit in (u for u in units if not any(node.is_dynamic for node in u.nodes)):
@@ -298,9 +295,9 @@ class _Search:
             self._faults.append(((near or units)[0], Probe.DENSE, self._overrun))
         else:
             self._notes.append(
-                "The outputs change when tensors share memory, though each layer is right when its "
-                "own do. Narrow it down with --disable reuse, views or in-place, unless the device "
-                "adds floats in no fixed order."
+                "The outputs change when tensors share memory, but no single layer shows it. "
+                "Either the device adds floats in no fixed order, or --disable reuse, views or "
+                "in-place will narrow it down."
             )
 
     def _tested(self, unit: Unit) -> BackendUnderTest:
@@ -319,7 +316,7 @@ class _Search:
             saved = unit.up_to(node) if probe is Probe.PREFIXES else unit
             try:
                 path = self._save(saved, probe, finding, folder)
-            except Error as error:  # The verdict is worth more than the file.
+            except Error as error:  # The fault must be reported even if it cannot be saved.
                 self._notes.append(f"No reproducer was written: {error}")
         return Divergence(
             layer=node.name,

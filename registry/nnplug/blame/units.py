@@ -6,19 +6,12 @@ from typing import Any, cast
 
 from attrs import evolve, frozen
 
+import nnplug_spec as spec
 from nnplug.conformance.cases import Trial
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
-from nnplug_spec import (
-    Array,
-    Graph,
-    IBackendInternal,
-    Node,
-    OptimizationViews,
-    SubgraphView,
-    Tensor,
-)
+from nnplug_spec import Array, Graph, Node, OptimizationViews, SubgraphView, Tensor
 
 
 @frozen(eq=False)
@@ -60,7 +53,7 @@ class Unit:
 
 
 class _RecordingBackend:
-    """Stands in for a backend while a plan is made, and notes what it does with each partition.
+    """Wraps a backend while a plan is made, and records what it does with each partition.
 
     A plan keeps only the replacement of a part that was rewritten, and that may be what is wrong.
     """
@@ -93,7 +86,9 @@ def recording_units(settings: Settings) -> tuple[Settings, list[Unit]]:
     def wrap(backend: Backend) -> Backend:
         if backend not in wrappers:
             wrappers[backend] = copy.copy(backend)
-            wrappers[backend].instance = cast("IBackendInternal", _RecordingBackend(backend, units))
+            wrappers[backend].instance = cast(
+                "spec.IBackendInternal", _RecordingBackend(backend, units)
+            )
         return wrappers[backend]
 
     return evolve(

@@ -118,7 +118,7 @@ def _line(result: SubjectResult) -> Text:
 
 def _verdict(report: CheckReport) -> Text:
     counts = f"{counted(report.passed, 'case')} passed, {report.failed} failed"
-    counts += f", {report.skipped} left until the failures are mended" if report.skipped else ""
+    counts += f", {report.skipped} skipped until the failures are fixed" if report.skipped else ""
     rules = [result for result in report.subjects if result.subject.startswith("rule ")]
     if untested := sum(not (result.passed or result.failed) for result in rules):
         counts += f", {counted(untested, 'rule')} not tested"

@@ -8,20 +8,9 @@ import attrs
 import numpy as np
 from attrs import evolve
 
+import nnplug_spec as spec
 from nnplug.conformance.cases import Trial
-from nnplug_spec import (
-    Array,
-    Cast,
-    Concat,
-    Graph,
-    Layer,
-    LayerValidationError,
-    Node,
-    Quantization,
-    Quantize,
-    StandIn,
-    Tensor,
-)
+from nnplug_spec import Array, Graph, Layer, LayerValidationError, Node, Quantization, Tensor
 from nnplug_spec.graph import infer_outputs
 
 
@@ -45,6 +34,11 @@ def rewired(
             tensors[old] = Tensor(rename(old.name), info)
         copies.append(Node(rename(node.name), layer, inputs, [tensors[t] for t in node.outputs]))
     return copies
+
+
+def with_quantization(tensor: Tensor, code: Quantization | None) -> Tensor:
+    """Copy a tensor with another quantization."""
+    return evolve(tensor, info=evolve(tensor.info, quantization=code))
 
 
 def reweighted(nodes: Sequence[Node], rng: np.random.Generator) -> list[Node]:
@@ -72,11 +66,11 @@ def cut(trial: Trial, nodes: Sequence[Node], values: Sequence[Mapping[Tensor, Ar
 def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
     """Yield layers with this one's name and shapes, each different in one other respect.
 
-    They show a cache whose key leaves something out.
+    They expose a cache whose key leaves something out.
     """
     changes: list[tuple[dict[Tensor, Tensor], Layer]] = []
     for tensor in node.inputs:
-        if tensor.value is None or isinstance(node.layer, StandIn):
+        if tensor.value is None or isinstance(node.layer, spec.StandIn):
             continue
         shuffled = rng.permutation(np.ravel(tensor.value)).reshape(tensor.shape)
         touched = tensor.value.copy()
@@ -87,11 +81,10 @@ def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
             changes.append(({tensor: evolve(tensor, value=value)}, node.layer))
     for tensor in (*node.inputs[:2], node.output) if len(node.outputs) == 1 else ():
         for code in _other_codes(tensor):
-            twin = evolve(tensor, info=evolve(tensor.info, quantization=code))
-            changes.append(({tensor: twin}, node.layer))
+            changes.append(({tensor: with_quantization(tensor, code)}, node.layer))
     if swap := swapping(node):
         changes.append((swap, node.layer))
-    if not isinstance(node.layer, StandIn | Cast | Quantize):
+    if not isinstance(node.layer, spec.StandIn | spec.Cast | spec.Quantize):
         for name, value in attrs.asdict(node.layer, recurse=False).items():
             if (other := _another(name, value)) not in (None, value):
                 changes.append(({}, evolve(node.layer, **{name: other})))
@@ -106,7 +99,7 @@ def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
 
 def swapping(node: Node) -> dict[Tensor, Tensor]:
     """What `rewired` needs to exchange a layer's first and last operands, if it has such."""
-    if node.layer.input_names != ("a", "b") and not isinstance(node.layer, Concat):
+    if node.layer.input_names != ("a", "b") and not isinstance(node.layer, spec.Concat):
         return {}
     first, last = node.inputs[0], node.inputs[-1]
     return {} if first is last else {first: last, last: first}

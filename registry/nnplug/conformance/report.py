@@ -1,4 +1,4 @@
-"""What a check found, as data and in words."""
+"""The results of a check, and their text."""
 
 import enum
 import shlex
@@ -117,7 +117,7 @@ class CheckReport:
 
     @property
     def skipped(self) -> int:
-        """The number of cases left out until the failures are mended."""
+        """The number of cases skipped until the failures are fixed."""
         return sum(result.skipped for result in self.subjects)
 
     @property
@@ -152,7 +152,7 @@ class CheckReport:
 
 
 def describe_failure(failure: Failure, plugin_folders: Iterable[Path] = ()) -> str:
-    """Put a failure in words, under a line that names it."""
+    """Describe a failure, under a line that names it."""
     return "\n  ".join([f"{failure.subject}: {failure.kind}", *details(failure, plugin_folders)])
 
 
@@ -176,7 +176,7 @@ def replay_command(reproducer: Path, plugin_folders: Iterable[Path]) -> str:
 
 
 def describe_node(node: Node) -> str:
-    """Spell a layer with its parameters and its tensors."""
+    """Describe a layer with its parameters and its tensors."""
     inputs = ", ".join(map(describe_tensor, node.inputs))
     outputs = ", ".join(map(describe_tensor, node.outputs))
     fields = ", ".join(f"{name}={value}" for name, value in parameters(node.layer).items())
@@ -184,7 +184,7 @@ def describe_node(node: Node) -> str:
 
 
 def describe_tensor(tensor: Tensor) -> str:
-    """Spell a tensor's type and shape."""
+    """Describe a tensor's type and shape."""
     return f"{'constant ' * tensor.is_constant}{tensor.info}"
 
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from attrs import field, frozen
 
@@ -34,16 +34,12 @@ def _effort(name: str) -> Effort:
     return Effort(name)
 
 
-def _plugins(plugins: Iterable[object]) -> tuple[object, ...]:
-    return (plugins,) if isinstance(plugins, str) else tuple(plugins)
+def _one_or_many(items: Any) -> tuple[Any, ...]:
+    return (items,) if isinstance(items, str | os.PathLike) else tuple(items)
 
 
 def _folders(folders: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
-    return tuple(map(Path, [folders] if isinstance(folders, str | os.PathLike) else folders))
-
-
-def _words(words: Iterable[str] | str) -> tuple[str, ...]:
-    return (words,) if isinstance(words, str) else tuple(words)
+    return tuple(map(Path, _one_or_many(folders)))
 
 
 @frozen
@@ -52,9 +48,9 @@ class Request:
 
     backend: str
     options: Mapping[str, Mapping[str, object]] | None = None
-    plugins: tuple[object, ...] = field(default=(), converter=_plugins)
+    plugins: tuple[object, ...] = field(default=(), converter=_one_or_many)
     plugin_folders: tuple[Path, ...] = field(default=(), converter=_folders)
-    only: tuple[str, ...] = field(default=(), converter=_words)
+    only: tuple[str, ...] = field(default=(), converter=_one_or_many)
     seed: int = 0
     effort: Effort = field(default=Effort.NORMAL, converter=_effort)
     timeout: float = DEFAULT_TIMEOUT

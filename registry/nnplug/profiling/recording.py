@@ -1,7 +1,6 @@
 """Running a network with a clock around each step.
 
-The clocks go into an execution context that is made for the occasion and then thrown away, so
-ordinary runs pay nothing for them.
+The clocks go into a temporary execution context, so ordinary runs pay nothing for them.
 """
 
 import math
@@ -34,7 +33,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
 
 
 class _Stopwatch:
-    """Stands in a context's list of calls for the ones that it times."""
+    """Times some of a context's calls, and takes their place in its list."""
 
     def __init__(self, *calls: Call) -> None:
         self._calls = calls

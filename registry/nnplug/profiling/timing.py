@@ -1,4 +1,4 @@
-"""How long whole runs take, with no instrument in their way."""
+"""How long whole runs take, with profiling off."""
 
 import math
 import time

@@ -12,30 +12,18 @@ from attrs import evolve
 import nnplug_spec as spec
 from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Feed, Trial
+from nnplug.conformance.editing import with_quantization
 from nnplug.conformance.generation.data import Pattern, make_data
 from nnplug.conformance.generation.recipes import RECIPES
-from nnplug.conformance.generation.sampler import LayerSampler
+from nnplug.conformance.generation.sampler import LayerSampler, info_of
 from nnplug.conformance.tolerances import MOVEMENTS
 from nnplug.isolation import heartbeat
-from nnplug_spec import (
-    ActivationFunction,
-    Array,
-    DataType,
-    Declined,
-    Graph,
-    Layer,
-    LayerValidationError,
-    Node,
-    OneOf,
-    Quantization,
-    Tensor,
-    TensorInfo,
-)
+from nnplug_spec import Array, DataType, Graph, Layer, Node, Quantization, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
 from nnplug_spec.layers.base import require
 
 Rejection = Callable[[Node], str | None]
-"""Says why a node will not do, if it will not."""
+"""Returns why a node is unsuitable, or None if it suits."""
 
 _PARAMETERS: Final = ("weights", "recurrent_weights", "bias", "scale")
 _MOST_PRODUCTS: Final = 600_000
@@ -43,19 +31,19 @@ _MOST_INVALID: Final = 30
 _FIXED_RANGES: Final[Mapping[object, tuple[float, float]]] = {
     spec.Softmax: (0.0, 1.0),
     spec.LogSoftmax: (-16.0, 0.0),
-    ActivationFunction.SIGMOID: (0.0, 1.0),
-    ActivationFunction.TANH: (-1.0, 1.0),
+    spec.ActivationFunction.SIGMOID: (0.0, 1.0),
+    spec.ActivationFunction.TANH: (-1.0, 1.0),
 }
-"""The output ranges that TFLite prescribes, and that accelerators often demand."""
+"""The output ranges that TFLite prescribes, and that accelerators often require."""
 
 
 class TrialBuilder:
-    """A network in the making, with the value that each tensor has in its ordinary run."""
+    """Builds a network. It keeps each tensor's value in the ordinary run, to choose scales."""
 
     def __init__(self, tested: BackendUnderTest, rng: random.Random) -> None:
         self.nodes: list[Node] = []
         self.rejections: Counter[str] = Counter()
-        """Why valid layers were turned down."""
+        """Why valid layers were rejected."""
         self._oracle = tested.oracle
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
@@ -71,7 +59,7 @@ class TrialBuilder:
         after: Sequence[Tensor] = (),
         attempts: int = 40,
     ) -> Node | None:
-        """Draw layers until one will do, and append it.
+        """Draw layers until one is not rejected, and append it.
 
         It reads the first tensor of `after`, and the others wherever they fit.
         """
@@ -83,7 +71,7 @@ class TrialBuilder:
             sampler.start(kind, pinned or {}, given, rejected + invalid // 3)
             try:
                 node = self._draw(sampler, after)
-            except LayerValidationError:
+            except spec.LayerValidationError:
                 invalid += 1
                 continue
             if (reason := rejection(node)) is None:
@@ -95,18 +83,15 @@ class TrialBuilder:
 
     def finish(self, outputs: Iterable[Tensor] = ()) -> Trial:
         """Return the trial. What no layer reads is an output, besides those given."""
-        return make_trial(self.nodes, outputs, self._numbers)
+        return make_trial(self.nodes, self._numbers, outputs)
 
     def _draw(self, sampler: LayerSampler, after: Sequence[Tensor]) -> Node:
         layer, sampled = RECIPES[sampler.rule.layer](sampler)
         fixed = {i: x for i, x in enumerate(sampled) if isinstance(x, np.ndarray)}
-        infos = [
-            x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
-            for x in sampled
-        ]
+        infos = list(map(info_of, sampled))
         for field, constraint in sampler.rule.fields.items():
-            # A recipe knows nothing of a rule that lists whole shapes or paddings.
-            if isinstance(constraint, OneOf) and not constraint.allows(getattr(layer, field)):
+            # Recipes draw each number apart, and would seldom hit a rule's listed tuples.
+            if isinstance(constraint, spec.OneOf) and not constraint.allows(getattr(layer, field)):
                 if field != "axis" and all(isinstance(v, tuple) for v in constraint.values):
                     layer = evolve(layer, **{field: self._rng.choice(constraint.values)})
                 elif field == "padding" and isinstance(layer, spec.WindowLayer):
@@ -135,7 +120,7 @@ class TrialBuilder:
         free = [i for i, role in enumerate(roles) if role not in sampler.rule.constant_inputs]
         variable = next((i for i in free if infos[i] is sampler.given), None)
         if after and variable is None:
-            raise LayerValidationError("the layer has no place for the tensor to follow")
+            raise spec.LayerValidationError("the layer has no place for the tensor to follow")
         if variable is None:
             variable = max(free or [0], key=lambda i: (roles[i] not in _PARAMETERS, infos[i].size))
             variable = 0 if roles[0] in ("input", "part0") else variable
@@ -169,7 +154,7 @@ class TrialBuilder:
         is_usual = sampler.vary("usual output", (True, False, False))
         if is_usual and fixed_range:
             code = _spanning(*fixed_range, dtype)
-        elif is_usual and is_selective and (isinstance(layer, keeps) or sampler.plain()):
+        elif is_usual and is_selective and (isinstance(layer, keeps) or sampler.is_usual()):
             return node
         else:
             missing = [n for n in self.nodes if n.output not in self._values]
@@ -182,8 +167,7 @@ class TrialBuilder:
             low, high = (reals[tail], reals[-1 - tail]) if reals.size else (0.0, 1.0)
             margin = 0.5 if reals.size < 8 else 0.02
             code = _spanning(min(low, 0) - margin, max(high, 0) + margin, dtype)
-        outputs = [evolve(t, info=evolve(t.info, quantization=code)) for t in node.outputs]
-        return evolve(node, outputs=outputs)
+        return evolve(node, outputs=[with_quantization(t, code) for t in node.outputs])
 
 
 def _spanning(low: float, high: float, dtype: DataType) -> Quantization:
@@ -205,8 +189,10 @@ def _require_small(
     require(outputs[0].size * terms <= _MOST_PRODUCTS, "it is slow")
 
 
-def make_trial(nodes: Sequence[Node], outputs: Iterable[Tensor], rng: np.random.Generator) -> Trial:
-    """Close a graph around the nodes, and give it a run in each style."""
+def make_trial(
+    nodes: Sequence[Node], rng: np.random.Generator, outputs: Iterable[Tensor] = ()
+) -> Trial:
+    """Make a graph of the nodes, with one run for each pattern of data."""
     written = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
     readers: dict[Tensor, Node] = {}
     for node in nodes:
@@ -228,5 +214,5 @@ def make_trial(nodes: Sequence[Node], outputs: Iterable[Tensor], rng: np.random.
 
 
 def refusal(verdict: object) -> str | None:
-    """The reason in a verdict, if it is a no."""
-    return verdict.reason if isinstance(verdict, Declined) else None
+    """The reason in a verdict that declines, or else None."""
+    return verdict.reason if isinstance(verdict, spec.Declined) else None

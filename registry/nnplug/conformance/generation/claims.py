@@ -9,24 +9,13 @@ from typing import Any
 
 import attrs
 
+import nnplug_spec as spec
 from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.generation.builder import TrialBuilder, refusal
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, constraints_of
 from nnplug.conformance.generation.stand_ins import operators_in
-from nnplug_spec import (
-    Accepted,
-    Between,
-    DataLayout,
-    DataType,
-    Layer,
-    Node,
-    OneOf,
-    RuleSupport,
-    SpatialLayer,
-    StandIn,
-    Supports,
-)
+from nnplug_spec import DataType, Layer, Node, OneOf, StandIn, Supports
 
 _SIZES = ("kernel", "stride", "dilation", "padding", "groups", "multiplier")
 _USUAL_TYPES = (DataType.FLOAT32, DataType.QASYMM_S8, DataType.QASYMM_U8)
@@ -39,13 +28,13 @@ class Claims:
         self._tested = tested
         backend = tested.backend
         self.sampled: list[Supports] = []
-        """Rules that stand for what a custom `ILayerSupport` accepted when it was asked."""
-        if type(backend.layer_support) not in (RuleSupport, Supports):
+        """Rules inferred from the sample layers that a custom `ILayerSupport` accepted."""
+        if type(backend.layer_support) not in (spec.RuleSupport, Supports):
             stated = {rule.layer for rule in backend.rules}
             found = (self._sample(layer) for layer in RECIPES if layer not in stated)
             self.sampled = [rule for rule in found if rule]
         self.rules: dict[str, Supports] = {}
-        """Users keep these names, so they follow from the order of declaration and no wording."""
+        """Users' scripts hold these names, so they depend only on the order of declaration."""
         counts: Counter[str] = Counter()
         for rule in (*backend.rules, *self.sampled):
             counts[kind := rule.layer.__name__] += 1
@@ -55,12 +44,12 @@ class Claims:
         """The name of the rule that decides about a node: the first to accept it."""
         judge = self._tested.backend.judge
         for name, rule in self.rules.items():
-            if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), Accepted):
+            if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), spec.Accepted):
                 return name
         return None
 
     def rejection(self, rule: Supports, node: Node) -> str | None:
-        """Say why a node is no case of this rule."""
+        """Say why a node does not test this rule, or return None if it does."""
         backend = self._tested.backend
         if reason := refusal(backend.judge(node, rule)) or refusal(backend.judge(node)):
             return reason
@@ -93,7 +82,7 @@ class Claims:
 
     def _sample(self, layer: type[Layer]) -> Supports | None:
         fields: dict[str, Any] = (
-            {"data_layout": DataLayout} if issubclass(layer, SpatialLayer) else {}
+            {"data_layout": spec.DataLayout} if issubclass(layer, spec.SpatialLayer) else {}
         )
         rng, judge = random.Random(0), self._tested.backend.judge
         sampler = LayerSampler(Supports(layer, dtypes=DataType, **fields), rng)
@@ -112,12 +101,14 @@ class Claims:
 
 def edges(rule: Supports) -> Iterator[tuple[str, int]]:
     """Yield the lowest and highest whole number that the rule allows of each size in a layer."""
-    sizes = _SIZES if issubclass(rule.layer, SpatialLayer) else ("rank",)
+    sizes = _SIZES if issubclass(rule.layer, spec.SpatialLayer) else ("rank",)
     for name, constraint in constraints_of(rule).items():
         if name.partition("[")[0] not in sizes or name.startswith("padding["):
             continue
         numbers: list[Any] = list(constraint.values) if isinstance(constraint, OneOf) else []
-        numbers = [constraint.low, constraint.high] if isinstance(constraint, Between) else numbers
+        numbers = (
+            [constraint.low, constraint.high] if isinstance(constraint, spec.Between) else numbers
+        )
         whole = [int(n) for n in numbers if isinstance(n, int | float) and math.isfinite(n)]
         if len(numbers) > 1 and whole:
             yield from ((name, n) for n in dict.fromkeys((min(whole), max(whole))) if n > 0)

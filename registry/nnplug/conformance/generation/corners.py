@@ -1,7 +1,7 @@
 """Layers that real models have, and that drawing at random would seldom give.
 
 Each is an ordinary layer, drawn with some fields pinned and then edited. An edit raises
-`LayerValidationError` if the layer does not lend itself, and another is drawn.
+`LayerValidationError` if it does not apply to the layer, and another is drawn.
 """
 
 import functools
@@ -13,6 +13,7 @@ import numpy as np
 from attrs import evolve, field, frozen
 
 import nnplug_spec as spec
+from nnplug.conformance.editing import with_quantization
 from nnplug.conformance.generation.sampler import AxisSizes
 from nnplug_spec import Array, Layer, Node, Quantization, Supports, Tensor
 from nnplug_spec.graph import infer_outputs
@@ -34,11 +35,11 @@ _LARGE_FIELDS: Final[Mapping[str, Sequence[object]]] = {
     "groups": (17,),
     "multiplier": (9,),
 }
-"""Past what a narrow register or a 16-bit sum holds, as in global pooling, patches and DeepLab."""
+"""Values that overflow a narrow register or a 16-bit sum. Global pooling and DeepLab have such."""
 _COMMON_WINDOWS: Final = ((3, 1), (1, 1), (3, 2))
 """The kernels and strides that most backends have code of their own for."""
 CUBE: Final = AxisSizes((4,), (4,))
-"""All lengths are equal, so shapes say nothing of what a layer does."""
+"""All lengths are equal, so that a layer which uses the wrong axis still has the right shapes."""
 _FAST_PATH_SIZES: Final = (AxisSizes((9, 11, 13), (16, 17, 19)), AxisSizes((8, 12), (16, 32)))
 """Tiles leave a remainder in the first, and none in the second."""
 
@@ -51,7 +52,7 @@ class Corner:
     pinned: Mapping[str, object] = field(factory=dict)
     sizes: AxisSizes | None = None
     is_ambiguous: bool = False
-    """Whether other values of its fields give the same shapes, and so may fool a cache."""
+    """Whether other values of its fields give the same shapes, which tests a cache's key."""
 
 
 def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
@@ -111,7 +112,7 @@ def _of_several_axes(node: Node, _: np.random.Generator) -> Node:
 
 
 def _with_a_constant(number: int, node: Node, _: np.random.Generator) -> Node:
-    """`x * 1` and `x + 0` tempt a compiler to drop them, but may broadcast or requantize."""
+    """A compiler may drop `x * 1` or `x + 0`, which is wrong if they broadcast or requantize."""
     a, b = node.inputs
     shape = node.output.shape
     require(shape and min(shape[-1], node.output.info.size // shape[-1]) > 1, "it is one row")
@@ -171,7 +172,9 @@ def _with_dead_channels(node: Node, rng: np.random.Generator) -> Node:
     require(len(code.scales) > 3, "it has few scales")
     shifts = np.zeros(len(code.scales))
     shifts[rng.choice(len(shifts), 3, replace=False)] = -10, -20, -28
-    return _remade(node, [x, _coded(weights, evolve(code, scales=code.scales * 2**shifts)), bias])
+    return _remade(
+        node, [x, with_quantization(weights, evolve(code, scales=code.scales * 2**shifts)), bias]
+    )
 
 
 def _on_one_scale(node: Node, _: np.random.Generator) -> Node:
@@ -185,7 +188,7 @@ def _on_one_scale(node: Node, _: np.random.Generator) -> Node:
             code.scale, code.zero_point + (steps if code.zero_point < middle else -steps)
         )
 
-    others = [_coded(t, moved(7)) if t.dtype is first.dtype else t for t in others]
+    others = [with_quantization(t, moved(7)) if t.dtype is first.dtype else t for t in others]
     return _remade(node, [first, *others], moved(12) if node.output.dtype.is_quantized else None)
 
 
@@ -218,10 +221,6 @@ def _from_a_long_table(node: Node, _: np.random.Generator) -> Node:
     shape = [_LONG_TABLE if axis == node.layer.axis else 1 for axis in range(table.info.rank)]
     inputs = [Tensor(table.name, table.info.with_shape(shape)), Tensor(indices.name, indices.info)]
     return _remade(node, inputs)
-
-
-def _coded(tensor: Tensor, code: Quantization) -> Tensor:
-    return evolve(tensor, info=evolve(tensor.info, quantization=code))
 
 
 def _with_values(node: Node, *values: Array) -> Node:

@@ -9,25 +9,21 @@ import numpy as np
 
 import nnplug_spec as spec
 from nnplug.conformance.tolerances import DISCONTINUOUS, operation_of
-from nnplug_spec import (
-    Array,
-    BinaryOperation,
-    DataType,
-    Layer,
-    ReduceOperation,
-    TensorInfo,
-    UnaryOperation,
-)
+from nnplug_spec import Array, BinaryOperation, DataType, Layer, TensorInfo, UnaryOperation
 
 _POSITIVE: Final = (UnaryOperation.LOG, UnaryOperation.SQRT, UnaryOperation.RSQRT)
 _MODERATE: Final = (UnaryOperation.EXP, UnaryOperation.SIN, UnaryOperation.COS)
-_ACCUMULATING: Final = (ReduceOperation.SUM, ReduceOperation.MEAN, ReduceOperation.PROD)
+_ACCUMULATING: Final = (
+    spec.ReduceOperation.SUM,
+    spec.ReduceOperation.MEAN,
+    spec.ReduceOperation.PROD,
+)
 _MASKS: Final = (-1e4, -1e9, -8e37)
 """What attention puts in place of the scores that it hides."""
 
 
 class Pattern(enum.Enum):
-    """The character of one run's data. A network's runs come in this order."""
+    """The kind of data in one run. A network's runs come in this order."""
 
     ORDINARY = "spread about zero, or over the whole quantized range"
     EXTREME = "large enough to overflow an exponential, with the type's limits"
@@ -88,7 +84,7 @@ def _floats(
 ) -> Array:
     operation = operation_of(layer)
     x = np.asarray(2 * rng.standard_normal(info.shape))
-    if operation is ReduceOperation.PROD:
+    if operation is spec.ReduceOperation.PROD:
         return np.asarray(np.copysign(np.exp(x / 32), x))
     is_moderate = operation in (*_MODERATE, BinaryOperation.POWER) or isinstance(layer, spec.Lstm)
     if pattern is Pattern.EXTREME:
@@ -133,7 +129,7 @@ def _integers(
     low, high, zero, unit = int(limits.min), int(limits.max), 0, 1
     if info.quantization is not None:
         zero, unit = info.quantization.zero_points[0], (high - low + 1) // 256
-        if operation is ReduceOperation.PROD:
+        if operation is spec.ReduceOperation.PROD:
             return info.quantize(_floats(layer, info, position, pattern, rng))
     elif operation is BinaryOperation.POWER:
         low, high = max(low, -2 if position else -9), 5 if position else 9
@@ -150,7 +146,7 @@ def _integers(
     if pattern is Pattern.EXTREME:
         ends = rng.choice(np.array([low, high, high], dtype), info.shape)
         x = np.where(rng.random(info.shape) < 0.4, ends, x)
-    if operation is ReduceOperation.PROD:
+    if operation is spec.ReduceOperation.PROD:
         x = np.where(rng.random(info.shape) < 0.9, dtype.type(1), x | dtype.type(1))
     return np.asarray(x)
 

@@ -1,4 +1,4 @@
-"""The respects in which layers differ that may send a kernel down another path."""
+"""The features of a layer that may select another code path in a kernel."""
 
 import enum
 import itertools
@@ -11,13 +11,13 @@ from nnplug_spec import Node, Shape, Tensor
 
 
 def features(node: Node) -> set[object]:
-    """Return a layer's traits. Float and quantized kernels are apart, so each is tried on both."""
+    """Return a layer's features. Each counts apart for float and for quantized data."""
     data = node.inputs[node.layer.data_input]
     found = [
         *_of_layer(node),
         *(t for i, x in enumerate(node.inputs) for t in _of_input(node, i, x)),
     ]
-    paired = {(data.dtype.is_quantized, trait) for trait in found}
+    paired = {(data.dtype.is_quantized, each) for each in found}
     return paired | {data.dtype, node.output.dtype, ("rank", data.info.rank)}
 
 

@@ -34,7 +34,7 @@ class FusionCases:
         self._sampler = {rule: LayerSampler(rule, rng) for rule in rules_of(fusion)}
 
     def cases(self, count: int) -> Iterator[Case]:
-        """Chains that match, with and without each optional step. Some leak an inner tensor."""
+        """Chains that match, with and without each optional step. Some output an inner tensor."""
         optional = [isinstance(step, Maybe) for step in self._fusion.steps]
         # The whole chain comes first. Most others are short, as most matches in a model are.
         shares = [
@@ -54,7 +54,7 @@ class FusionCases:
                 yield Case(Probe.CALLER_BUFFERS, (trial,))
             if turn % 8 == 0:
                 yield Case(Probe.THREADS, (trial,))
-                other = make_trial(reweighted(builder.nodes, self._numbers), (), self._numbers)
+                other = make_trial(reweighted(builder.nodes, self._numbers), self._numbers)
                 yield Case(Probe.NETWORKS, (trial, other))
                 if all(self._claims.name_for(node) for node in builder.nodes):
                     yield Case(Probe.DENSE, (builder.finish(builder.nodes[0].outputs),))
@@ -75,7 +75,7 @@ class FusionCases:
         for rule in rules:
 
             def rejection(node: Node, rule: Supports = rule) -> str | None:
-                # A step that names such a function gets it, with whatever slack that takes.
+                # Keep an ill-conditioned function only where the fusion's step asks for it.
                 amplifies = builder.nodes and operation_of(node.layer) in ILL_CONDITIONED
                 if amplifies and "operation" not in rule.fields:
                     return "it magnifies errors"

@@ -36,7 +36,7 @@ _LONG_AXES: Final = (
 _HUGE_AXIS: Final = LongAxis("channels", 1, 66_001)
 """Past what a 16-bit index or a launch grid's side can hold."""
 _EXTRA_DRAWS: Final = 3
-"""For each case of the quota, how many more layers are drawn in search of untried traits."""
+"""For each case of the quota, how many more layers are drawn in search of untried features."""
 
 
 def weight(rule: Supports) -> int:
@@ -97,7 +97,7 @@ class LayerCases:
         varied = _most_diverse(_medium_sized(trials), self._quota // 12)
         for trial in dict.fromkeys([*heaviest, *self._ambiguous, *varied]):
             others = [
-                make_trial([node], (), numbers)
+                make_trial([node], numbers)
                 for node in variants(trial.nodes[0], numbers)
                 if self._claims.rejection(self._rule, node) is None
             ]
@@ -128,7 +128,7 @@ class LayerCases:
         for spare in range(self._quota * (1 + _EXTRA_DRAWS)):
             dtype, member = self._sampler.choose("target", reached)
             dtype = self._rng.choice([other for other in usable if _kind(other) == _kind(dtype)])
-            # New traits come first. What is left of the quota is then filled with anything.
+            # New features come first. What is left of the quota is then filled with anything.
             needs_new = spare < self._quota * _EXTRA_DRAWS
             if len(self._trials) >= self._quota * (3 if needs_new else 2) // 2:
                 break
@@ -174,7 +174,7 @@ class LayerCases:
             except spec.LayerValidationError as error:
                 return str(error)
             if (reason := self._claims.rejection(self._rule, edited)) is None:
-                self._trials.append(make_trial([edited], (), numbers))
+                self._trials.append(make_trial([edited], numbers))
                 self._ambiguous += self._trials[-1:] if corner.is_ambiguous else []
             return reason
 
@@ -197,9 +197,9 @@ class LayerCases:
         if builder.nodes:
             self._reached.append(target)
         elif builder.rejections:
-            reason = f"each layer drawn was turned down ({builder.rejections.most_common(1)[0][0]})"
+            reason = f"each layer drawn was rejected ({builder.rejections.most_common(1)[0][0]})"
             words = [target[0].name, *map(show, target[1].values())]
-            # Nobody claimed the functions that a sampled rule leaves open.
+            # An inferred rule declares no function, so none is reported as untried.
             missed |= dict.fromkeys([] if self._rule in self._claims.sampled else words, reason)
         return bool(builder.nodes)
 
@@ -219,13 +219,9 @@ class LayerCases:
 
 
 def _kind(dtype: DataType) -> str:
-    return (
-        "quantized"
-        if dtype.is_quantized
-        else "float"
-        if dtype.is_float
-        else ("integer" if dtype.is_integer else "boolean")
-    )
+    if dtype.is_quantized or dtype.is_float:
+        return "quantized" if dtype.is_quantized else "float"
+    return "integer" if dtype.is_integer else "boolean"
 
 
 def _constant_bytes(trial: Trial) -> int:
@@ -238,12 +234,12 @@ def _fits_over_input(trial: Trial) -> bool:
 
 
 def _medium_sized(trials: Sequence[Trial]) -> list[Trial]:
-    """Those of which several copies fit in a small memory, and that are more than a few numbers."""
+    """The trials that are not tiny, and of which several copies fit in a small memory."""
     return [trial for trial in trials if 200 <= trial.size <= 16_000] or list(trials)
 
 
 def _most_diverse(trials: Sequence[Trial], count: int) -> list[Trial]:
-    """Choose trials that between them have as many traits as possible."""
+    """Choose trials that between them have as many features as possible."""
     left = {trial: features(trial.nodes[0]) for trial in trials}
     chosen: list[Trial] = []
     while left and len(chosen) < count:

@@ -1,6 +1,7 @@
-"""Cases of several layers: chains, and the shapes of graph that trip backends."""
+"""Cases of several layers: chains, and the shapes of graph that backends often get wrong."""
 
 import contextlib
+import functools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,29 +12,17 @@ from attrs import evolve
 
 import nnplug_spec as spec
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, Probe, Trial
+from nnplug.conformance.cases import Case, Feed, Probe, Trial
 from nnplug.conformance.editing import reweighted, rewired, swapping
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial
 from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import ILL_CONDITIONED, operation_of
 from nnplug.plugins.backend import Backend
-from nnplug_spec import (
-    Error,
-    Graph,
-    Node,
-    Supports,
-    Tensor,
-)
+from nnplug_spec import Error, Graph, Node, Supports, Tensor
 
-_ILL_CONDITIONED_LAYERS: Final = (
-    spec.ArgMinMax,
-    spec.Cast,
-    spec.Comparison,
-    spec.Lstm,
-    spec.StandIn,
-)
-"""These can turn a permitted error in their input into any error, so no chain feeds them."""
+_SENSITIVE: Final = (spec.ArgMinMax, spec.Cast, spec.Comparison, spec.Lstm, spec.StandIn)
+"""These can magnify the error allowed in their input without bound, so no chain feeds them."""
 
 _MOST_BYTES: Final = 48_000
 _MANY_LAYERS: Final = 140
@@ -50,13 +39,13 @@ class NetworkCases:
         self._claims = claims
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
-        self._sampler: dict[Supports, LayerSampler] = {}
+        self._sampler = functools.cache(lambda rule: LayerSampler(rule, rng))
         self._rules = [r for r in claims.rules.values() if r.layer is not spec.StandIn]
         self._order: list[Supports] = []
         self._followed: Counter[tuple[Supports, str]] = Counter()
 
     def chains(self) -> Iterator[Case]:
-        """Layers one after another, in the host's own memory plan and in the rig."""
+        """Layers one after another, in the host's own memory plan and between guard bytes."""
         if builder := self._chain(self._rng.randint(2, 4)):
             yield from _guarded_and_planned(builder.finish())
 
@@ -81,14 +70,12 @@ class NetworkCases:
     def shared_constants(self) -> Iterator[Case]:
         """Two layers on the same weights, in one partition and then in two."""
         if builder := self._chain(1, _has_constants):
-            yield Case(
-                Probe.CALLER_BUFFERS,
-                (self._split(*builder.nodes, *self._clones(builder.nodes, "twin")),),
-            )
+            twins = self._clones(builder.nodes, "twin")
+            yield Case(Probe.CALLER_BUFFERS, (self._split(*builder.nodes, *twins),))
         if builder := self._pair(_has_constants) or builder:
             *lead, last = builder.nodes
             nodes = [*builder.nodes, *self._clones([last], "twin", lead)]
-            yield Case(Probe.DENSE, (make_trial(nodes, (), self._numbers),))
+            yield Case(Probe.DENSE, (make_trial(nodes, self._numbers),))
 
     def many_inputs_and_outputs(self) -> Iterator[Case]:
         """One partition with many inputs or outputs of one shape, which only order tells apart."""
@@ -97,7 +84,7 @@ class NetworkCases:
             nodes = [lead]
             for suffix in self._rng.sample(range(_MANY_TENSORS), _MANY_TENSORS):
                 nodes += self._clones(reweighted([last], self._numbers), str(suffix), [lead])
-            trial = make_trial(nodes, (), self._numbers)
+            trial = make_trial(nodes, self._numbers)
             outputs = dict(reversed(list(trial.graph.outputs.items())))
             graph = Graph(nodes, sorted(trial.graph.inputs, key=lambda t: t.name), outputs)
             yield from _guarded_and_planned(evolve(trial, graph=graph))
@@ -108,45 +95,36 @@ class NetworkCases:
             wide = [
                 clone for n in range(_MANY_LAYERS) for clone in self._clones(builder.nodes, str(n))
             ]
-            yield Case(Probe.NETWORKS, (make_trial(wide, (), self._numbers),))
+            yield Case(Probe.NETWORKS, (make_trial(wide, self._numbers),))
         if builder := self._chain(1, _can_follow_itself):
             deep, x = list(builder.nodes), builder.nodes[0].inputs[0]
             for n in range(_MANY_LAYERS):
                 deep += rewired(builder.nodes, {x: deep[-1].output}, rename=f"{{}}.{n}".format)
-            yield Case(Probe.NETWORKS, (make_trial(deep, (), self._numbers),))
+            yield Case(Probe.NETWORKS, (make_trial(deep, self._numbers),))
 
     def neighbours(self) -> Iterator[Case]:
         """Layers that read from the reference backend, and that it reads from."""
         if builder := self._chain(self._rng.randint(1, 2)):
             trial = builder.finish()
-            sources = {
-                tensor: evolve(tensor, name=f"{tensor.name}.source")
-                for tensor in trial.graph.inputs
-            }
-            before = [_copying(source, tensor) for tensor, source in sources.items()]
-            after = [
-                _copying(t, evolve(t, name=f"{t.name}.copy")) for t in trial.graph.outputs.values()
-            ]
+            before, inputs, feeds = _through_the_reference(trial, trial.graph.inputs)
+            after = list(map(_copy_out, trial.graph.outputs.values()))
             outputs = {node.output.name: node.output for node in after}
-            graph = Graph([*before, *builder.nodes, *after], sources.values(), outputs)
-            feeds = tuple({f"{n}.source": x for n, x in feed.items()} for feed in trial.feeds)
-            on_reference = tuple(node.name for node in before + after)
-            yield Case(Probe.CALLER_BUFFERS, (Trial(graph, feeds, on_reference),))
+            graph = Graph([*before, *builder.nodes, *after], inputs, outputs)
+            names = tuple(node.name for node in before + after)
+            yield Case(Probe.CALLER_BUFFERS, (Trial(graph, feeds, names),))
 
     def two_networks(self) -> Iterator[Case]:
         """Networks that are alike but for their weights or their wiring, and one that is unlike."""
         first, second = self._chain(2) or self._chain(1), self._chain(1)
         if first and second:
-            other = make_trial(reweighted(first.nodes, self._numbers), (), self._numbers)
+            other = make_trial(reweighted(first.nodes, self._numbers), self._numbers)
             yield Case(Probe.NETWORKS, (first.finish(), other, second.finish()))
         if builder := self._pair(lambda node: bool(swapping(node))):
             lead, last = builder.nodes
             with contextlib.suppress(Error):
                 nodes = [lead, *rewired([last], swapping(last))]
                 if self._claims.name_for(nodes[1]):
-                    yield Case(
-                        Probe.NETWORKS, (builder.finish(), make_trial(nodes, (), self._numbers))
-                    )
+                    yield Case(Probe.NETWORKS, (builder.finish(), make_trial(nodes, self._numbers)))
 
     def threads(self) -> Iterator[Case]:
         """A chain, run by several threads."""
@@ -199,15 +177,8 @@ class NetworkCases:
         for _ in range(min(2 * len(self._rules) + 2, 12) if self._rules else 0):
             self._order = self._order or self._rng.sample(self._rules, len(self._rules))
             builder, rule = TrialBuilder(self._tested, self._rng), self._order.pop()
-
-            def rejection(node: Node, rule: Supports = rule) -> str | None:
-                is_real = node.output.dtype.is_float or node.output.dtype.is_quantized
-                can_lead = is_real or len(rule.dtypes) < 4
-                return self._rejection(rule, node) or (
-                    None if can_lead and suits(node) else "unsuitable"
-                )
-
-            node = builder.add(self._sampler_for(rule), rejection)
+            rejection = functools.partial(self._rejection, rule, suits, is_first=True)
+            node = builder.add(self._sampler(rule), rejection)
             while node and len(builder.nodes) < length:
                 node = self._follow(builder, [node.output])
             if len(builder.nodes) >= min(length, 2):
@@ -215,7 +186,7 @@ class NetworkCases:
         return None
 
     def _pair(self, suits: Callable[[Node], bool]) -> TrialBuilder | None:
-        """Draw a layer with several inputs, after a lead that keeps its clones in one partition."""
+        """Draw two layers. Clones of the second all read the first, so they share a partition."""
         rules = [rule for rule in self._rules if rule.layer.input_names != ("input",)]
         for _ in range(8 if rules else 0):
             builder = self._chain(1)
@@ -233,23 +204,26 @@ class NetworkCases:
         fitting = [
             rule
             for rule in (self._rules if rules is None else rules)
-            if after[0].dtype in rule.dtypes and not issubclass(rule.layer, _ILL_CONDITIONED_LAYERS)
+            if after[0].dtype in rule.dtypes and not issubclass(rule.layer, _SENSITIVE)
         ]
-        # Each rule gets its turn to follow, and then its turn to follow each kind of layer.
+        # Prefer the rules that have least often followed this type of layer, then any layer.
         leader = builder.nodes[-1].type
         self._rng.shuffle(fitting)
         fitting.sort(key=lambda rule: (self._followed[rule, leader], self._followed[rule, ""]))
         for rule in fitting[:6]:
             self._followed.update([(rule, leader), (rule, "")])
-
-            def rejection(node: Node, rule: Supports = rule) -> str | None:
-                return self._rejection(rule, node) if suits(node) else "unsuitable"
-
-            if node := builder.add(self._sampler_for(rule), rejection, after=after, attempts=15):
+            rejection = functools.partial(self._rejection, rule, suits)
+            if node := builder.add(self._sampler(rule), rejection, after=after, attempts=15):
                 return node
         return None
 
-    def _rejection(self, rule: Supports, node: Node) -> str | None:
+    def _rejection(
+        self, rule: Supports, suits: Callable[[Node], bool], node: Node, is_first: bool = False
+    ) -> str | None:
+        is_real = node.output.dtype.is_float or node.output.dtype.is_quantized
+        # Few layers can follow an integer, so a rule with many types starts a chain with a real.
+        if not suits(node) or (is_first and not is_real and len(rule.dtypes) >= 4):
+            return "unsuitable"
         if operation_of(node.layer) in ILL_CONDITIONED:
             return "it magnifies errors"
         if node.output.info.size < 4 or _bytes(node) > _MOST_BYTES // 3:
@@ -257,11 +231,6 @@ class NetworkCases:
         if any(t.info.quantization and t.info.quantization.per_channel for t in node.outputs):
             return "no layer can follow it"
         return self._claims.rejection(rule, node)
-
-    def _sampler_for(self, rule: Supports) -> LayerSampler:
-        return self._sampler.get(rule) or self._sampler.setdefault(
-            rule, LayerSampler(rule, self._rng)
-        )
 
     def _clones(self, nodes: Sequence[Node], suffix: str, lead: Sequence[Node] = ()) -> list[Node]:
         """Copy layers. Their inputs are new, but for constants and the results of `lead`."""
@@ -272,20 +241,26 @@ class NetworkCases:
 
     def _split(self, first: Node, second: Node) -> Trial:
         """Put the reference backend between two layers, so that they are two partitions."""
-        trial = make_trial([first, second], (), self._numbers)
+        trial = make_trial([first, second], self._numbers)
         late = next(tensor for tensor in second.inputs if not tensor.is_constant)
-        source = evolve(late, name=f"{late.name}.source")
-        result = evolve(first.output, name=f"{first.output.name}.copy")
-        between = [_copying(first.output, result), _copying(source, late)]
-        inputs = [source if tensor is late else tensor for tensor in trial.graph.inputs]
-        graph = Graph(
-            [first, *between, second], inputs, {**trial.graph.outputs, result.name: result}
-        )
-        feeds = tuple(
-            {source.name if name == late.name else name: array for name, array in feed.items()}
-            for feed in trial.feeds
-        )
-        return Trial(graph, feeds, tuple(node.name for node in between))
+        (before,), inputs, feeds = _through_the_reference(trial, [late])
+        after = _copy_out(first.output)
+        outputs = {**trial.graph.outputs, after.output.name: after.output}
+        graph = Graph([first, after, before, second], inputs, outputs)
+        return Trial(graph, feeds, (after.name, before.name))
+
+
+def _through_the_reference(
+    trial: Trial, tensors: Sequence[Tensor]
+) -> tuple[list[Node], list[Tensor], tuple[Feed, ...]]:
+    """Return layers that copy into some of a trial's inputs, with its new inputs and feeds."""
+    new = {t: evolve(t, name=f"{t.name}.source") if t in tensors else t for t in trial.graph.inputs}
+    feeds = tuple({new[t].name: feed[t.name] for t in new} for feed in trial.feeds)
+    return [_copying(new[tensor], tensor) for tensor in tensors], list(new.values()), feeds
+
+
+def _copy_out(tensor: Tensor) -> Node:
+    return _copying(tensor, evolve(tensor, name=f"{tensor.name}.copy"))
 
 
 def _guarded_and_planned(trial: Trial) -> Iterator[Case]:

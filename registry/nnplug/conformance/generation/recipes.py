@@ -1,6 +1,6 @@
 """How to draw each kind of layer: a descriptor, and what its inputs look like.
 
-A recipe may come up with something invalid, or outside the rule. It is then asked again.
+A recipe may return a layer that is invalid or outside the rule. It is then called again.
 """
 
 import math
@@ -82,7 +82,7 @@ def _select(sampler: LayerSampler) -> Sample:
 def _operands(sampler: LayerSampler) -> list[TensorInfo]:
     x = sampler.input()
     other = sampler.tensor(_broadcastable(sampler, x.shape))
-    if sampler.plain():
+    if sampler.is_usual():
         other = x.with_shape(other.shape)
     if not (sampler.given or sampler.rule.equal_shapes) and sampler.vary(
         "both broadcast", (0, 0, 0, 1)
@@ -335,7 +335,7 @@ def _reshape(sampler: LayerSampler) -> Sample:
 def _transpose(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
     axes = list(range(x.rank))
-    # A rotation is not its own inverse, as a swap is.
+    # Unlike a swap, a rotation differs from its inverse, so it shows an inverted permutation.
     orders = (
         axes[:1] + axes[2:] + axes[1:2],
         axes[1:] + axes[:1],
@@ -398,7 +398,7 @@ def _pad(sampler: LayerSampler) -> Sample:
     is_constant = mode is spec.PaddingMode.CONSTANT
     padded = (
         (1, 2)
-        if x.rank == 4 and sampler.plain()
+        if x.rank == 4 and sampler.is_usual()
         else sampler.rng.sample(range(x.rank), min(x.rank, 3))
     )
     padding = [

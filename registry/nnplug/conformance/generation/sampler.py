@@ -9,17 +9,8 @@ from typing import Any, Final, Literal, TypeVar, cast
 import numpy as np
 from attrs import frozen
 
-from nnplug_spec import (
-    Between,
-    Constraint,
-    DataType,
-    LayerValidationError,
-    OneOf,
-    Quantization,
-    Shape,
-    Supports,
-    TensorInfo,
-)
+import nnplug_spec as spec
+from nnplug_spec import Array, DataType, OneOf, Quantization, Shape, Supports, TensorInfo
 from nnplug_spec.constraints import PerAxis
 from nnplug_spec.layers.base import require
 
@@ -54,7 +45,12 @@ class AxisSizes:
     channels: tuple[int, ...]
 
 
-def constraints_of(rule: Supports) -> dict[str, Constraint]:
+def info_of(x: TensorInfo | Array) -> TensorInfo:
+    """Describe an input that a recipe gave. An array is a constant."""
+    return x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
+
+
+def constraints_of(rule: Supports) -> dict[str, spec.Constraint]:
     """A rule's constraints by name. One on a single axis of a field is also under `kernel[0]`."""
     found = {"rank": rule.rank} if rule.rank else {}
     for name, constraint in rule.fields.items():
@@ -67,7 +63,7 @@ def constraints_of(rule: Supports) -> dict[str, Constraint]:
 class LayerSampler:
     """Draws the parts of one layer after another for a rule.
 
-    Named choices are dealt from a shuffled deck, so every option comes up before any repeats.
+    Each named choice is sampled without replacement, so every option comes before any repeats.
     """
 
     def __init__(self, rule: Supports, rng: random.Random) -> None:
@@ -81,30 +77,29 @@ class LayerSampler:
     def start(
         self, dtype: DataType, pinned: Mapping[str, object], given: TensorInfo | None, attempt: int
     ) -> None:
-        """Begin a layer. Later attempts are plainer, since a predicate may want the usual."""
+        """Begin a layer. Later attempts make more usual choices, which predicates accept."""
         self.dtype, self.given, self.pinned = dtype, given, pinned
         self._default_rate = self.rng.choice(
             (0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95)
         )
-        self._size_class = self.choose("build", ("short", "short", "short", "long", "aligned"))
+        self._size_class = self.choose("size class", ("short", "short", "short", "long", "aligned"))
         self._drawn: Counter[str] = Counter()
         self.dyadic = False
         """Whether scales are powers of two, so that dequantizing is exact in any precision."""
 
     def choose(self, name: str, options: Sequence[_T]) -> _T:
-        """Return the next option from the deck of this name."""
-        if not options:
-            raise LayerValidationError(f"the rule leaves no {name} that fits")
+        """Return an option that the choice of this name has not had since it last had them all."""
+        require(options, f"the rule leaves no {name} that fits")
         remaining = self._remaining.setdefault((name, len(options)), [])
         if not remaining:
             remaining += self.rng.sample(range(len(options)), len(options))
         return options[remaining.pop()]
 
     def vary(self, name: str, options: Sequence[_T]) -> _T:
-        """Like `deal`, but a plain layer takes the first option."""
-        return options[0] if options and self.plain() else self.choose(name, options)
+        """Like `choose`, but returns the first option, the usual one, whenever `is_usual`."""
+        return options[0] if options and self.is_usual() else self.choose(name, options)
 
-    def plain(self) -> bool:
+    def is_usual(self) -> bool:
         """Whether to make the usual choice this time."""
         return self.rng.random() < self._default_rate
 
@@ -114,14 +109,14 @@ class LayerSampler:
         if constraint is None:
             return list(usual)
         edges: Sequence[Any] = constraint.values if isinstance(constraint, OneOf) else ()
-        if isinstance(constraint, Between):
+        if isinstance(constraint, spec.Between):
             edges = [n for n in (constraint.low, constraint.high) if abs(n) <= FURTHEST_EDGE]
             edges = [round(n) for n in edges] if type(usual[0]) is int else edges
         allowed = [value for value in usual if constraint.allows(value)]
         return allowed + [edge for edge in edges if edge not in allowed]
 
     def field(self, name: str, usual: Sequence[_T]) -> _T:
-        """Choose a field's value. The first of `usual` is the plain one."""
+        """Choose a field's value. The first of `usual` is the commonest."""
         if name in self.pinned:
             return cast("_T", self.pinned[name])
         return self.vary(name, self.options(name, usual))
@@ -134,7 +129,7 @@ class LayerSampler:
         if isinstance(first, tuple):
             return first
         numbers = [n for n in self.options(name, usual) if not isinstance(n, tuple)]
-        second = first if self.plain() or self.rng.random() < 0.3 else self.rng.choice(numbers)
+        second = first if self.is_usual() or self.rng.random() < 0.3 else self.rng.choice(numbers)
         return tuple(self.rng.sample((first, second), 2))
 
     def axis(self, rank: int) -> int:
@@ -197,7 +192,7 @@ class LayerSampler:
             return tuple(lengths)
         if rank and self._size_class == "long" and max(lengths) < _LONG[0]:
             lengths[self.rng.randrange(rank)] = self.rng.choice(_LONG)
-        if rank > 1 and self.plain():
+        if rank > 1 and self.is_usual():
             lengths[0] = 1
         while math.prod(lengths) > MOST_ELEMENTS // 3:
             longest = lengths.index(max(lengths))
@@ -209,8 +204,7 @@ class LayerSampler:
         """Return the layer's data input: the tensor that it must follow, or else a new one."""
         if self.given is None:
             return self.tensor(shape() if shape else self.shape(least_rank))
-        if self.given.rank < least_rank:
-            raise LayerValidationError("the tensor to follow has too few axes")
+        require(self.given.rank >= least_rank, "the tensor to follow has too few axes")
         return self.given
 
     def tensor(self, shape: Sequence[int], dtype: DataType | None = None) -> TensorInfo:
@@ -219,7 +213,7 @@ class LayerSampler:
         return TensorInfo(shape, dtype, self.quantization(dtype))
 
     def quantization(self, dtype: DataType) -> Quantization | None:
-        """Choose a per-tensor code whose range spans a few units."""
+        """Choose a per-tensor quantization whose range spans a few units."""
         if not dtype.is_quantized:
             return None
         limits = np.iinfo(dtype.numpy)

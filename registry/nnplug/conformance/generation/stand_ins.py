@@ -5,11 +5,12 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from nnplug.conformance.generation.sampler import LayerSampler
+from nnplug.conformance.generation.sampler import LayerSampler, info_of
 from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug_spec import Array, DataType, OneOf, StandIn, Supports, TensorInfo
 from nnplug_spec.layers.base import require
 
+_WIDE_TYPES: Final = (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64)
 _Parts: TypeAlias = tuple[dict[str, Any], Sequence[TensorInfo | Array], Sequence[TensorInfo]]
 """The attributes, the inputs (an array is a constant), and the outputs."""
 
@@ -21,18 +22,14 @@ def _function(sampler: LayerSampler) -> _Parts:
 
 
 def _cumulative_sum(sampler: LayerSampler) -> _Parts:
-    require(
-        sampler.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type"
-    )
+    require(sampler.dtype in _WIDE_TYPES, "it takes 32-bit and 64-bit numbers")
     x = sampler.input(least_rank=1)
     attributes = {name: sampler.vary(name, (0, 1)) for name in ("exclusive", "reverse")}
     return attributes, [x, np.array(sampler.axis(x.rank), np.int64)], [x]
 
 
 def _top_k(sampler: LayerSampler) -> _Parts:
-    require(
-        sampler.dtype in (DataType.FLOAT32, DataType.SIGNED32, DataType.SIGNED64), "another type"
-    )
+    require(sampler.dtype in _WIDE_TYPES, "it takes 32-bit and 64-bit numbers")
     x = sampler.input(least_rank=1)
     axis = sampler.axis(x.rank)
     k = sampler.rng.randint(1, x.shape[axis])
@@ -88,8 +85,4 @@ def draw_stand_in(sampler: LayerSampler) -> tuple[StandIn, Sequence[TensorInfo |
     name = sampler.field("name", operators_in(sampler.rule))
     require(name in _OPERATORS, "there is no recipe")
     attributes, inputs, outputs = _OPERATORS[name](sampler)
-    infos = [
-        x if isinstance(x, TensorInfo) else TensorInfo(x.shape, DataType.from_numpy(x.dtype))
-        for x in inputs
-    ]
-    return standard(name, infos, outputs, attributes), inputs
+    return standard(name, list(map(info_of, inputs)), outputs, attributes), inputs

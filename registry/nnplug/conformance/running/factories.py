@@ -1,4 +1,4 @@
-"""Trying whether a tensor handle factory does what it declares."""
+"""Testing whether a tensor handle factory does what it declares."""
 
 import contextlib
 import operator
@@ -7,26 +7,16 @@ from typing import Final
 
 import numpy as np
 
+import nnplug_spec as spec
 from nnplug.conformance.cases import Probe
 from nnplug.conformance.running.factory_under_test import FactoryUnderTest, require
 from nnplug.execution.handles import aligned_array, host_array
 from nnplug.planning.packing import validate
 from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
 from nnplug.plugins.factory_registry import is_copyable, is_import_only, is_reachable
-from nnplug_spec import (
-    Array,
-    DataType,
-    FactoryId,
-    ITensorHandle,
-    ITensorHandleFactory,
-    MemBlock,
-    MemorySource,
-    Shape,
-    Supports,
-    TensorInfo,
-)
+from nnplug_spec import Array, ITensorHandle, ITensorHandleFactory, Shape, Supports, TensorInfo
 
-_MALLOC: Final = MemorySource.MALLOC
+_MALLOC: Final = spec.MemorySource.MALLOC
 _PARENT: Final = (4, 3, 6, 16)
 _BOXES: Final[tuple[tuple[Shape, Shape], ...]] = (
     ((2, 3, 6, 16), (1, 0, 0, 0)),
@@ -66,7 +56,7 @@ def untried(factory: ITensorHandleFactory) -> Iterator[str]:
 
 
 def try_factory(
-    backend: Backend, rules: Sequence[Supports], factory_id: FactoryId, probe: Probe
+    backend: Backend, rules: Sequence[Supports], factory_id: spec.FactoryId, probe: Probe
 ) -> None:
     """Run one probe on a fresh instance of the factory, with the types that the rules claim."""
     with contextlib.ExitStack() as cleanup:
@@ -97,7 +87,7 @@ def _copy(tested: FactoryUnderTest) -> None:
 
 
 def _visible_bytes(handle: ITensorHandle) -> bytes | None:
-    """Look behind the handle's back, since its own methods may wait for a copy that is queued."""
+    """Read the memory directly, because the handle's methods may wait for a queued copy."""
     block = handle.memory if handle.has_memory else None
     return block.tobytes() if isinstance(block, np.ndarray) else None
 
@@ -154,7 +144,7 @@ def _arena(tested: FactoryUnderTest) -> None:
         rng = np.random.default_rng(0)
         for count in (1, 2, 5, 12, 40):
             rows = rng.integers((1, 0, 0), (900, count, 4), (count, 3)).tolist()
-            blocks = [MemBlock(size, start, start + span) for size, start, span in rows]
+            blocks = [spec.MemBlock(size, start, start + span) for size, start, span in rows]
             offsets = factory.memory_strategy.optimize(blocks, alignment)
             validate(blocks, list(map(operator.index, offsets)), alignment)
 
@@ -171,7 +161,7 @@ def _import(tested: FactoryUnderTest) -> None:
     for info in tested.infos():
         handle = tested.handle(info, managed=False)
         first, second = tested.values(info), tested.values(info)
-        block = aligned_array(TensorInfo([info.nbytes + 64], DataType.UNSIGNED8), alignment)
+        block = aligned_array(TensorInfo([info.nbytes + 64], spec.DataType.UNSIGNED8), alignment)
         shifted = host_array(block, info.dtype.numpy.itemsize, info)
         shifted[...] = tested.values(info)
         require(
@@ -216,7 +206,7 @@ def _export(tested: FactoryUnderTest) -> None:
 def _require_shared(
     tested: FactoryUnderTest, handle: ITensorHandle, array: Array, what: str
 ) -> None:
-    """Fail unless the handle and the array are the very same bytes."""
+    """Fail unless the handle and the array are the same memory."""
     tested.require_holds(handle, array.copy(), f"a handle does not hold {what}")
     if not array.flags.writeable or not is_copyable(tested.factory):
         return
@@ -290,14 +280,14 @@ def _release(tested: FactoryUnderTest) -> None:
             tested.read(handle)
             handle = other
         require(handle is not other, "a released handle can still be read. Any use must raise")
-    # Enough to exhaust a small memory to which nothing comes back.
+    # Enough to exhaust a small memory if `release` frees nothing.
     for _ in range(1 if is_import_only(tested.factory) else 1500):
         passing = tested.factory.create_tensor_handle(info)
         if not is_import_only(tested.factory):
             passing.allocate()
         passing.release()
     tested.filled(info)
-    tested.require_holds(other, held, "releasing one handle gave away another's memory")
+    tested.require_holds(other, held, "releasing one handle freed another's memory")
     if _MALLOC in tested.factory.import_flags:
         _release_import(tested, info)
 

@@ -7,38 +7,25 @@ from typing import Final
 
 import numpy as np
 
+import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, InapplicableError, Kind
 from nnplug.execution.handles import aligned_array
 from nnplug.plugins.backend import Backend, expect
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable, is_import_only
-from nnplug_spec import (
-    LEGACY_FACTORY_ID,
-    Array,
-    DataLayout,
-    DataType,
-    FactoryId,
-    ITensorHandle,
-    ITensorHandleFactory,
-    IWorkloadFactory,
-    MemorySource,
-    Quantization,
-    Shape,
-    Supports,
-    TensorInfo,
-)
+from nnplug_spec import Array, DataType, ITensorHandle, Quantization, Shape, Supports, TensorInfo
 
 _SHAPES: Final = ((2, 3, 5, 7), (1,), (), (67, 33), (1, 4, 4, 16))
 
 
-class _Legacy(ITensorHandleFactory):
-    """A backend's workload factory, in the guise of a handle factory that promises the least."""
+class _Legacy(spec.ITensorHandleFactory):
+    """Adapts a Legacy backend's workload factory to a handle factory that can only copy."""
 
-    id = LEGACY_FACTORY_ID
+    id = spec.LEGACY_FACTORY_ID
     supports_map_unmap = False
     supports_copy = True
 
     def create_tensor_handle(
-        self, info: TensorInfo, *, layout: DataLayout | None = None, managed: bool = True
+        self, info: TensorInfo, *, layout: spec.DataLayout | None = None, managed: bool = True
     ) -> ITensorHandle:
         return expect(self.backend.create_tensor_handle(info), ITensorHandle)
 
@@ -50,18 +37,20 @@ class FactoryUnderTest:
         self,
         backend: Backend,
         rules: Sequence[Supports],
-        factory_id: FactoryId,
+        factory_id: spec.FactoryId,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.cleanup = cleanup
         registry = BackendFactories([backend], memory_managers=True)
         registry.acquire_memory()
         cleanup.callback(registry.release_memory)
-        workloads = expect(backend.instance.create_workload_factory(registry), IWorkloadFactory)
+        workloads = expect(
+            backend.instance.create_workload_factory(registry), spec.IWorkloadFactory
+        )
         cleanup.callback(workloads.close)
         workloads.after_workloads_created()
         self.synchronize = workloads.synchronize
-        is_legacy = factory_id == LEGACY_FACTORY_ID
+        is_legacy = factory_id == spec.LEGACY_FACTORY_ID
         factory = _Legacy(workloads) if is_legacy else registry.get(factory_id)
         if factory is None:
             raise InapplicableError(f"it has no factory {factory_id}")
@@ -76,7 +65,7 @@ class FactoryUnderTest:
             yield TensorInfo(shape, dtype, Quantization(1) if dtype.is_quantized else None)
 
     def values(self, info: TensorInfo) -> Array:
-        """Return a new array, aligned as the factory asks, of numbers unlike the last."""
+        """Return a new array, aligned as the factory asks, of fresh random numbers."""
         array = aligned_array(info, self.factory.alignment)
         array[...] = self._rng.integers(0, 2 if info.dtype is DataType.BOOLEAN else 120, info.shape)
         return array
@@ -93,7 +82,7 @@ class FactoryUnderTest:
         values = self.values(info)
         handle = self.handle(info, managed=not is_import_only(self.factory))
         if is_import_only(self.factory):
-            handle.import_memory(values, MemorySource.MALLOC)
+            handle.import_memory(values, spec.MemorySource.MALLOC)
         else:
             handle.allocate()
             handle.copy_in_from(values.copy())
@@ -132,6 +121,6 @@ class FactoryUnderTest:
 
 
 def require(condition: object, problem: str) -> None:
-    """Fail the case unless a factory has kept its promise."""
+    """Fail the case unless a factory does what it declares."""
     if not condition:
         raise CaseFailedError(Kind.BROKEN_PROMISE, problem)
