@@ -110,9 +110,7 @@ def _describe(cli: Invocation, report: Mapping[str, Any]) -> None:
         rows = table(*section.headers)
         for row in section.rows:
             rows.add_row(*map(printable, row))
-        cli.print()
-        cli.print(heading(section.title))
-        cli.print(rows if section.rows else f"  {section.when_empty}")
+        cli.section(section.title, rows if section.rows else f"  {section.when_empty}")
 
 
 def _page(report: Mapping[str, Any]) -> str:

@@ -102,9 +102,7 @@ def _show_backends(cli: Invocation, steps: Profile) -> None:
         rows.add_row(backend.id, str(backend.layers), *times, printable(counters))
     if steps.copies:
         rows.add_row("(copies)", "", _ms(sum(step.host_ms for step in steps.copies)), "", "")
-    cli.print()
-    cli.print(heading(f"With profiling on: {_ms(steps.median_ms)} ms"))
-    cli.print(rows)
+    cli.section(f"With profiling on: {_ms(steps.median_ms)} ms", rows)
 
 
 def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
@@ -115,9 +113,7 @@ def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
         times = _ms(step.host_ms), _ms(step.device_ms)
         rows.add_row(_short(step.layers[0]), printable(_what(step)), step.backend, *times)
     if shown:
-        cli.print()
-        cli.print(heading(_title("Workloads", len(shown), len(workloads))))
-        cli.print(rows)
+        cli.section(_title("Workloads", len(shown), len(workloads)), rows)
 
 
 def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
@@ -128,9 +124,7 @@ def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
         route = printable(f"{step.source_factory} -> {step.target_factory}")
         rows.add_row(_short(step.tensor), route, size(step.bytes), _ms(step.host_ms))
     if shown:
-        cli.print()
-        cli.print(heading(_title("Copies", len(shown), len(copies))))
-        cli.print(rows)
+        cli.section(_title("Copies", len(shown), len(copies)), rows)
 
 
 def _cost(workload: WorkloadTime) -> float:

@@ -16,7 +16,7 @@ from nnplug.plugins.discovery import with_plugin_path
 from nnplug.versioning.catalogue import Catalogue
 from nnplug.versioning.compat.findings import Finding, Severity
 from nnplug.versioning.compat.importing import settle
-from nnplug.versioning.compat.targets import find_offers
+from nnplug.versioning.compat.targets import find_plugins
 from nnplug.versioning.compat.verdict import Verdict, judge
 from nnplug_spec import API_VERSION, BackendVersion
 
@@ -69,12 +69,14 @@ def command(
     asked = asked or {API_VERSION}
     versions = sorted(asked.union(catalogue.versions if matrix else ()))
     folders = with_plugin_path(cli.plugin_folders)
-    rows = judge(find_offers(targets, folders, cli.resources, whole=importing), versions, catalogue)
+    rows = judge(
+        find_plugins(targets, folders, cli.resources, whole=importing), versions, catalogue
+    )
     if importing and API_VERSION not in versions:
         cli.note(f"--import can test only this host's version, {API_VERSION.dotted}.")
     elif importing:
         rows = [[settle(verdict, timeout) for verdict in row] for row in rows]
-    # A plugin's own entry tells of its first failure, or else of the latest version.
+    # A plugin's top-level verdict is its first failure, or else that of the latest version.
     chosen = [
         next((v for v in among if not v.compatible), among[-1])
         for among in ([verdict for verdict in row if verdict.api in asked] for row in rows)
@@ -91,8 +93,8 @@ def command(
             "versions": [version.dotted for version in versions],
             "plugins": [
                 {
-                    "id": verdict.offer.source.id,
-                    "distribution": verdict.offer.source.provider,
+                    "id": verdict.plugin.source.id,
+                    "distribution": verdict.plugin.source.provider,
                     **_document(verdict),
                     "matrix": {each.api.dotted: _document(each) for each in row},
                 }
@@ -114,7 +116,7 @@ def _document(verdict: Verdict) -> dict[str, Any]:
     ]
     return {
         "api_version": verdict.api.dotted,
-        "declared": _dotted(verdict.offer.source.api_version),
+        "declared": _dotted(verdict.plugin.source.api_version),
         "required": _dotted(verdict.required),
         "compatible": verdict.compatible,
         "imported": verdict.imported,
@@ -124,8 +126,8 @@ def _document(verdict: Verdict) -> dict[str, Any]:
 
 
 def _cells(chosen: Verdict, row: Sequence[Verdict]) -> list[str]:
-    source = chosen.offer.source
-    declared = dict.fromkeys(_dotted(verdict.offer.source.api_version) or "?" for verdict in row)
+    source = chosen.plugin.source
+    declared = dict.fromkeys(_dotted(verdict.plugin.source.api_version) or "?" for verdict in row)
     required = dict.fromkeys(_dotted(verdict.required) or "?" for verdict in row)
     answers = ["yes" if verdict.compatible else "no" for verdict in row]
     names = [printable(source.id), printable(source.provider)]

@@ -1,7 +1,5 @@
 """`nnplug demo`."""
 
-import statistics
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from nnplug.cli.report.backend import describe_entry
 from nnplug.cli.terminal import heading, table
 from nnplug.network import Network
 from nnplug.plugins.registry import BackendStatus, Entry
+from nnplug.profiling import time_runs
 from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE, registry_of
 from nnplug_spec import Array
 
@@ -53,15 +52,16 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     fast = DEFAULT_BACKEND if DEFAULT_BACKEND in ready else DEFAULT_REFERENCE
     split = [entry.id for entry in named] or [toy, fast]
     network = _load(cli, split)
-    cli.print()
-    cli.print(heading(f"Placement, with the preference {', '.join(split)}"))
-    cli.print(PlanView(network.plan).outline())
+    cli.section(
+        f"Placement, with the preference {', '.join(split)}", PlanView(network.plan).outline()
+    )
 
     probabilities = network.run(inputs)[demo.OUTPUT][0]
     answer = int(probabilities.argmax())
-    cli.print()
-    cli.print(heading(f"A handwritten {digit}, which the model never saw"))
-    cli.print(_drawing(image, probabilities, cli.terminal.stdout.encoding))
+    cli.section(
+        f"A handwritten {digit}, which the model never saw",
+        _drawing(image, probabilities, cli.terminal.stdout.encoding),
+    )
     cli.print(Text(f"  Answer: {answer} ({probabilities[answer]:.1%})", style="bold"))
 
     timings = [_timed(_load(cli, [id]), inputs) for id in ready if id != toy and [id] != split]
@@ -70,9 +70,7 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     for timing in timings:
         where = " + ".join(timing["backends"])
         rows.add_row(where, str(timing["answer"]), f"{timing['median_ms']:.3f} ms")
-    cli.print()
-    cli.print(heading(f"Time for one image, the median of {_TIMED_RUNS} runs"))
-    cli.print(rows)
+    cli.section(f"Time for one image, the median of {_TIMED_RUNS} runs", rows)
     cli.print()
     cli.print(Text(f"Data: {demo.CREDIT}.", style="dim"))
     cli.print(
@@ -91,7 +89,7 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
 
 
 def _report(cli: Invocation, entry: Entry, is_named: bool) -> dict[str, Any]:
-    """Open the bundled backends. Another's plugin is not imported unless it is named."""
+    """Open the bundled backends. A third-party plugin is not imported unless it is named."""
     advice = f"not loaded. Try it: nnplug demo --backends {entry.id}"
     report = describe_entry(entry) | {"status": "installed", "reason": advice}
     if is_named or entry.refusal or entry.source is None or entry.source.project == "nnplug":
@@ -108,12 +106,7 @@ def _load(cli: Invocation, backends: Sequence[str]) -> Network:
 
 def _timed(network: Network, inputs: Mapping[str, Array]) -> dict[str, Any]:
     answer = network.run(inputs)[demo.OUTPUT].argmax()
-    seconds = []
-    for _ in range(_TIMED_RUNS):
-        start = time.perf_counter()
-        network.run(inputs)
-        seconds.append(time.perf_counter() - start)
-    median = statistics.median(seconds) * 1000
+    median = time_runs(network, inputs, runs=_TIMED_RUNS, warmup=0).median_ms
     return {"backends": network.plan.backends, "answer": answer, "median_ms": median}
 
 

@@ -66,9 +66,7 @@ def command(
             heading(printable(f"{model.name}: {counted(len(plan.layers), 'layer')} on {where}"))
         )
         for title, content in PlanView(plan, wide=wide).sections(slots=slots):
-            cli.print()
-            cli.print(heading(title))
-            cli.print(content)
+            cli.section(title, content)
     for assumption in assumptions:
         cli.note(assumption)
     if html:

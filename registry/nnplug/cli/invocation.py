@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 import nnplug
-from nnplug.cli.terminal import Terminal
+from nnplug.cli.terminal import Terminal, heading
 from nnplug.cli.values import PATH
 from nnplug.output.documents import plain
 from nnplug.output.wording import printable
@@ -53,12 +54,17 @@ class Invocation:
         if not self.json:
             self.terminal.print(content)
 
+    def section(self, title: str, content: RenderableType) -> None:
+        """Print a blank line, a heading and its content."""
+        for part in ("", heading(title), content):
+            self.print(part)
+
     def emit(self, document: Mapping[str, Any]) -> None:
-        """Give the result for `--json`. It is written when the command has ended well."""
+        """Give the result for `--json`. It is written only if the command raises nothing."""
         self._document = document
 
     def note(self, message: str) -> None:
-        """Say something beside the result, on stderr."""
+        """Print a remark on stderr."""
         self.terminal.remark(Text.assemble(("note: ", "cyan"), printable(message)))
 
     def warn(self, message: str) -> None:
@@ -120,7 +126,8 @@ def subcommand(name: str) -> Callable[[Callable[..., int | None]], click.Command
         @functools.wraps(function)
         def callback(**arguments: Any) -> int | None:
             cli: Invocation = click.get_current_context().obj
-            with cli.terminal.diverting_stdout(), cli.resources:
+            # What a plugin prints must not mix with the result.
+            with contextlib.redirect_stdout(sys.stderr), cli.resources:
                 return function(cli, **arguments)
 
         command = click.command(name)(callback)

@@ -50,7 +50,7 @@ def load_network(
         report: Say on stderr where each input came from, and what was done to it.
     """
     inputs = inputs or InputOptions()
-    with cli.terminal.progress(f"Loading {model.name}") as progress, _naming_flags():
+    with cli.terminal.progress(f"Loading {model.name}") as progress, _hinting_at_limit_flag():
         # The shapes reach the network through its inputs.
         network = options.load(cli.runtime, model, shapes={}, lazy=True, progress=progress)
         feeds = gather_feeds(
@@ -62,7 +62,7 @@ def load_network(
             limits=options.limits,
         )
         arrays = {feed.name: feed.array for feed in feeds}
-        with _naming_assumptions(network, feeds):
+        with _noting_assumptions(network, feeds):
             plan = network.plan_for(arrays)
         if bind:
             with side_context(network, arrays, profiled=False):
@@ -83,7 +83,7 @@ def load_network(
 
 
 @contextlib.contextmanager
-def _naming_flags() -> Iterator[None]:
+def _hinting_at_limit_flag() -> Iterator[None]:
     try:
         yield
     except Error as error:
@@ -93,7 +93,7 @@ def _naming_flags() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _naming_assumptions(network: Network, feeds: list[Feed]) -> Iterator[None]:
+def _noting_assumptions(network: Network, feeds: list[Feed]) -> Iterator[None]:
     """A model that leaves a shape open may still accept only some, and fail deep inside."""
     try:
         yield

@@ -61,7 +61,7 @@ def _pairs(flag: click.Parameter, values: Iterable[str]) -> Iterator[tuple[str, 
 
 
 def parse_backends(_: click.Context, __: click.Parameter, values: Iterable[str]) -> str | None:
-    """Join the uses of `--backends`. An unset shell variable must not pass for a choice."""
+    """Join the uses of `--backends`. An empty one, as from an unset variable, is an error."""
     if any(not text.strip(", ") for text in values):
         raise click.BadParameter("it names no backend. `nnplug backends` lists them.")
     return ",".join(values) or None

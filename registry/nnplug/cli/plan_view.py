@@ -28,7 +28,7 @@ _MEANINGS = {
 class PlanView:
     """Each method gives one section, or None where there is nothing to say.
 
-    Converters join the names of all that they fuse, so names are cut short unless `wide`.
+    Model converters make very long layer names, so names are shortened unless `wide`.
     """
 
     def __init__(self, plan: Plan, *, wide: bool = False) -> None:
@@ -116,13 +116,13 @@ class PlanView:
         rows = table("", "name", "type", "buffer", elastic=("name", "buffer"))
         for direction, ends in (("in", self._plan.inputs), ("out", self._plan.outputs)):
             for end in ends:
-                fate = f"imported by {' or '.join(end.importers)}"
+                handling = f"imported by {' or '.join(end.importers)}"
                 if not end.importers:
-                    fate = f"not imported: {end.obstacle}"
+                    handling = f"not imported: {end.obstacle}"
                 if end.slot and end.importers != (end.slot.factory,):
-                    fate += f"; fallback {end.slot.factory}"
+                    handling += f"; fallback {end.slot.factory}"
                 type = summary.spelt(end.tensor)
-                rows.add_row(direction, printable(end.name), type, self._prose(fate))
+                rows.add_row(direction, printable(end.name), type, self._prose(handling))
         return rows
 
     def slots(self) -> Table:

@@ -1,4 +1,4 @@
-"""Where a command's words go, and the guarantee that strangers' text is only ever text."""
+"""A command's output streams. Text from models and plugins is never treated as markup."""
 
 import contextlib
 import ctypes
@@ -51,17 +51,11 @@ class Terminal:
             task = bar.add_task(printable(description), total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
-    @contextlib.contextmanager
-    def diverting_stdout(self) -> Iterator[None]:
-        """Send what other Python code prints to stderr."""
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-
 
 def table(*headers: str, numeric: tuple[str, ...] = (), elastic: tuple[str, ...] = ()) -> Table:
-    """Return an empty table in the house style. With no headers, it is a list of facts.
+    """Return an empty borderless table. With no headers, it has a label and a value column.
 
-    If some columns are named as `elastic`, only they give way on a narrow terminal.
+    If some columns are named as `elastic`, only they shrink on a narrow terminal.
     """
     columns = [
         Column(
@@ -102,9 +96,9 @@ def heading(title: str) -> Text:
 
 @contextlib.contextmanager
 def open_terminal(*, until_exit: bool) -> Iterator[Terminal]:
-    """Take stdout for the command alone: what native code writes there goes to stderr.
+    """Reserve stdout for the command's result: what native code writes there goes to stderr.
 
-    `until_exit` leaves it so, since a library may still print while the process ends.
+    `until_exit` keeps the redirection, since a library may still print while the process ends.
     """
     original = sys.stdout
     if _descriptor(original) != 1 or _descriptor(sys.stderr) != 2:
@@ -154,9 +148,9 @@ def _console(stream: TextIO) -> Console:
 def _show(console: Console, content: RenderableType) -> None:
     if isinstance(content, str | Text):
         # The terminal wraps prose itself, so that a copied command or path stays in one piece.
-        console.print(_Defused(content), soft_wrap=True)
+        console.print(_Sanitized(content), soft_wrap=True)
     else:
-        console.print(_Defused(content), crop=False)
+        console.print(_Sanitized(content), crop=False)
 
 
 def _least_width(rows: Table, console: Console) -> int:
@@ -167,8 +161,8 @@ def _least_width(rows: Table, console: Console) -> int:
     return total
 
 
-class _Defused:
-    """Spells out any control character that is left in the content, and drops trailing blanks."""
+class _Sanitized:
+    """Escapes any control character that is left in the content, and drops trailing blanks."""
 
     def __init__(self, content: RenderableType) -> None:
         self._content = content

@@ -23,9 +23,9 @@ class _Path(click.Path):
 
 
 class OutputFile(_Path):
-    """A file to write, with one of these suffixes or none. It is judged before the work begins.
+    """A file to write, with one of these suffixes or none. It is checked before any work is done.
 
-    The suffix keeps a slip from overwriting the model, and leaves others free for other formats.
+    Requiring the suffix stops a typo from overwriting the model, and reserves other suffixes.
     """
 
     def __init__(self, *suffixes: str) -> None:

@@ -1,4 +1,4 @@
-"""Values as `--json` and `to_dict` spell them."""
+"""Converting values to JSON's types, for `--json` and `to_dict`."""
 
 import math
 import os

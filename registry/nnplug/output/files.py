@@ -13,7 +13,7 @@ from nnplug_spec import Error
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` if the block ends well, and vanishes if not."""
+    """Yield a temporary file that replaces `path`, or is deleted if the block raises."""
     try:
         if path.exists() and not path.is_file():
             # A pipe or a device must be written to, never replaced. A folder fails here.

@@ -1,4 +1,4 @@
-"""Numbers and names, put as people read them."""
+"""Formatting numbers and names for people."""
 
 import math
 import unicodedata
@@ -9,7 +9,7 @@ _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
 def printable(text: str) -> str:
-    r"""Spell out the characters that a terminal would obey, so that `ESC` reads `\x1b`."""
+    r"""Escape the characters that a terminal would act on, so that `ESC` reads `\x1b`."""
     if text.isprintable():
         return text
     return "".join(

@@ -1,4 +1,4 @@
-"""The snapshots that are at hand, and which of them stands for a version."""
+"""The available snapshots, and which of them to use for a version."""
 
 import re
 from collections.abc import Iterable
@@ -76,7 +76,7 @@ class Catalogue:
         return self._snapshots[max(earlier)] if earlier else None
 
     def contract(self, version: BackendVersion) -> Snapshot | None:
-        """Return what this version is known to have. That of an earlier minor is a lower bound."""
+        """Return this version's snapshot: exact, cut down from a later minor, or an earlier one."""
         if version in self._snapshots:
             return self._snapshots[version]
         if later := [known for known in self._snapshots if version.is_compatible_with(known)]:

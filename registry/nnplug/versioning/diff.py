@@ -1,7 +1,7 @@
 """What changed between two snapshots, and what each change does to a plugin.
 
-A plugin meets the contract twice: as the implementer of what the host calls, and as the caller
-of the rest. What one of them may ignore can break the other, so each gets its own verdict.
+A plugin implements some of the contract and calls the rest. A change that is harmless to a caller
+can break an implementer, and the reverse, so each change gets a verdict for both.
 """
 
 import enum
@@ -13,9 +13,9 @@ from nnplug.versioning.annotations import is_within
 from nnplug.versioning.snapshot import Kind, Parameter, Passing, Role, Snapshot, Symbol
 from nnplug_spec import BackendVersion
 
-_READ_ALIKE = (Kind.PROPERTY, Kind.ATTRIBUTE, Kind.FIELD)
-# Without them objects are distinct, true, and need no call of their base's constructor.
-_NOT_NEUTRAL = ("__eq__", "__bool__", "__len__", "__init__")
+_VALUE_KINDS = (Kind.PROPERTY, Kind.ATTRIBUTE, Kind.FIELD)
+# Adding one changes how existing code compares, tests or constructs the object.
+_BEHAVIOUR_CHANGING = ("__eq__", "__bool__", "__len__", "__init__")
 
 
 class Bump(enum.IntEnum):
@@ -60,7 +60,7 @@ def diff(old: Snapshot, new: Snapshot) -> list[Change]:
     changes: list[Change] = []
     for path in old.symbols.keys() | new.symbols.keys():
         owner = path.rpartition(".")[0]
-        # The members of a class that came or went are no news of their own.
+        # A class that was added or removed is reported once, without its members.
         if not owner or (old.role(owner) and new.role(owner)):
             changes += _Comparison(path, old, new).changes()
     found = set(changes)
@@ -74,7 +74,7 @@ def diff(old: Snapshot, new: Snapshot) -> list[Change]:
     return sorted(own, key=lambda change: (-change.bump, change.symbol, change.kind, change.detail))
 
 
-def _breaks(condition: object) -> Bump:
+def _major_if(condition: object) -> Bump:
     return Bump.MAJOR if condition else Bump.MINOR
 
 
@@ -103,9 +103,9 @@ class _Comparison:
             detail = f"the {old.kind} became a {new.kind}"
             yield self._change("kind-changed", detail, Bump.MAJOR, Bump.MAJOR)
         else:
-            yield from self._standing(old, new)
+            yield from self._flags(old, new)
             yield from self._class(old, new)
-            yield from self._content(old, new)
+            yield from self._type_and_value(old, new)
             yield from self._parameters(old.parameters or (), new.parameters or ())
 
     def _change(self, kind: str, detail: str, implementer: Bump, caller: Bump) -> Change:
@@ -135,9 +135,9 @@ class _Comparison:
     def _is_used_alike(self, old: Symbol, new: Symbol) -> bool:
         """A value reads the same however it is stored, unless plugins set it or rules name it."""
         is_only_read = not old.overridable and (self._role, old.kind) != (Role.LAYER, Kind.FIELD)
-        return old.kind is new.kind or (is_only_read and {old.kind, new.kind} <= {*_READ_ALIKE})
+        return old.kind is new.kind or (is_only_read and {old.kind, new.kind} <= {*_VALUE_KINDS})
 
-    def _standing(self, old: Symbol, new: Symbol) -> Iterator[Change]:
+    def _flags(self, old: Symbol, new: Symbol) -> Iterator[Change]:
         if old.overridable and not new.overridable:
             yield self._change("closed", "the host no longer uses overrides", Bump.MAJOR, Bump.NONE)
         elif new.overridable and not old.overridable:
@@ -158,7 +158,7 @@ class _Comparison:
     def _class(self, old: Symbol, new: Symbol) -> Iterator[Change]:
         if old.role is not new.role:
             grows = old.role is Role.VALUE and new.role in (Role.INTERFACE, Role.LAYER)
-            bump = _breaks(not grows and (old.role, new.role) != (Role.HOST, Role.VALUE))
+            bump = _major_if(not grows and (old.role, new.role) != (Role.HOST, Role.VALUE))
             yield self._change("role-changed", f"from {old.role} to {new.role}", bump, bump)
         for noun, before, after in [
             ("base", old.bases, new.bases),
@@ -167,24 +167,26 @@ class _Comparison:
             for name in set(before) - set(after):
                 yield self._change(f"{noun}-removed", f"it lost {name}", Bump.MAJOR, Bump.MAJOR)
             for name in set(after) - set(before):
-                bump = _breaks(name in _NOT_NEUTRAL)
+                bump = _major_if(name in _BEHAVIOUR_CHANGING)
                 yield self._change(f"{noun}-added", f"it gained {name}", bump, bump)
 
-    def _content(self, old: Symbol, new: Symbol) -> Iterator[Change]:
+    def _type_and_value(self, old: Symbol, new: Symbol) -> Iterator[Change]:
         if old.type and new.type and old.type != new.type:
             wider, narrower = self._relation(old.type, new.type)
             if old.kind is Kind.ALIAS:
                 wider = narrower = False
             detail = f"from {old.type} to {new.type}"
-            yield self._change("type-changed", detail, _breaks(not wider), _breaks(not narrower))
+            yield self._change(
+                "type-changed", detail, _major_if(not wider), _major_if(not narrower)
+            )
         if old.value is not None and old.value != new.value and not new.required:
             detail = f"from {old.value} to {new.value}"
             yield self._change("value-changed", detail, Bump.MAJOR, Bump.MAJOR)
 
     def _relation(self, old: str, new: str) -> tuple[bool, bool]:
-        """Whether the new type takes in all of the old, and whether the old does all of the new."""
+        """Whether the new type is a supertype of the old, and whether it is a subtype."""
         if old.startswith("Awaitable[") != new.startswith("Awaitable["):
-            return False, False  # Even where it was `Any`, nobody awaits it.
+            return False, False  # Callers do not await the result, even if its type was `Any`.
         return is_within(old, new, self._new), is_within(new, old, self._new)
 
     def _parameters(
@@ -211,19 +213,19 @@ class _Comparison:
             passed = ", which the host passes" * self._symbol.overridable
             optional = "" if parameter.is_required else "optional "
             detail = f'a new {optional}parameter "{parameter.name}"{passed}'
-            verdicts = _breaks(not is_hook), _breaks(parameter.is_required)
+            verdicts = _major_if(not is_hook), _major_if(parameter.is_required)
             yield self._change("parameter-added", detail, *verdicts)
 
     def _parameter(self, old: Parameter, new: Parameter) -> Iterator[Change]:
         name = f'"{old.name}"'
         if old.passing is not new.passing:
             detail = f"{name} is passed by {new.passing}, not {old.passing}"
-            verdicts = Bump.MAJOR, _breaks(new.passing is not Passing.EITHER)
+            verdicts = Bump.MAJOR, _major_if(new.passing is not Passing.EITHER)
             yield self._change("parameter-passing-changed", detail, *verdicts)
         if old.type != new.type:
             wider, narrower = self._relation(old.type, new.type)
             detail = f"{name} from {old.type} to {new.type}"
-            verdicts = _breaks(not narrower), _breaks(not wider)
+            verdicts = _major_if(not narrower), _major_if(not wider)
             yield self._change("parameter-type-changed", detail, *verdicts)
         if old.default == new.default:
             return

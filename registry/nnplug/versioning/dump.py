@@ -33,25 +33,13 @@ _GROWING_CONSTANTS = {"API_VERSION", "LAYER_TYPES"}
 # Listed, since the other special methods that a class has depend on Python's and attrs' releases.
 _PROTOCOLS = (
     *("add", "and", "array", "bool", "call", "contains", "enter", "eq", "exit", "float", "getattr"),
-    *(
-        "getitem",
-        "hash",
-        "index",
-        "init",
-        "int",
-        "iter",
-        "len",
-        "lt",
-        "mul",
-        "next",
-        "or",
-        "setitem",
-    ),
+    *("getitem", "hash", "index", "init", "int", "iter", "len", "lt", "mul", "next", "or"),
+    "setitem",
 )
 
 
 def dump(catalogue: Catalogue | None = None) -> Snapshot:
-    """Describe the contract. Whatever the version before it lacks has arrived in this one."""
+    """Describe the contract. Symbols that the previous snapshot lacks get the current version."""
     symbols = dict(_Reader().symbols())
     if unknown := sorted(DEPRECATIONS.keys() - symbols.keys()):
         raise Error(f"{unknown[0]} is marked as deprecated, but is not in the contract.")
@@ -64,11 +52,11 @@ def dump(catalogue: Catalogue | None = None) -> Snapshot:
         owner, _, name = path.rpartition(".")
         marks = [path, *(f"{base}.{name}" for base in (symbols[owner].bases if owner else ()))]
         mark = next((DEPRECATIONS[each] for each in marks if each in DEPRECATIONS), None)
-        dated[path] = _dated(evolve(symbol, deprecated=mark), before.get(path))
+        dated[path] = _with_since(evolve(symbol, deprecated=mark), before.get(path))
     return Snapshot(API_VERSION, dated)
 
 
-def _dated(symbol: Symbol, before: Symbol | None) -> Symbol:
+def _with_since(symbol: Symbol, before: Symbol | None) -> Symbol:
     known = {p.name: p.since for p in (before and before.parameters) or ()}
     return evolve(
         symbol,
@@ -79,7 +67,7 @@ def _dated(symbol: Symbol, before: Symbol | None) -> Symbol:
 
 
 def spell(value: Any) -> str:
-    """Spell a default or a constant, in words that no library's `repr` has a say in."""
+    """Format a default or a constant without `repr`, which changes between library releases."""
     kind = type(value)
     if isinstance(value, enum.Enum):
         return f"{kind.__name__}.{value.name}"
@@ -104,7 +92,7 @@ def spell(value: Any) -> str:
 
 
 def default_of(field: Any) -> str | None:
-    """Spell the value that an attrs field has when none is given."""
+    """Format the value that an attrs field has when none is given."""
     default = field.default
     if default is attrs.NOTHING:
         return None
@@ -203,7 +191,7 @@ class _Reader:
             written = self._annotations.of_attribute(cls, field.name)
             members[field.name] = Symbol(Kind.FIELD, type=written)
         for name in getattr(cls, "__members__", ()):
-            members[name] = Symbol(Kind.MEMBER)  # Its value is prose, and not promised.
+            members[name] = Symbol(Kind.MEMBER)  # Its value is display text, which may change.
         is_final, is_mutable = self._annotations.is_final, not _is_frozen(cls)
         stored = (Kind.FIELD,) if attrs.has(cls) else (Kind.ATTRIBUTE,)
         members = {

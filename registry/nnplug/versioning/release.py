@@ -1,4 +1,4 @@
-"""Keeping the shipped snapshots true. `python -m nnplug.api` runs these."""
+"""Updating, releasing and checking the shipped snapshots. `python -m nnplug.api` runs these."""
 
 import ast
 import hashlib
@@ -18,7 +18,7 @@ from nnplug_spec import API_VERSION, BackendVersion, Error
 
 CHECKSUMS: Final = "released.sha256"
 MAJOR: Final = 1
-"""Raising this strands every plugin there is, so it is not for a change to do in passing."""
+"""Raising the major locks out every existing plugin, so it takes a second edit here."""
 
 _SHOWN_CHANGES = 10
 
@@ -61,10 +61,9 @@ def faults(folder: Path = SNAPSHOTS) -> Iterator[str]:
         elif snapshot.version < API_VERSION and path.name not in released:
             yield f"{path.name} was never released, yet API_VERSION has moved past it."
     for minor in range(API_VERSION.minor):
-        if (
-            path := snapshot_path(BackendVersion(API_VERSION.major, minor), folder)
-        ) not in snapshots:
-            yield f"{path.name} is missing, and with it what arrived since. Restore it."
+        path = snapshot_path(BackendVersion(API_VERSION.major, minor), folder)
+        if path not in snapshots:
+            yield f"{path.name} is missing, so later additions cannot be dated. Restore it."
     in_order = sorted(snapshots.values(), key=lambda snapshot: snapshot.version)
     for old, new in itertools.pairwise(in_order):
         made = Bump.between(old.version, new.version)
@@ -85,9 +84,9 @@ def faults(folder: Path = SNAPSHOTS) -> Iterator[str]:
 
 
 def _direct_reads(contract: Snapshot) -> Iterator[str]:
-    """Find where our code might take an older plugin's own member for a newer one of ours.
+    """Find reads of a newer interface member, which an older plugin may have defined for itself.
 
-    It goes by name alone, so it misses none. A new member needs a name that nothing else has.
+    Matching by name alone misses none, but means that a new member's name must be unique.
     """
     newer = {
         name: f"{owner}.{name} arrived in API {symbol.since.dotted}"

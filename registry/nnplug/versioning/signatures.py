@@ -48,8 +48,8 @@ def override_mismatch(own: Sequence[Parameter], contract: Sequence[Parameter]) -
     return None
 
 
-def spell_signature(parameters: Sequence[Parameter], *first: str) -> str:
-    """Spell the parameters as a `def` does, without their types."""
+def format_signature(parameters: Sequence[Parameter], *first: str) -> str:
+    """Format the parameters as a `def` does, without their types."""
     words = list(first)
     for parameter in parameters:
         if parameter.passing is Passing.KEYWORD and not any(w.startswith("*") for w in words):

@@ -23,7 +23,7 @@ from nnplug_spec import (
 Details: TypeAlias = dict[str, Any]
 
 TABLES = ("support", "fusions", "options", "factories", "capabilities")
-"""What only the plugin's own code can tell."""
+"""The keys that are known only once the plugin has been imported."""
 
 # A factory's attributes, with the words for those that are true.
 _ABILITIES = {
@@ -56,7 +56,7 @@ def describe_entry(entry: Entry) -> Details:
 
 
 def describe_declaration(declaration: BackendDeclaration) -> Details:
-    """All that can be said with no device."""
+    """Describe what the declaration says, which needs no device."""
     factories = [getattr(factory, "id", factory) for factory in declaration.tensor_handle_factories]
     return {
         "description": declaration.description or None,
@@ -100,7 +100,7 @@ def sections(details: Mapping[str, Any]) -> list[Section]:
         Section(
             "Options",
             ("name", "default", "meaning"),
-            [(o["name"], _spelt(o["default"]), _meaning(o)) for o in details["options"]],
+            [(o["name"], _formatted(o["default"]), _meaning(o)) for o in details["options"]],
         ),
         Section(
             "Tensor handle factories, best first",
@@ -110,7 +110,7 @@ def sections(details: Mapping[str, Any]) -> list[Section]:
         Section(
             "Capabilities",
             ("name", "value"),
-            [(name, _spelt(value)) for name, value in details["capabilities"].items()],
+            [(name, _formatted(value)) for name, value in details["capabilities"].items()],
         ),
     ]
 
@@ -185,11 +185,11 @@ def _chain(steps: list[Details]) -> str:
 
 
 def _meaning(option: Details) -> str:
-    choices = ", ".join(map(_spelt, option["choices"]))
+    choices = ", ".join(map(_formatted, option["choices"]))
     return str(option["help"]) + (f" (one of {choices})" if choices else "")
 
 
-def _spelt(value: object) -> str:
+def _formatted(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value) or '""'
 
 

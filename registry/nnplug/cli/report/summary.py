@@ -1,4 +1,4 @@
-"""What a plan amounts to: the facts that the terminal and the page both show."""
+"""Summaries of a plan, which both the terminal and the web page show."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ class Share:
     workloads: int
     """What it executes in a run: fewer than its layers where they are fused, compiled or views."""
     partitions: int
-    """How many times a run comes to it."""
+    """How many times a run switches to this backend."""
 
 
 @frozen

@@ -1,4 +1,4 @@
-"""Unpacking a wheel or an sdist that nobody has vouched for."""
+"""Unpacking an untrusted wheel or sdist."""
 
 import lzma
 import re
@@ -24,7 +24,7 @@ _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAErr
 def unpack(archive: Path, folder: Path, *, whole: bool) -> None:
     """Write the archive's regular files into the folder. Links and devices are left out.
 
-    Unless it is wanted `whole`, all but source and metadata are written empty.
+    Without `whole`, files other than source and metadata are created empty.
     """
     allowed = room = MAX_BYTES if whole else MAX_TEXT_BYTES
     claimed = 0

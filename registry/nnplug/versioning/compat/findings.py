@@ -1,4 +1,4 @@
-"""What there is to say about a plugin."""
+"""The errors, warnings and notes that `compat` reports."""
 
 import enum
 
@@ -11,7 +11,7 @@ class Severity(enum.StrEnum):
     ERROR = "error"
     WARNING = "warning"
     UNSEEN = "unseen"
-    """Not a fault: something that reading the source cannot settle."""
+    """Something that static analysis cannot decide. It does not fail the plugin."""
 
 
 @frozen

@@ -3,19 +3,18 @@
 import ast
 import difflib
 import functools
-from collections.abc import Iterator
 
 from nnplug.versioning.annotations import parse_type
-from nnplug.versioning.compat.arguments import KERNEL_KEYWORDS
+from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.findings import Severity
-from nnplug.versioning.compat.inspection import Inspection
+from nnplug.versioning.compat.inference import IMPLEMENTS, KERNEL_KEYWORDS
 from nnplug.versioning.compat.scopes import Function, Scope, Site
-from nnplug.versioning.compat.values import Class, Foreign, Lineage, Named, Value
-from nnplug.versioning.signatures import call_mismatch, override_mismatch, spell_signature
+from nnplug.versioning.compat.values import Class, External, Mro, Value
+from nnplug.versioning.signatures import call_mismatch, format_signature, override_mismatch
 from nnplug.versioning.snapshot import Kind, Parameter, Passing, Symbol
 
 _PROPERTIES = ("property", "cached_property")
-_HARMLESS = {
+_KEEP_SIGNATURE = {
     "abstractmethod",
     "cache",
     "classmethod",
@@ -24,7 +23,7 @@ _HARMLESS = {
     "override",
     "staticmethod",
 }
-_NEAR_MISS = 0.85
+_TYPO_SIMILARITY = 0.85
 
 
 def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
@@ -47,15 +46,15 @@ def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
     return parameters
 
 
-def spell_member(name: str, symbol: Symbol) -> str:
-    """Spell the first line of what would implement a member."""
+def format_member(name: str, symbol: Symbol) -> str:
+    """The `def` line or assignment that would implement a member."""
     if symbol.kind is Kind.ATTRIBUTE:
         return f"{name} = ..."
     prefix = "@property " * (symbol.kind is Kind.PROPERTY)
-    return f"{prefix}def {name}{spell_signature(symbol.parameters or (), 'self')}"
+    return f"{prefix}def {name}{format_signature(symbol.parameters or (), 'self')}"
 
 
-class Implementation(Inspection):
+class ImplementationChecker(Checker):
     """Checks what the host will call."""
 
     def check(self, site: Site) -> None:
@@ -68,102 +67,93 @@ class Implementation(Inspection):
                 function = site.scope.module.definitions[node]
                 layers = inference.implemented_layers(function)
                 # Any other decorator may change the signature.
-                if len(layers) + sum(map(_keeps_signature, inference.decorators(function))) == len(
-                    node.decorator_list
-                ):
+                harmless = sum(map(_keeps_signature, inference.decorators(function)))
+                if len(layers) + harmless == len(node.decorator_list):
                     for layer in layers:
                         self._kernel(site, node, layer)
-            case ast.Call(func=ast.Call() as rule, args=[given]):
-                if inference.value(rule.func, site.scope) == Named("ArrayBackend.implements"):
-                    match inference.value(given, site.scope):
-                        case (
-                            Scope(
-                                node=ast.Lambda() | ast.FunctionDef(decorator_list=[]) as plain
-                            ) as kernel
-                        ) if not kernel.outside.is_class:
+            case ast.Call(func=ast.Call() as rule, args=[given]):  # implements(...)(function)
+                if inference.value(rule.func, site.scope) != IMPLEMENTS:
+                    return
+                kernel = inference.value(given, site.scope)
+                if isinstance(kernel, Scope) and not kernel.outside.is_class:
+                    match kernel.node:
+                        case ast.Lambda() | ast.FunctionDef(decorator_list=[]) as plain:
                             self._kernel(site, plain, inference.ruled_layer(rule, site.scope))
 
     def _class(self, site: Site, cls: Scope) -> None:
-        lineage = self.inference.lineage(cls)
+        mro = self.inference.mro(cls)
         for base in getattr(cls.node, "bases", ()):
-            match self.inference.value(base, site.scope):
-                case Class(definition=str(name)) if not self.snapshot.is_open(name):
-                    message = f"{name} is not an interface, so a minor version may break {cls.name}"
-                    fix = f"Hold a {name} instead of deriving from it."
-                    self.report(site, "closed-class", message, fix, severity=Severity.WARNING)
+            name = self.inference.api_class(base, site.scope)
+            if name and not self.snapshot.is_open(name):
+                message = f"{name} is not an interface, so a minor version may break {cls.name}"
+                fix = f"Hold a {name} instead of deriving from it."
+                self.warn(site, "closed-class", message, fix)
         inherited = {
             name: f"{base}.{name}"
-            for base in reversed(lineage.contract)
+            for base in reversed(mro.contract)
             for name, symbol in self.snapshot.members(base).items()
             if symbol.overridable and name != "__init__"
         }
-        for owner in lineage.own:
-            is_mixin = not self.inference.lineage(owner).contract and owner not in lineage.late
+        for owner in mro.own:
+            is_mixin = not self.inference.mro(owner).contract and owner not in mro.shadowed
             if (owner is cls or is_mixin) and isinstance(owner.node, ast.ClassDef):
-                earlier = lineage.own[: lineage.own.index(owner)]
+                earlier = mro.own[: mro.own.index(owner)]
                 names = [n for n in owner.names if not any(n in each.names for each in earlier)]
-                self._members(
-                    Site(owner.node, owner.outside, site.context), owner, names, lineage, inherited
-                )
-        if lineage.contract and self._is_concrete(cls):
-            self._required(site, cls, lineage, inherited)
+                definition = Site(owner.node, owner.outside, site.context)
+                self._members(definition, owner, names, mro, inherited)
+        if mro.contract and self._is_concrete(cls):
+            self._required(site, cls, mro, inherited)
 
     def _members(
-        self, site: Site, cls: Scope, names: list[str], lineage: Lineage, inherited: dict[str, str]
+        self, site: Site, cls: Scope, names: list[str], mro: Mro, inherited: dict[str, str]
     ) -> None:
         for name in names:
             bindings = cls.names[name]
             member = bindings[-1] if isinstance(bindings[-1], Scope) else None
             line = getattr(member.node, "lineno", None) if member else None
-            if name in inherited and (since := self._arrival(inherited[name])):
+            if name in inherited and (since := self._newer_than_plugin(inherited[name])):
                 message = f"{inherited[name]} arrived in API {since}, so the host ignores this one"
                 fix = f"Declare API {since} if it is meant as an override; if not, rename it."
-                self.report(
-                    site, "newer-member", message, fix, severity=Severity.WARNING, line=line
-                )
+                self.warn(site, "newer-member", message, fix, line=line)
             elif name in inherited:
                 self.note_use(site, inherited[name], line)
                 if member and len(bindings) == 1:
                     self._override(site, member, inherited[name])
             elif inherited and not name.startswith("_") and name not in self.program.read_names:
-                unused = [other for other in inherited if not lineage.defines(other)]
-                for close in difflib.get_close_matches(name, unused, 1, _NEAR_MISS):
+                unused = [other for other in inherited if not mro.defines(other)]
+                for close in difflib.get_close_matches(name, unused, 1, _TYPO_SIMILARITY):
                     message = f"{cls.name}.{name} overrides nothing in {self.api}, and is not used"
                     fix = f'Did you mean "{close}"?'
-                    self.report(
-                        site, "near-miss", message, fix, severity=Severity.WARNING, line=line
-                    )
+                    self.warn(site, "near-miss", message, fix, line=line)
 
-    def _arrival(self, path: str) -> str | None:
+    def _newer_than_plugin(self, path: str) -> str | None:
         """The minor version that brought a member, if that is later than the plugin's."""
-        since, declared = self.snapshot.symbols[path].since, self.program.offer.source.api_version
+        since, declared = self.snapshot.symbols[path].since, self.program.plugin.source.api_version
         is_later = declared and declared != since and declared.is_compatible_with(since)
         return since.dotted if is_later else None
 
-    def _required(
-        self, site: Site, cls: Scope, lineage: Lineage, inherited: dict[str, str]
-    ) -> None:
+    def _required(self, site: Site, cls: Scope, mro: Mro, inherited: dict[str, str]) -> None:
         for name, path in inherited.items():
             symbol = self.snapshot.symbols[path]
             if not symbol.required:
                 continue
             # Python counts an abstract method as given only by a class that comes before its own.
-            owners = [owner for owner in lineage.own if name in owner.names]
-            is_given = set(owners) - set(lineage.late)
-            if not (lineage.defines(name) if symbol.kind is Kind.ATTRIBUTE else is_given):
-                fix = f"Add `{spell_member(name, symbol)}`."
-                unless = ", unless a base that was not read gives it" * lineage.open
+            owners = [owner for owner in mro.own if name in owner.names]
+            is_given = set(owners) - set(mro.shadowed)
+            if not (mro.defines(name) if symbol.kind is Kind.ATTRIBUTE else is_given):
+                fix = f"Add `{format_member(name, symbol)}`."
+                unless = ", unless a base that was not read gives it" * mro.incomplete
                 self.report(
                     site,
                     "missing-method",
                     f"{cls.name} lacks {path}, which {self.api} requires{unless}",
                     f"List {owners[0].name} first among the bases." if owners else fix,
                     symbol=path,
-                    severity=Severity.UNSEEN if lineage.open else Severity.ERROR,
+                    severity=Severity.UNSEEN if mro.incomplete else Severity.ERROR,
                 )
 
     def _is_concrete(self, cls: Scope) -> bool:
-        """A mere base of the plugin's other classes, or an abstract one, may leave gaps."""
+        """A class that is only a base, or is abstract, need not implement every method."""
         calls = self.program.calls.get(cls.name, ())
         if any(self.inference.value(site.call.func, site.scope) == Class(cls) for site in calls):
             return True
@@ -173,11 +163,9 @@ class Implementation(Inspection):
 
     @functools.cached_property
     def _bases(self) -> set[Scope]:
-        return {base for cls in self._classes() for base in self.inference.lineage(cls).own[1:]}
-
-    def _classes(self) -> Iterator[Scope]:
-        for module in self.program.modules.values():
-            yield from (scope for scope in module.definitions.values() if scope.is_class)
+        modules = self.program.modules.values()
+        classes = (cls for each in modules for cls in each.definitions.values() if cls.is_class)
+        return {base for cls in classes for base in self.inference.mro(cls).own[1:]}
 
     def _override(self, site: Site, method: Scope, path: str) -> None:
         node, symbol, inference = method.node, self.snapshot.symbols[path], self.inference
@@ -189,9 +177,7 @@ class Implementation(Inspection):
             mismatch = None if symbol.parameters is None else "is a property, not a method"
         elif not all(map(_keeps_signature, decorators)):
             message = f"a decorator hides the signature of {where}"
-            self.report(
-                site, "hidden-signature", message, severity=Severity.UNSEEN, line=node.lineno
-            )
+            self.unseen(site, "hidden-signature", message, line=node.lineno)
             return
         elif symbol.parameters is None:
             mismatch = "is a method, where the host reads a value"
@@ -207,7 +193,7 @@ class Implementation(Inspection):
             mismatch = mismatch or override_mismatch(own, symbol.parameters)
         if mismatch:
             message = f"{where} {mismatch}, unlike {path} in {self.api}"
-            fix = f"Write `{spell_member(method.name, symbol)}`."
+            fix = f"Write `{format_member(method.name, symbol)}`."
             self.report(site, "wrong-signature", message, fix, symbol=path, line=node.lineno)
 
     def _kernel(self, site: Site, node: Function | ast.Lambda, layer: str | None) -> None:
@@ -225,25 +211,18 @@ class Implementation(Inspection):
 
 
 def _keeps_signature(decorator: Value) -> bool:
-    """Whether it returns its function, or a wrapper that hands on just what it is given."""
+    """Whether it returns its function, or a wrapper that forwards all its arguments."""
     match decorator:
-        case Foreign():
-            return decorator.name in _HARMLESS
-        case Scope(
-            node=ast.FunctionDef(
-                args=ast.arguments(args=[wrapped]), body=[*_, ast.Return(ast.Name(result))]
-            )
-        ):
+        case External():
+            return decorator.name in _KEEP_SIGNATURE
+        case Scope(node=ast.FunctionDef(args=outer, body=[*_, ast.Return(ast.Name(result))])):
+            if len(outer.args) != 1:
+                return False
+            wrapped = outer.args[0].arg
             match decorator.names.get(result):
-                case [Scope(node=ast.FunctionDef(args=args) as wrapper)] if (
-                    args.vararg and args.kwarg
-                ):
-                    given = [
-                        *(a.arg for a in args.args),
-                        f"*{args.vararg.arg}",
-                        f"**{args.kwarg.arg}",
-                    ]
-                    return f"{wrapped.arg}({', '.join(given)})" in ast.unparse(wrapper)
+                case [Scope(node=ast.FunctionDef(args=a) as wrapper)] if a.vararg and a.kwarg:
+                    given = [*(arg.arg for arg in a.args), f"*{a.vararg.arg}", f"**{a.kwarg.arg}"]
+                    return f"{wrapped}({', '.join(given)})" in ast.unparse(wrapper)
                 case [_]:
-                    return result == wrapped.arg
+                    return result == wrapped
     return False

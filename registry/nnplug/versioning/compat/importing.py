@@ -23,8 +23,8 @@ from nnplug.plugins.discovery import PluginSource
 from nnplug.plugins.hooks import load_declaration
 from nnplug.versioning.catalogue import snapshot_path
 from nnplug.versioning.compat.findings import Finding, Severity
-from nnplug.versioning.compat.implementation import spell_member
-from nnplug.versioning.compat.modules import CONTRACT, HOST
+from nnplug.versioning.compat.implementation import format_member
+from nnplug.versioning.compat.scopes import CONTRACT, HOST
 from nnplug.versioning.compat.verdict import Verdict
 from nnplug.versioning.signatures import PASSING, override_mismatch
 from nnplug.versioning.snapshot import Parameter, Role, Snapshot
@@ -37,18 +37,18 @@ _SETTLED = ("missing-hook", "missing-method", "hidden-signature")
 
 def settle(verdict: Verdict, timeout: float) -> Verdict:
     """Add what importing shows. A plugin that this host refuses is never imported."""
-    offer, declared = verdict.offer, verdict.offer.source.api_version
-    if offer.source.problem or not (declared and declared.is_compatible_with(API_VERSION)):
+    plugin, declared = verdict.plugin, verdict.plugin.source.api_version
+    if plugin.source.problem or not (declared and declared.is_compatible_with(API_VERSION)):
         return verdict
     if verdict.api != API_VERSION:
         return verdict
-    if offer.source.folder and offer.home and offer.home.name != offer.module.partition(".")[0]:
+    if plugin.source.folder and plugin.home and plugin.home.name != plugin.module.partition(".")[0]:
         problem = "its build renames a folder, so it cannot be imported where it lies"
         finding = Finding(Severity.UNSEEN, "import", problem, "Install it, or give its wheel.")
         return evolve(verdict, findings=(*verdict.findings, finding))
     found = [
-        evolve(f, file=f.file and offer.shown(Path(f.file)))
-        for f in _ask(evolve(offer.source, folder=offer.source.folder and offer.root), timeout)
+        evolve(f, file=f.file and plugin.shown(Path(f.file)))
+        for f in _ask(evolve(plugin.source, folder=plugin.source.folder and plugin.root), timeout)
     ]
     is_through = not any(f.kind == "import" for f in found)
     kept = [
@@ -121,7 +121,7 @@ def _judge_class(cls: type, interface: str, snapshot: Snapshot) -> Iterator[Find
     members = snapshot.members(interface)
     is_concrete = gaps <= members.keys() and not type.__subclasses__(cls)
     for name, symbol in members.items():
-        path, fix = f"{interface}.{name}", f"Write `{spell_member(name, symbol)}`."
+        path, fix = f"{interface}.{name}", f"Write `{format_member(name, symbol)}`."
         method = inspect.getattr_static(cls, name, None)
         if name in gaps and is_concrete:
             message = f"{cls.__name__} lacks {path}, which the API requires"

@@ -1,36 +1,50 @@
-"""What a plugin's expressions stand for under one version of the contract, where that is sure.
+"""Type inference for a plugin's expressions, under one version of the contract.
 
 None means unknown, and nothing is ever reported about an unknown.
+
+astroid is not used because most types here come from annotations and from what the host passes,
+and it reads neither. Teaching it those takes more code than it replaces, and it is much slower.
+docs/design.md has the figures.
 """
 
 import ast
 import builtins
+import functools
 import importlib.util
 from collections.abc import Callable, Iterable
 
 from nnplug.versioning.annotations import arguments, head, options, parse_type
-from nnplug.versioning.compat.arguments import Arguments
-from nnplug.versioning.compat.modules import HOST, Module, is_contract
 from nnplug.versioning.compat.program import Program
 from nnplug.versioning.compat.scopes import (
+    HOST,
     Annotated,
     Argument,
     Assigned,
     Binding,
+    Function,
     Imported,
+    Module,
     Scope,
+    Site,
+    argument_of,
+    is_contract,
 )
 from nnplug.versioning.compat.values import (
+    ApiSymbol,
     Class,
-    Foreign,
+    Collection,
+    External,
     Instance,
-    Items,
-    Lineage,
-    Named,
-    Namespace,
+    ModuleRef,
+    Mro,
     Value,
 )
 from nnplug.versioning.snapshot import Kind, Role, Snapshot, Symbol
+
+KERNEL_KEYWORDS = {"info": "WorkloadInfo", "setup": "BackendSetup", "out": "Any"}
+"""The keyword-only parameters that a short-form function may have, with their types."""
+
+IMPLEMENTS = ApiSymbol("ArrayBackend.implements")
 
 _SEQUENCES = {"collection", "frozenset", "iterable", "iterator", "list", "sequence", "set"}
 _COPIES = {"list", "reversed", "sorted", "tuple"}
@@ -52,75 +66,75 @@ class Inference:
         self.program = program
         self.snapshot = snapshot
         self._values: dict[object, Value] = {}
-        self._lineages: dict[Scope, Lineage] = {}
-        self._arguments = Arguments(self)
+        self._mros: dict[Scope, Mro] = {}
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
         """What the expression evaluates to."""
-        return self._once(node, lambda: self._evaluate(node, scope))
+        return self._cached(node, lambda: self._evaluate(node, scope))
 
     def in_module(self, module: str, name: str) -> Value:
         """What a module holds under this name."""
-        return self._once((module, name), lambda: self._global(module, name))
+        return self._cached((module, name), lambda: self._global(module, name))
 
     def attribute(self, owner: Value, name: str) -> Value:
         """What `owner.name` evaluates to."""
         match owner:
-            case Namespace():
+            case ModuleRef():
                 return self.in_module(owner.module, name)
-            case Foreign():
-                return Foreign(f"{owner.path}.{name}")
+            case External():
+                return External(f"{owner.path}.{name}")
             case Class() | Instance():
-                lineage = self.lineage_of(owner)
-                for cls in lineage.own:
+                mro = self.mro_of(owner)
+                for cls in mro.own:
                     if bindings := cls.names.get(name, []) + cls.attributes.get(name, []):
                         return self._own_member(bindings)
-                if not lineage.open and (path := self.inherited(lineage, name)):
+                if not mro.incomplete and (path := self.inherited(mro, name)):
                     return self._of_symbol(path, is_bound=isinstance(owner, Instance))
         return None
 
-    def lineage_of(self, owner: Class | Instance) -> Lineage:
+    def mro_of(self, owner: Class | Instance) -> Mro:
         """The classes in which the owner's members are looked up."""
         if isinstance(owner.definition, str):
-            return Lineage(contract=(owner.definition,))
-        lineage = self.lineage(owner.definition)
+            return Mro(contract=(owner.definition,))
+        mro = self.mro(owner.definition)
         if isinstance(owner, Instance) and owner.is_super:
-            return Lineage(lineage.own[1:], lineage.contract, lineage.open)
-        return lineage
+            return Mro(mro.own[1:], mro.contract, mro.incomplete)
+        return mro
 
-    def lineage(self, cls: Scope) -> Lineage:
-        """The lineage of one of the plugin's classes."""
-        if cls not in self._lineages:
-            self._lineages[cls] = Lineage(open=True)  # In case it derives from itself.
-            own, contract, is_open = [cls], list[str](), "__getattr__" in cls.names
-            late: list[Scope] = []
+    def mro(self, cls: Scope) -> Mro:
+        """The method resolution order of one of the plugin's classes."""
+        if cls not in self._mros:
+            self._mros[cls] = Mro(incomplete=True)  # In case it derives from itself.
+            own, contract, incomplete = [cls], list[str](), "__getattr__" in cls.names
+            shadowed: list[Scope] = []
             for node in getattr(cls.node, "bases", ()):
-                base = self.value(
-                    node.value if isinstance(node, ast.Subscript) else node, cls.outside
-                )
+                unsubscripted = node.value if isinstance(node, ast.Subscript) else node
+                base = self.value(unsubscripted, cls.outside)
                 if isinstance(base, Class):
-                    above = self.lineage_of(base)
-                    is_late = contract and not above.contract
-                    late += [c for c in above.own if c not in own] if is_late else above.late
+                    above = self.mro_of(base)
+                    is_shadowed = contract and not above.contract
+                    shadowed += (
+                        [c for c in above.own if c not in own] if is_shadowed else above.shadowed
+                    )
                     own += above.own
                     contract += above.contract
-                    is_open |= above.open
+                    incomplete |= above.incomplete
                 else:
-                    is_open |= not (isinstance(base, Foreign) and base.name in _EMPTY_BASES)
+                    incomplete |= not (isinstance(base, External) and base.name in _EMPTY_BASES)
             # A class comes before its own bases, as in Python's order of resolution.
             contract.sort(key=lambda name: -len(self.snapshot.symbols[name].bases))
-            self._lineages[cls] = Lineage(
-                tuple(dict.fromkeys(own)), tuple(contract), is_open, tuple(late)
+            self._mros[cls] = Mro(
+                tuple(dict.fromkeys(own)), tuple(contract), incomplete, tuple(shadowed)
             )
-        return self._lineages[cls]
+        return self._mros[cls]
 
-    def inherited(self, lineage: Lineage, name: str) -> str | None:
+    def inherited(self, mro: Mro, name: str) -> str | None:
         """The path of the contract's member that this class gets, or overrides."""
-        paths = (f"{base}.{name}" for base in lineage.contract)
+        paths = (f"{base}.{name}" for base in mro.contract)
         return next((path for path in paths if path in self.snapshot.symbols), None)
 
     def decorators(self, definition: Scope) -> list[Value]:
-        """Each decorator of a class or function; of one that is called, what is called."""
+        """The decorators of a class or function. For `@f(...)`, that is `f`."""
         return [
             self.value(node.func if isinstance(node, ast.Call) else node, definition.outside)
             for node in getattr(definition.node, "decorator_list", ())
@@ -128,7 +142,7 @@ class Inference:
 
     def is_decorated(self, definition: Scope, *names: str) -> bool:
         """Whether it has one of these decorators from the standard library."""
-        return any(isinstance(d, Foreign) and d.name in names for d in self.decorators(definition))
+        return any(isinstance(d, External) and d.name in names for d in self.decorators(definition))
 
     def implemented_layers(self, function: Scope) -> list[str | None]:
         """The layer of each of the function's `implements` decorators."""
@@ -136,74 +150,78 @@ class Inference:
         return [
             self.ruled_layer(node, function.outside)
             for node, called in zip(nodes, self.decorators(function), strict=True)
-            if isinstance(node, ast.Call) and called == Named("ArrayBackend.implements")
+            if isinstance(node, ast.Call) and called == IMPLEMENTS
         ]
 
     def ruled_layer(self, rule: ast.Call, scope: Scope) -> str | None:
-        """The contract's class that a rule is about."""
-        given = [*rule.args[:1], *(k.value for k in rule.keywords if k.arg == "layer")]
-        match given and self.value(given[0], scope):
+        """The layer class that a call of `Supports` or `implements` names."""
+        layer = argument_of(rule, 0, "layer")
+        return self.api_class(layer, scope) if layer else None
+
+    def api_class(self, node: ast.expr, scope: Scope) -> str | None:
+        """The name of the contract's class that the expression evaluates to, if it is one."""
+        match self.value(node, scope):
             case Class(definition=str(name)):
                 return name
         return None
 
     def of_type(self, written: str) -> Value:
-        """A value of a type as the snapshot spells it."""
+        """A value of a type, given as the snapshot's text."""
         return self._typed(parse_type(written), self._in_contract)
 
-    def binder(self, name: str, scope: Scope) -> Scope | None:
+    def scope_of(self, name: str, scope: Scope) -> Scope | None:
         """The scope that binds a name. A class's body is hidden from the scopes within it."""
         found: Scope | None = scope
         while found and (name not in found.names or (found.is_class and found is not scope)):
             found = found.parent
         return found
 
-    def _once(self, key: object, compute: Callable[[], Value]) -> Value:
+    def _cached(self, key: object, compute: Callable[[], Value]) -> Value:
         if key not in self._values:
-            self._values[key] = None  # What is defined by itself stays unknown.
+            self._values[key] = None  # A circular definition stays unknown.
             self._values[key] = compute()
         return self._values[key]
 
     def _evaluate(self, node: ast.expr, scope: Scope) -> Value:
         match node:
             case ast.Name(id=name):
-                if binder := self.binder(name, scope):
+                if home := self.scope_of(name, scope):
                     if tested := scope.module.narrowed.get(node):
-                        return self._bound(tested) if len(binder.names[name]) == 1 else None
-                    return self._once((binder, name), lambda: self._agreed(binder.names[name]))
-                builtin = Foreign(name) if hasattr(builtins, name) else None
-                return self._starred(scope.module, name) or builtin
+                        return self._of_binding(tested) if len(home.names[name]) == 1 else None
+                    return self._cached((home, name), lambda: self._common_value(home.names[name]))
+                builtin = External(name) if hasattr(builtins, name) else None
+                return self._from_star_imports(scope.module, name) or builtin
             case ast.Attribute():
                 return self.attribute(self.value(node.value, scope), node.attr)
-            case ast.Subscript() if isinstance(whole := self.value(node.value, scope), Items):
+            case ast.Subscript() if isinstance(whole := self.value(node.value, scope), Collection):
                 return whole if isinstance(node.slice, ast.Slice) else whole.item
             case ast.Call() if module := scope.module.named_imports.get(node):
-                return self._bound(Imported(module))
-            case ast.BinOp(op=ast.Add()) if isinstance(left := self.value(node.left, scope), Items):
+                return self._of_binding(Imported(module))
+            case ast.BinOp(op=ast.Add()) if isinstance(
+                left := self.value(node.left, scope), Collection
+            ):
                 return left if left == self.value(node.right, scope) else None
             case ast.Lambda():
                 return scope.module.definitions.get(node)
             case ast.Call():
-                return self._result(node, scope)
+                return self._of_call(node, scope)
         return None
 
-    def _result(self, call: ast.Call, scope: Scope) -> Value:
+    def _of_call(self, call: ast.Call, scope: Scope) -> Value:
         match self.value(call.func, scope):
             case Class(definition=definition):
                 return Instance(definition)
-            case Named(path=path) if self.snapshot.symbols[path].parameters is not None:
+            case ApiSymbol(path=path) if self.snapshot.symbols[path].parameters is not None:
                 return self._typed_by(self.snapshot.symbols[path], path)
-            case Foreign(path="super") if (cls := scope.enclosing_class) and not call.args:
+            case External(path="super") if (cls := scope.enclosing_class) and not call.args:
                 return Instance(cls, is_super=True)
-            case Foreign(path=path) if path in _COPIES and call.args:
+            case External(path=path) if path in _COPIES and call.args:
                 item = self._item(self.value(call.args[0], scope))
-                return item and Items(item)
-            case Foreign(name="HookimplMarker") if "hookimpl" in self.snapshot.symbols:
-                given = [*call.args, *(keyword.value for keyword in call.keywords)]
-                is_anothers = any(
-                    each.value != HOST for each in given if isinstance(each, ast.Constant)
-                )
-                return None if is_anothers else Named("hookimpl")
+                return item and Collection(item)
+            case External(name="HookimplMarker") if "hookimpl" in self.snapshot.symbols:
+                project = argument_of(call, 0, "project_name")
+                is_other = isinstance(project, ast.Constant) and project.value != HOST
+                return None if is_other else ApiSymbol("hookimpl")
             case Scope(node=ast.FunctionDef(decorator_list=[], returns=ast.expr() as kind)) as made:
                 return self._annotated(kind, made.outside)
         return None
@@ -213,28 +231,29 @@ class Inference:
         if is_contract(module):
             if name in self.snapshot.members(""):
                 return self._of_symbol(name)
-            return Namespace(path) if is_contract_module(path) else None
+            return ModuleRef(path) if is_contract_module(path) else None
         if not self.program.owns(module):
-            return Foreign(path)
+            return External(path)
         parsed = self.program.modules.get(module)
         found = parsed and (
-            self._agreed(parsed.scope.names.get(name, [])) or self._starred(parsed, name)
+            self._common_value(parsed.scope.names.get(name, []))
+            or self._from_star_imports(parsed, name)
         )
-        return found or (Namespace(path) if self.program.owns(path) else None)
+        return found or (ModuleRef(path) if self.program.owns(path) else None)
 
-    def _starred(self, module: Module, name: str) -> Value:
+    def _from_star_imports(self, module: Module, name: str) -> Value:
         visible = (star for star in module.stars if is_contract(star) or self.program.owns(star))
         return next(filter(None, (self.in_module(star, name) for star in visible)), None)
 
-    def _agreed(self, bindings: Iterable[Binding]) -> Value:
-        values = set(map(self._bound, bindings))
+    def _common_value(self, bindings: Iterable[Binding]) -> Value:
+        values = set(map(self._of_binding, bindings))
         return values.pop() if len(values) == 1 else None
 
-    def _bound(self, binding: Binding) -> Value:
+    def _of_binding(self, binding: Binding) -> Value:
         match binding:
             case Imported(module=module, name=None):
-                is_seen = is_contract(module) or self.program.owns(module)
-                return Namespace(module) if is_seen else Foreign(module)
+                is_known = is_contract(module) or self.program.owns(module)
+                return ModuleRef(module) if is_known else External(module)
             case Imported(name=str(name)):
                 return self.in_module(binding.module, name)
             case Assigned(is_element=False):
@@ -244,21 +263,92 @@ class Inference:
             case Annotated():
                 return self._annotated(binding.annotation, binding.scope)
             case Argument():
-                return self._arguments.value(binding)
+                return self._parameter(binding)
             case Scope():
                 return Class(binding) if binding.is_class else binding
         return None
 
-    def _item(self, whole: Value) -> Value:
-        match whole:
-            case Items():
-                return whole.item
+    def _parameter(self, argument: Argument) -> Value:
+        """Infer a parameter that has no annotation from what its callers pass."""
+        function, position = argument.function, argument.position
+        if layers := self.implemented_layers(function):
+            # A function with one parameter has left out the layer, which is reported separately.
+            if position == 0 and len(layers) == 1 and layers[0] and _arity(function) != 1:
+                return Instance(layers[0])
+            written = KERNEL_KEYWORDS.get(argument.name) if position is None else None
+            return self.of_type(written) if written else None
+        if function.outside.is_class and function.name:
+            return self._method_parameter(argument)
+        if position == 0 and self._is_predicate(function):
+            return self.of_type("Node")
+        return self._passed(argument, function.name, function)
+
+    def _method_parameter(self, argument: Argument) -> Value:
+        method = argument.function
+        cls, is_constructor = method.outside, method.name == "__init__"
+        if method.name == "__new__" or self.is_decorated(method, "staticmethod", "classmethod"):
+            return None
+        if argument.position == 0:
+            return Instance(cls)
+        path = self.inherited(self.mro(cls), method.name)
+        if path and (symbol := self.snapshot.symbols[path]).overridable:
+            given = symbol.parameters or ()
+            types = {parameter.name: parameter.type for parameter in given}
+            by_position = [parameter.name for parameter in given if parameter.takes_position]
+            name = argument.name
+            if not is_constructor and _arity(method) > len(by_position):
+                name = dict(enumerate(by_position, 1)).get(argument.position or 0, name)
+            return self.of_type(types[name]) if name in types else None
+        if is_constructor:
+            return self._passed(argument, cls.name, Class(cls))
+        return self._passed(argument, method.name, method)
+
+    def _is_predicate(self, function: Scope) -> bool:
+        """Whether the function is the `when` of some rule."""
+        return any(
+            self.value(given, site.scope) is function
+            and self.value(site.call.func, site.scope) in (Class("Supports"), IMPLEMENTS)
+            for site, given in self._when_arguments
+        )
+
+    @functools.cached_property
+    def _when_arguments(self) -> list[tuple[Site, ast.expr]]:
+        sites = (site for named in self.program.calls.values() for site in named)
+        return [(site, k.value) for site in sites for k in site.call.keywords if k.arg == "when"]
+
+    def _passed(self, argument: Argument, name: str, callee: Value) -> Value:
+        """What the plugin's own calls pass, if every call that may reach the function agrees."""
+        function, position = argument.function, argument.position
+        if not name or self.decorators(function):
+            return None
+        values: set[Value] = set()
+        for site in self.program.calls.get(name, ()):
+            call, scope = site.call, site.scope
+            called = self.value(call.func, scope)
+            if called is None or any(isinstance(each, ast.Starred) for each in call.args):
+                return None
+            if called != callee:
+                continue
+            is_unbound = (
+                called is function
+                and isinstance(call.func, ast.Attribute)
+                and isinstance(self.value(call.func.value, scope), Class)
+            )
+            implicit_self = function.outside.is_class and not is_unbound
+            given = argument_of(call, position and position - implicit_self, argument.name)
+            values.add(self.value(given, scope) if given else None)
+        return values.pop() if len(values) == 1 else None
+
+    def _item(self, iterable: Value) -> Value:
+        match iterable:
+            case Collection():
+                return iterable.item
             case Class(definition=str(name)) if self.snapshot.role(name) is Role.ENUM:
                 return Instance(name)
         return None
 
     def _own_member(self, bindings: list[Binding]) -> Value:
-        member = self._agreed(bindings)
+        member = self._common_value(bindings)
         if isinstance(member, Scope) and self.is_decorated(member, "property", "cached_property"):
             returns = getattr(member.node, "returns", None)
             return returns and self._annotated(returns, member.outside)
@@ -273,14 +363,14 @@ class Inference:
         if symbol.kind is Kind.MEMBER:
             return Instance(path.partition(".")[0])
         if symbol.parameters is not None:
-            return Named(path, is_bound or symbol.kind is not Kind.METHOD)
+            return ApiSymbol(path, is_bound or symbol.kind is not Kind.METHOD)
         if symbol.kind is Kind.CONSTANT:
-            return self._typed_by(symbol, path) or Named(path)
+            return self._typed_by(symbol, path) or ApiSymbol(path)
         return self._typed_by(symbol, path) if is_bound else None
 
     def _in_contract(self, node: ast.expr) -> Value:
         name = head(node)
-        return Class(name) if self.snapshot.role(name) else Foreign(name)
+        return Class(name) if self.snapshot.role(name) else External(name)
 
     def _typed_by(self, symbol: Symbol, path: str) -> Value:
         written = path.partition(".")[0] if symbol.type == "Self" else symbol.type
@@ -290,20 +380,25 @@ class Inference:
         return self._typed(annotation, lambda node: self.value(node, scope))
 
     def _typed(self, annotation: ast.expr, resolve: Callable[[ast.expr], Value]) -> Value:
-        """A value of this type. One that may be None is taken not to be."""
+        """A value of this type. `X | None` counts as `X`."""
         match [option for option in options(annotation) if getattr(option, "value", 0) is not None]:
             case [ast.Constant(value=str(text))]:
                 return self._typed(parse_type(text), resolve)
-            case [ast.Subscript() as generic] if isinstance(
-                kind := resolve(generic.value), Foreign
-            ):
+            case [ast.Subscript(outer) as generic] if isinstance(kind := resolve(outer), External):
                 inner = arguments(generic)
                 if inner and kind.name in ("ClassVar", "Final", "Optional"):
                     return self._typed(inner[0], resolve)
                 name = kind.name.lower()  # `typing.List` is `list`.
                 is_tuple = name == "tuple" and len(inner) == 2 and head(inner[1]) == "..."
                 if inner and (is_tuple or name in _SEQUENCES):
-                    return Items(self._typed(inner[0], resolve))
+                    return Collection(self._typed(inner[0], resolve))
             case [only] if isinstance(cls := resolve(only), Class):
                 return Instance(cls.definition)
         return None
+
+
+def _arity(function: Scope) -> int:
+    """How many arguments it takes by position. `*args` counts as two, meaning several."""
+    assert isinstance(function.node, Function | ast.Lambda)
+    args = function.node.args
+    return len(args.posonlyargs + args.args) + 2 * bool(args.vararg)

@@ -1,4 +1,4 @@
-"""Following a name back to the expressions that were assigned to it."""
+"""Tracing names to their assignments, to find a call's keywords and a site's guards."""
 
 import ast
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ from nnplug.versioning.compat.scopes import (
     Site,
     last_name,
 )
-from nnplug.versioning.compat.values import Namespace
+from nnplug.versioning.compat.values import ModuleRef
 
 _MAX_HOPS = 8
 _MAX_CALLERS = 3
-_ABOUT_THE_HOST = {"API_VERSION", "api_version", "hasattr"}
+_HOST_TESTS = {"API_VERSION", "api_version", "hasattr"}
 
 
 def origins(inference: Inference, node: ast.expr, scope: Scope, hops: int = 0) -> list[Assigned]:
-    """The expressions that this one stands for: several, for a loop over a list written out."""
+    """The expressions assigned to this name. A loop over a literal list gives several."""
     match [binding for binding, _ in _bindings(inference, node, scope)]:
         case [Assigned() as only] if hops < _MAX_HOPS:
             found = origins(inference, only.value, only.scope, hops + 1)
@@ -34,13 +34,13 @@ def origins(inference: Inference, node: ast.expr, scope: Scope, hops: int = 0) -
 
 
 def origin(inference: Inference, node: ast.expr, scope: Scope) -> Assigned:
-    """The one expression that this one stands for."""
+    """The one expression assigned to this name, or else the expression itself."""
     found = origins(inference, node, scope)
     return found[0] if len(found) == 1 else Assigned(node, scope)
 
 
 def keywords_of(inference: Inference, call: ast.Call, scope: Scope) -> dict[str, Assigned]:
-    """A call's keyword arguments, with those of each `**` whose dictionary is written out."""
+    """A call's keyword arguments, with those of each `**` whose dictionary is a literal."""
     found: dict[str, Assigned] = {}
     for keyword in call.keywords:
         if keyword.arg:
@@ -53,50 +53,50 @@ def keywords_of(inference: Inference, call: ast.Call, scope: Scope) -> dict[str,
                 pairs = [(getattr(k, "value", None), v) for k, v in zip(keys, values, strict=True)]
             case ast.Call(func=ast.Name(id="dict"), keywords=inner):
                 pairs = [(each.arg, each.value) for each in inner]
-        if not _may_shrink(inference, keyword.value):
+        if not _is_popped_from(inference, keyword.value):
             found |= {k: Assigned(v, source.scope) for k, v in pairs if isinstance(k, str)}
     return found
 
 
 def guard_of(inference: Inference, site: Site) -> Guard | None:
     """Why the site may never run on this host, if there is a reason."""
-    return site.context.guard or (Guard.PROBE if _is_tested(inference, site) else None)
+    return site.context.guard or (Guard.PROBE if _is_guarded(inference, site) else None)
 
 
-def _is_tested(inference: Inference, site: Site, hops: int = 0) -> bool:
-    """Whether a test of the host stands before the site, or before each way that leads to it."""
+def _is_guarded(inference: Inference, site: Site, hops: int = 0) -> bool:
+    """Whether a test of the host guards the site, or every call or import that reaches it."""
     seen: set[ast.AST] = set()
-    if any(_asks_the_host(inference, test, seen) for test in site.context.tests):
+    if any(_tests_host(inference, test, seen) for test in site.context.tests):
         return True
     program, scope = inference.program, site.scope
     while scope.parent and scope.parent.parent:
         scope = scope.parent
     calls = program.calls.get(scope.name, []) if scope.name else []
     return hops < _MAX_CALLERS and any(
-        ways and all(_is_tested(inference, way, hops + 1) for way in ways)
-        for ways in (calls, program.importers(scope.module))
+        callers and all(_is_guarded(inference, caller, hops + 1) for caller in callers)
+        for callers in (calls, program.importers(scope.module))
     )
 
 
-def _may_shrink(inference: Inference, mapping: ast.expr) -> bool:
+def _is_popped_from(inference: Inference, mapping: ast.expr) -> bool:
     pops = (site.node for site in inference.program.calls.get("pop", ()))
     return any(ast.unparse(pop).startswith(f"{ast.unparse(mapping)}.pop(") for pop in pops)
 
 
-def _asks_the_host(inference: Inference, test: Assigned, seen: set[ast.AST]) -> bool:
-    """Whether a condition rests on the host's version or names, through flags and functions."""
+def _tests_host(inference: Inference, test: Assigned, seen: set[ast.AST]) -> bool:
+    """Whether a condition depends on the host's version or names, however indirectly."""
     for node in set(ast.walk(test.value)) - seen:
         seen.add(node)
         match node:
             case ast.Call(func=ast.Name(id="getattr"), args=[_, _, _]):
                 return True
-            case ast.Name() | ast.Attribute() if last_name(node) in _ABOUT_THE_HOST:
+            case ast.Name() | ast.Attribute() if last_name(node) in _HOST_TESTS:
                 return True
             case ast.Name() | ast.Attribute():
                 for binding, is_tentative in _bindings(inference, node, test.scope):
                     if is_tentative or getattr(binding, "name", None) == "API_VERSION":
                         return True
-                    if any(_asks_the_host(inference, each, seen) for each in _results(binding)):
+                    if any(_tests_host(inference, each, seen) for each in _results(binding)):
                         return True
     return False
 
@@ -110,13 +110,12 @@ def _results(binding: Binding) -> Iterator[Assigned]:
 
 
 def _bindings(inference: Inference, node: ast.expr, scope: Scope) -> list[tuple[Binding, bool]]:
-    """What a name is bound to, past the plugin's own imports, and whether that was tentative."""
+    """A name's bindings, following the plugin's own imports, and whether each is tentative."""
     match node:
         case ast.Name():
-            return _bound_in(
-                inference, inference.binder(node.id, scope) or scope.module.scope, node.id
-            )
-        case ast.Attribute() if isinstance(owner := inference.value(node.value, scope), Namespace):
+            home = inference.scope_of(node.id, scope) or scope.module.scope
+            return _bound_in(inference, home, node.id)
+        case ast.Attribute() if isinstance(owner := inference.value(node.value, scope), ModuleRef):
             module = inference.program.modules.get(owner.module)
             return _bound_in(inference, module.scope, node.attr) if module else []
     return []

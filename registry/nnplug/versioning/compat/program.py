@@ -9,29 +9,29 @@ from pathlib import Path
 
 from nnplug.output.wording import size
 from nnplug.versioning.compat.findings import Finding, Severity
-from nnplug.versioning.compat.modules import CONTRACT, HOST, Module
-from nnplug.versioning.compat.scopes import Site, last_name
-from nnplug.versioning.compat.targets import Offer
+from nnplug.versioning.compat.indexing import index_module
+from nnplug.versioning.compat.scopes import CONTRACT, HOST, Module, Site, last_name
+from nnplug.versioning.compat.targets import Plugin
 
 MAX_SOURCE_BYTES = 4 << 20
 
 
 class Program:
-    """A plugin's own modules. Its tests and tools are not reached, and so not judged."""
+    """A plugin's own modules. Its tests and tools are not imported by them, so are not checked."""
 
-    def __init__(self, offer: Offer) -> None:
-        self.offer = offer
+    def __init__(self, plugin: Plugin) -> None:
+        self.plugin = plugin
         self.modules: dict[str, Module] = {}
         self.findings: list[Finding] = []
         """What could not be read, whichever version of the API is asked about."""
         self._tried: set[str] = set()
         self._own: set[str] = set()
-        if offer.root is None:
-            problem = f'the entry point\'s module "{offer.module}" was not found'
+        if plugin.root is None:
+            problem = f'the entry point\'s module "{plugin.module}" was not found'
             fix = "Correct the entry point, or include the module in the distribution."
-            fix += " If the build makes it, give the wheel." * bool(offer.source.folder)
+            fix += " If the build makes it, give the wheel." * bool(plugin.source.folder)
             self.findings.append(Finding(Severity.ERROR, "missing-module", problem, fix))
-        waiting = [offer.module]
+        waiting = [plugin.module]
         while waiting:
             waiting += self._load_with_parents(waiting.pop())
         self.attribute_names = {name for m in self.modules.values() for name in m.attribute_names}
@@ -49,7 +49,7 @@ class Program:
     def importers(self, module: Module) -> list[Site]:
         """Where other modules import this one. The host itself imports the entry point's."""
         inside = f"{module.name}."
-        if f"{self.offer.module}.".startswith(inside):
+        if f"{self.plugin.module}.".startswith(inside):
             return []
         others = (each for each in self.modules.values() if not f"{each.name}.".startswith(inside))
         imports = (pair for other in others for pair in other.imports)
@@ -72,7 +72,7 @@ class Program:
         for name in itertools.accumulate(dotted.split("."), "{}.{}".format):
             if name not in self._tried and name not in (CONTRACT, HOST):
                 self._tried.add(name)
-                if path := self.offer.locate(name):
+                if path := self.plugin.locate(name):
                     self._own.add(name)
                     if path.is_file() and (module := self._parse(name, path)):
                         self.modules[name] = module
@@ -81,7 +81,7 @@ class Program:
                 return
 
     def _parse(self, name: str, path: Path) -> Module | None:
-        file = self.offer.shown(path)
+        file = self.plugin.shown(path)
         try:
             if path.suffix != ".py":
                 obstacle = "is compiled"
@@ -90,7 +90,7 @@ class Program:
             else:
                 with warnings.catch_warnings(action="ignore"):
                     tree = ast.parse(path.read_bytes())
-                return Module(name, file, tree, is_package=path.stem == "__init__")
+                return index_module(name, file, tree, is_package=path.stem == "__init__")
         except (SyntaxError, ValueError) as error:
             problem = f"this Python cannot parse it: {getattr(error, 'msg', error)}"
             fix = "Correct it, or run nnplug on the Python that the plugin is written for."

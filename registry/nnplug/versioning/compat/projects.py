@@ -82,7 +82,7 @@ def _setup_cfg(path: Path) -> dict[str, Any]:
 
 
 def _setup_py(path: Path) -> dict[str, Any]:
-    """The arguments of `setup` that are written out, there or in a variable."""
+    """The arguments of `setup` that are literals, given directly or through a variable."""
     with warnings.catch_warnings(action="ignore"):
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
     assigned = {last_name(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}

@@ -1,17 +1,17 @@
-"""What a module's syntax is sorted into: scopes, what each name is bound to, and sites of use.
+"""A module's symbol table: its scopes, what each name is bound to, and where names are used.
 
-Order of execution is ignored. A name means something only if all its bindings agree.
+The analysis is flow-insensitive: a name has a known value only if all its bindings agree.
 """
 
 import ast
 import enum
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from attrs import define, field, frozen
 
-if TYPE_CHECKING:
-    from nnplug.versioning.compat.modules import Module
+CONTRACT = "nnplug_spec"
+HOST = "nnplug"
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -19,8 +19,8 @@ Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 class Guard(enum.Enum):
     """Why code may never run."""
 
-    TYPING = "stands under TYPE_CHECKING"
-    PROBE = "stands behind a test of what the host has"
+    TYPING = "is under TYPE_CHECKING"
+    PROBE = "is guarded by a test of the host's version or features"
 
 
 @frozen
@@ -58,7 +58,7 @@ class Argument:
 
 
 Binding: TypeAlias = "Imported | Assigned | Annotated | Argument | Scope | None"
-"""A scope stands for its class or function, and None for what cannot be followed."""
+"""A `Scope` is a class or function definition. None is a value that cannot be inferred."""
 
 
 @define(eq=False)
@@ -95,18 +95,18 @@ class Scope:
 
 @frozen
 class Context:
-    """What the code around a piece of syntax says about it."""
+    """The conditions under which a node runs."""
 
     guard: Guard | None = None
     tests: tuple[Assigned, ...] = ()
-    """The conditions that decide whether it runs."""
+    """The tests of the enclosing branches, and of earlier ones that return."""
     narrowed: Mapping[str, Annotated] = field(factory=dict)
-    """The names whose class has been tested."""
+    """The names whose class `isinstance` or `match` has established."""
 
 
 @frozen
 class Site:
-    """A piece of syntax that may touch the API."""
+    """A node that may use the API, and so is checked."""
 
     node: ast.expr | ast.stmt | ast.pattern
     scope: Scope
@@ -117,6 +117,48 @@ class Site:
         """The node, of a site that is known to be a call."""
         assert isinstance(self.node, ast.Call)
         return self.node
+
+
+@define(eq=False)
+class Module:
+    """The index of one source file."""
+
+    name: str
+    file: str
+    package: str
+    scope: Scope = field(init=False)
+    sites: list[Site] = field(factory=list)
+    definitions: dict[ast.AST, Scope] = field(factory=dict)
+    imports: list[tuple[str, Site]] = field(factory=list)
+    """Every dotted name that it imports and that may be a module."""
+    named_imports: dict[ast.AST, str] = field(factory=dict)
+    """The calls of `import_module` whose argument is a literal."""
+    stars: list[str] = field(factory=list)
+    """The modules from which it imports `*`."""
+    attribute_names: set[str] = field(factory=set)
+    """The names that its classes define, and that it stores on any object."""
+    read_names: set[str] = field(factory=set)
+    hasattr_names: set[str] = field(factory=set)
+    tentative: set[str] = field(factory=set)
+    """The names that it binds in a `try` block that imports from the contract."""
+    narrowed: dict[ast.AST, Annotated] = field(factory=dict)
+
+    def imported_from(self, node: ast.ImportFrom) -> str:
+        """The absolute name of the module that an import takes names from."""
+        package = self.package.split(".")
+        parents = package[: len(package) - node.level + 1] if node.level else []
+        return ".".join(filter(None, [*parents, node.module]))
+
+
+def is_contract(module: str) -> bool:
+    """Whether this is the contract's package, or a name beneath it."""
+    return module.partition(".")[0] == CONTRACT
+
+
+def argument_of(call: ast.Call, position: int | None, name: str) -> ast.expr | None:
+    """The expression that a call passes for one parameter, by keyword or by position."""
+    by_keyword = (keyword.value for keyword in call.keywords if keyword.arg == name)
+    return next(by_keyword, dict[int | None, ast.expr](enumerate(call.args)).get(position))
 
 
 def last_name(node: ast.AST) -> str | None:

@@ -1,4 +1,4 @@
-"""From what the user names to entry points, and from those to the files behind them."""
+"""Finding the entry points and source files of the ids, archives and folders that are named."""
 
 import contextlib
 import functools
@@ -25,14 +25,14 @@ _NOT_SOURCE = {"build", "dist", "node_modules", "site-packages"}
 
 
 @frozen(slots=False)
-class Offer:
-    """An entry point, with the place where its code lies."""
+class Plugin:
+    """One entry point, with the location of its code."""
 
     source: PluginSource
     home: Path | None
     """Its top package or module, less any suffix. None if the module is nowhere to be found."""
     shown_from: Path | None = None
-    """For an unpacked archive, the folder whose name means nothing to the user."""
+    """For an archive, the temporary folder, which is left out of the paths shown."""
 
     @property
     def module(self) -> str:
@@ -61,7 +61,7 @@ class Offer:
         return str(path)
 
     def _owns(self, package: str) -> bool:
-        """In site-packages, a plugin's neighbours are not its code."""
+        """site-packages also holds other distributions, which must not be read as the plugin's."""
         return self.source.editable or package in self._installed_packages
 
     @functools.cached_property
@@ -73,23 +73,23 @@ class Offer:
         return set(re.findall(r"^\w+(?=[/.])", record or "", re.MULTILINE))
 
 
-def find_offers(
+def find_plugins(
     targets: Sequence[str],
     folders: Iterable[Path],
     cleanup: contextlib.ExitStack,
     *,
     whole: bool = False,
-) -> list[Offer]:
+) -> list[Plugin]:
     """Return the entry points of each id, archive or folder; with none, of all that is installed.
 
     Archives are unpacked, `whole` if they are to be imported, until `cleanup` closes.
     """
     known = discover(folders)
-    offers = [] if targets else [_offer(source) for source in known]
+    plugins = [] if targets else [_located(source) for source in known]
     for target in targets:
         path = Path(target)
         if named := [source for source in known if source.id.lower() == target.lower()]:
-            found = [_offer(source) for source in named]
+            found = [_located(source) for source in named]
         elif path.is_dir() or (path.name in METADATA and path.is_file()):
             found = _in_projects((path if path.is_dir() else path.parent).resolve())
         elif path.is_file():
@@ -104,20 +104,20 @@ def find_offers(
                 f'{target} holds no plugin: it has no entry point in a group "nnplug.api.X.Y". '
                 "If its build computes them, give the wheel."
             )
-        offers += found
-    return list(dict.fromkeys(offers))
+        plugins += found
+    return list(dict.fromkeys(plugins))
 
 
-def _in_projects(folder: Path) -> list[Offer]:
+def _in_projects(folder: Path) -> list[Plugin]:
     """The folder is a project, or else each of its subfolders may be."""
     places = [folder] if is_project(folder) else sorted(filter(is_project, _subfolders(folder)))
-    offers = []
+    plugins = []
     for project in map(Project.read, places):
         for source in project.sources:
             if source.damage and source.folder == folder:
                 raise Error(source.damage)
-            offers.append(_offer(source, project.package_folders))
-    return offers
+            plugins.append(_located(source, project.package_folders))
+    return plugins
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -127,7 +127,7 @@ def _subfolders(folder: Path) -> list[Path]:
         return []
 
 
-def _in_archive(folder: Path) -> list[Offer]:
+def _in_archive(folder: Path) -> list[Plugin]:
     """A wheel lists its entry points, and so does a setuptools sdist. Others have a pyproject."""
     patterns = ("*.dist-info", "*/*.egg-info", "*/*/*.egg-info")
     metadata = next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
@@ -143,7 +143,7 @@ def _in_archive(folder: Path) -> list[Offer]:
     top = folder if top == metadata else top
     moved = Project.read(top).package_folders if top != folder else {}
     return [
-        _offer(PluginSource(p.name, p.group, p.value, name, version, top, editable=True), moved)
+        _located(PluginSource(p.name, p.group, p.value, name, version, top, editable=True), moved)
         for p in points
     ]
 
@@ -152,18 +152,18 @@ def _module_of(source: PluginSource) -> str:
     return re.split(r"[:\s\[]", source.target.strip())[0]
 
 
-def _offer(source: PluginSource, moved: Mapping[str, str] | None = None) -> Offer:
+def _located(source: PluginSource, moved: Mapping[str, str] | None = None) -> Plugin:
     top, *rest = parts = _module_of(source).split(".")
     if not all(part.isidentifier() for part in parts):
-        return Offer(source, None)
+        return Plugin(source, None)
     folder = source.folder
     homes = _project_homes(folder, top, moved or {}) if folder else _installed_homes(source, top)
     found = ((home, _locate(home.joinpath(*rest))) for home in homes)
-    return Offer(source, next((home for home, path in found if path and path.is_file()), None))
+    return Plugin(source, next((home for home, path in found if path and path.is_file()), None))
 
 
 def _project_homes(folder: Path, package: str, moved: Mapping[str, str]) -> Iterator[Path]:
-    """Where a package may lie. Each build tool has its own way to say, so the nearest is taken."""
+    """Where a package may be, shallowest first, as build tools configure this differently."""
     if package in moved and (home := (folder / moved[package]).resolve()).is_relative_to(folder):
         yield home
     yield folder / "src" / package
@@ -187,15 +187,14 @@ def _installed_homes(source: PluginSource, package: str) -> Iterator[Path]:
             yield from map(Path, spec.submodule_search_locations)
         elif spec and spec.origin:
             yield Path(spec.origin).with_name(package)
-    # An editable namespace package has no place until it is imported, but its project has one.
+    # An editable namespace package has no path until it is imported, so search its project.
     with contextlib.suppress(ImportError, ValueError, KeyError):
         if source.editable:
-            record = importlib.metadata.distribution(source.distribution).read_text(
-                "direct_url.json"
-            )
             from urllib.request import url2pathname  # Slow to import, and rarely needed.
 
-            folder = Path(url2pathname(urlsplit(json.loads(record or "")["url"]).path))
+            distribution = importlib.metadata.distribution(source.distribution)
+            url = json.loads(distribution.read_text("direct_url.json") or "")["url"]
+            folder = Path(url2pathname(urlsplit(url).path))
             yield from _project_homes(folder, package, {})
 
 

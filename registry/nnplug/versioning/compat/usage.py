@@ -5,22 +5,21 @@ import builtins
 import importlib
 import sys
 
+from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.findings import Severity
-from nnplug.versioning.compat.inference import is_contract_module
-from nnplug.versioning.compat.inspection import Inspection
-from nnplug.versioning.compat.modules import CONTRACT, HOST, is_contract
+from nnplug.versioning.compat.inference import IMPLEMENTS, is_contract_module
 from nnplug.versioning.compat.origins import keywords_of, origins
-from nnplug.versioning.compat.scopes import Site
-from nnplug.versioning.compat.values import Class, Foreign, Instance, Named, Namespace, Value
-from nnplug.versioning.signatures import call_mismatch, spell_signature
+from nnplug.versioning.compat.scopes import CONTRACT, HOST, Site, argument_of, is_contract
+from nnplug.versioning.compat.values import ApiSymbol, Class, External, Instance, ModuleRef, Value
+from nnplug.versioning.signatures import call_mismatch, format_signature
 from nnplug.versioning.snapshot import Kind, Role
 
 _RULE = "Supports.__init__"
 _DYNAMIC_CODE = {"__import__", "eval", "exec", "importlib.import_module"}
-_FROM_PYTHON = {Role.ENUM: {"name", "value"}, Role.ERROR: set(dir(Exception))}
+_BUILTIN_MEMBERS = {Role.ENUM: {"name", "value"}, Role.ERROR: set(dir(Exception))}
 
 
-class Usage(Inspection):
+class UsageChecker(Checker):
     """Checks each use of the contract."""
 
     def check(self, site: Site) -> None:
@@ -30,25 +29,23 @@ class Usage(Inspection):
                 for alias in node.names:
                     self._module(site, alias.name)
             case ast.ImportFrom():
-                module = site.scope.module.origin(node)
+                module = site.scope.module.imported_from(node)
                 if not is_contract(module) or node.names[0].name == "*":
                     self._module(site, module)
                 else:
                     for alias in node.names:
                         self._name(site, module, alias.name, alias.lineno)
             case ast.Name():
-                self._starred(site, node.id)
+                self._star_imported(site, node.id)
             case ast.Attribute(ctx=ast.Store()):
                 self._store(site, self.inference.value(node.value, site.scope), node.attr)
             case ast.Subscript(slice=ast.Constant(value=str(name))):
-                match owner := self.inference.value(node.value, site.scope):
-                    case Class(definition=str(cls)) if self.snapshot.role(cls) is Role.ENUM:
-                        self._attribute(site, owner, name)
-            case ast.MatchClass():
-                match self.inference.value(node.cls, site.scope):
-                    case Class(definition=str()) as matched:
-                        for name in node.kwd_attrs:
-                            self._attribute(site, matched, name)
+                cls = self.inference.api_class(node.value, site.scope)
+                if cls and self.snapshot.role(cls) is Role.ENUM:
+                    self._attribute(site, Class(cls), name)
+            case ast.MatchClass() if cls := self.inference.api_class(node.cls, site.scope):
+                for name in node.kwd_attrs:
+                    self._attribute(site, Class(cls), name)
             case ast.Attribute():
                 self._attribute(site, self.inference.value(node.value, site.scope), node.attr)
             case ast.Call():
@@ -58,7 +55,7 @@ class Usage(Inspection):
         if module.partition(".")[0] == HOST:
             message = f"it imports the host's {module}, which the API's version does not cover"
             fix = f"Import only {CONTRACT}, except in tests."
-            self.report(site, "host-import", message, fix, severity=Severity.WARNING)
+            self.warn(site, "host-import", message, fix)
         elif is_contract(module) and module != CONTRACT:
             severity = Severity.WARNING if is_contract_module(module) else Severity.ERROR
             message = f"the module {module} is not part of the API"
@@ -70,36 +67,28 @@ class Usage(Inspection):
         if name in known:
             self.note_use(site, name, line)
             if module != CONTRACT:
-                works = is_contract_module(module) and hasattr(
-                    importlib.import_module(module), name
-                )
-                self.report(
-                    site,
-                    "private-module",
-                    f"{name} is taken from {module}, where the API does not promise it",
-                    f"Import it from {CONTRACT}.",
-                    severity=Severity.WARNING if works else Severity.ERROR,
-                    line=line,
-                )
+                works = is_contract_module(module) and name in dir(importlib.import_module(module))
+                severity = Severity.WARNING if works else Severity.ERROR
+                message = f"{name} is imported from {module}, which is not part of the API"
+                fix = f"Import it from {CONTRACT}."
+                self.report(site, "private-module", message, fix, severity=severity, line=line)
         elif is_contract_module(f"{module}.{name}"):
             self._module(site, f"{module}.{name}", line)
         elif not name.startswith("__"):
-            self.report_unknown(
-                site, name if module == CONTRACT else f"{module}.{name}", known, line
-            )
+            path = name if module == CONTRACT else f"{module}.{name}"
+            self.report_unknown(site, path, known, line)
 
-    def _starred(self, site: Site, name: str) -> None:
-        """A name that nothing else gives must be meant to come from the contract's `*`."""
-        if self.inference.binder(name, site.scope) or hasattr(builtins, name):
+    def _star_imported(self, site: Site, name: str) -> None:
+        """Check a name that can only have come from `from nnplug_spec import *`."""
+        if self.inference.scope_of(name, site.scope) or hasattr(builtins, name):
             return
         if self.program.owns(f"{site.scope.module.name}.{name}"):
             return  # Importing a submodule binds it in its package.
         stars, modules = self.program.starred(site.scope.module), self.program.modules
-        if CONTRACT not in stars or any(
-            name in modules[s].scope.names for s in stars if s in modules
-        ):
+        is_own = any(name in modules[star].scope.names for star in stars if star in modules)
+        if is_own or CONTRACT not in stars:
             return
-        # A library is never imported for this, but numpy and `math` are at hand already.
+        # No library is imported to list its names, but those already loaded can be asked.
         others = [star for star in stars if star != CONTRACT and star not in modules]
         unread = [star for star in others if star not in sys.modules or self.program.owns(star)]
         if any(hasattr(sys.modules[star], name) for star in others if star not in unread):
@@ -108,47 +97,47 @@ class Usage(Inspection):
             self._name(site, CONTRACT, name)
         elif name[0].isupper():
             message = f"{name} is not in {self.api}, but may come from {unread[0]}"
-            self.report(site, "unknown-name", message, symbol=name, severity=Severity.UNSEEN)
+            self.unseen(site, "unknown-name", message, symbol=name)
 
     def _store(self, site: Site, owner: Value, name: str) -> None:
         if not isinstance(owner, Instance):
             return
-        lineage = self.inference.lineage_of(owner)
-        path = self.inference.inherited(lineage, name)
-        if not path or lineage.open or any(name in cls.names for cls in lineage.own):
+        mro = self.inference.mro_of(owner)
+        path = self.inference.inherited(mro, name)
+        if not path or mro.incomplete or any(name in cls.names for cls in mro.own):
             return
         symbol, fix = self.snapshot.symbols[path], "Make a changed copy instead."
-        if self.snapshot.is_open(lineage.contract[0]):
+        if self.snapshot.is_open(mro.contract[0]):
             # Unless its class is known, the object may be of a subclass that allows it.
-            if symbol.kind is not Kind.PROPERTY or not lineage.own:
+            if symbol.kind is not Kind.PROPERTY or not mro.own:
                 return
             fix = "Use another name" + ", or override the property" * symbol.overridable + "."
         if not symbol.writable and symbol.parameters is None:
             self.report(site, "read-only", f"{path} cannot be assigned to", fix, symbol=path)
 
     def _attribute(self, site: Site, owner: Value, name: str) -> None:
-        if isinstance(owner, Namespace) and is_contract(owner.module):
+        if isinstance(owner, ModuleRef) and is_contract(owner.module):
             self._name(site, owner.module, name)
         if not isinstance(owner, Class | Instance) or name.startswith("__"):
             return
-        lineage = self.inference.lineage_of(owner)
-        if not lineage.contract or lineage.open or lineage.defines(name):
+        mro = self.inference.mro_of(owner)
+        if not mro.contract or mro.incomplete or mro.defines(name):
             return
-        if path := self.inference.inherited(lineage, name):
+        if path := self.inference.inherited(mro, name):
             self.note_use(site, path, site.node.end_lineno)
             return
-        base = lineage.contract[0]
+        base = mro.contract[0]
         role = self.snapshot.role(base)
         is_exact = isinstance(owner, Instance) and owner.is_super
-        may_be_own = not is_exact and (lineage.own or self.snapshot.is_open(base))
+        may_be_own = not is_exact and (mro.own or self.snapshot.is_open(base))
         if may_be_own and name in self.program.attribute_names:
             return
         # The object may be of a subclass, as after `isinstance`.
-        is_wider = isinstance(owner, Instance) and not lineage.own
+        is_wider = isinstance(owner, Instance) and not mro.own
         family = self.snapshot.subclasses(base) if is_wider else []
         if any(name in self.snapshot.members(subclass) for subclass in family):
             return
-        if role is None or name not in _FROM_PYTHON.get(role, ()):
+        if role is None or name not in _BUILTIN_MEMBERS.get(role, ()):
             known = self.snapshot.members(base)
             self.report_unknown(site, f"{base}.{name}", known, site.node.end_lineno)
 
@@ -156,21 +145,21 @@ class Usage(Inspection):
         match self.inference.value(call.func, site.scope), call.args:
             case _ if module := site.scope.module.named_imports.get(call):
                 self._module(site, module)
-            case Foreign(path=path), _ if path in _DYNAMIC_CODE:
+            case External(path=path), _ if path in _DYNAMIC_CODE:
                 message = f"{path} loads code that is named only at run time"
-                self.report(site, "dynamic-code", message, severity=Severity.UNSEEN)
-            case Foreign(path="getattr"), [target, key, *default]:
+                self.unseen(site, "dynamic-code", message)
+            case External(path="getattr"), [target, key, *default]:
                 owner = self.inference.value(target, site.scope)
                 if isinstance(key, ast.Constant) and not default:
                     self._attribute(site, owner, str(key.value))
-                elif not default and isinstance(owner, Namespace) and is_contract(owner.module):
+                elif not default and isinstance(owner, ModuleRef) and is_contract(owner.module):
                     message = f"a name in {owner.module} is chosen at run time"
-                    self.report(site, "dynamic-name", message, severity=Severity.UNSEEN)
+                    self.unseen(site, "dynamic-name", message)
             case Class(definition=str(name)), _:
                 self._construction(site, call, name)
-            case Named(path=path, is_bound=is_bound), _:
+            case ApiSymbol(path=path, is_bound=is_bound), _:
                 self._arguments(site, call, path, skip=int(not is_bound))
-                if path == "ArrayBackend.implements":
+                if path == IMPLEMENTS.path:
                     self._rule(site, call)
 
     def _construction(self, site: Site, call: ast.Call, name: str) -> None:
@@ -194,21 +183,16 @@ class Usage(Inspection):
         whole = count == len(call.args) and all(keyword.arg for keyword in call.keywords)
         if mismatch := call_mismatch(parameters, max(count - skip, 0), keywords, whole=whole):
             name = path.removesuffix(".__init__")
-            fix = f"Call it as {name}{spell_signature(parameters)}."
+            fix = f"Call it as {name}{format_signature(parameters)}."
             self.report(site, "wrong-call", f"in {self.api}, {name} {mismatch}", fix, symbol=path)
 
     def _rule(self, site: Site, call: ast.Call) -> None:
         """A rule's keywords are those of `Supports`, and the fields of one of its layers."""
         keywords = keywords_of(self.inference, call, site.scope)
-        given = [*call.args[:1], *(k.value for k in call.keywords if k.arg == "layer")]
-        layers = []
-        for each in origins(self.inference, given[0], site.scope) if given else ():
-            match self.inference.value(each.value, each.scope):
-                case Class(definition=str(layer)):
-                    layers.append(layer)
-                case _:
-                    return
-        if not layers or _RULE not in self.snapshot.symbols:
+        given = argument_of(call, 0, "layer")
+        named = origins(self.inference, given, site.scope) if given else []
+        layers = [name for e in named if (name := self.inference.api_class(e.value, e.scope))]
+        if not layers or len(layers) < len(named) or _RULE not in self.snapshot.symbols:
             return
         general = [p.name for p in self.snapshot.symbols[_RULE].parameters or () if p.takes_keyword]
         fields = {

@@ -1,4 +1,4 @@
-"""What an expression in a plugin can be known to stand for. None means unknown."""
+"""The abstract values that inference gives to expressions. None means unknown."""
 
 from typing import TypeAlias
 
@@ -8,14 +8,14 @@ from nnplug.versioning.compat.scopes import Scope
 
 
 @frozen
-class Namespace:
+class ModuleRef:
     """A module of the plugin or of the contract."""
 
     module: str
 
 
 @frozen
-class Foreign:
+class External:
     """Something built in, or from another library."""
 
     path: str
@@ -35,14 +35,14 @@ class Class:
 
 @frozen
 class Instance:
-    """An object of this class or of a subclass. `super()` is one that looks past its class."""
+    """An object of this class or of a subclass. With `is_super`, lookups skip the class itself."""
 
     definition: str | Scope
     is_super: bool = False
 
 
 @frozen
-class Named:
+class ApiSymbol:
     """A function or an opaque constant of the contract, or one of its methods."""
 
     path: str
@@ -50,24 +50,25 @@ class Named:
 
 
 @frozen
-class Items:
-    """A collection."""
+class Collection:
+    """A collection whose items all have this value."""
 
     item: "Value"
 
 
-Value: TypeAlias = Namespace | Foreign | Class | Instance | Named | Items | Scope | None
+Value: TypeAlias = ModuleRef | External | Class | Instance | ApiSymbol | Collection | Scope | None
 
 
 @frozen
-class Lineage:
-    """A class and its bases. It is `open` if one of them cannot be seen."""
+class Mro:
+    """A class and its bases in method resolution order: the plugin's own, and the contract's."""
 
     own: tuple[Scope, ...] = ()
     contract: tuple[str, ...] = ()
-    open: bool = False
-    late: tuple[Scope, ...] = ()
-    """The mixins that are listed after a class of the contract, whose members hide theirs."""
+    incomplete: bool = False
+    """Whether it may have other members, from a base that was not read or from `__getattr__`."""
+    shadowed: tuple[Scope, ...] = ()
+    """The mixins listed after a class of the contract, so that its members hide theirs."""
 
     def defines(self, name: str) -> bool:
         """Whether one of the plugin's classes gives this member."""

@@ -1,4 +1,4 @@
-"""Putting a plugin's declared version and its code together into one answer."""
+"""Combining a plugin's declared version and the findings in its code into one verdict."""
 
 import contextlib
 import functools
@@ -10,12 +10,12 @@ from attrs import evolve, frozen
 from nnplug.plugins.discovery import GROUP_PREFIX
 from nnplug.versioning.catalogue import Catalogue
 from nnplug.versioning.compat.findings import Finding, Severity
-from nnplug.versioning.compat.implementation import Implementation
+from nnplug.versioning.compat.implementation import ImplementationChecker
 from nnplug.versioning.compat.inference import Inference
 from nnplug.versioning.compat.program import Program
-from nnplug.versioning.compat.registration import Registration
-from nnplug.versioning.compat.targets import Offer
-from nnplug.versioning.compat.usage import Usage
+from nnplug.versioning.compat.registration import RegistrationChecker
+from nnplug.versioning.compat.targets import Plugin
+from nnplug.versioning.compat.usage import UsageChecker
 from nnplug.versioning.snapshot import Snapshot
 from nnplug_spec import BackendVersion
 
@@ -24,7 +24,7 @@ from nnplug_spec import BackendVersion
 class Verdict:
     """One plugin against one version of the API."""
 
-    offer: Offer
+    plugin: Plugin
     """Of the plugin's entry points, the one that a host of this version takes."""
     api: BackendVersion
     required: BackendVersion | None
@@ -38,11 +38,11 @@ class Verdict:
         return not _errors(self.findings)
 
 
-def inspect_program(program: Program, snapshot: Snapshot) -> list[Finding]:
-    """Return all that the source shows under one version of the contract."""
+def check_program(program: Program, snapshot: Snapshot) -> list[Finding]:
+    """Run every checker on the source, under one version of the contract."""
     inference = Inference(program, snapshot)
-    registration = Registration(inference)
-    checks = Usage(inference), Implementation(inference), registration
+    registration = RegistrationChecker(inference)
+    checks = UsageChecker(inference), ImplementationChecker(inference), registration
     findings = list(program.findings)
     try:
         for module in program.modules.values():
@@ -57,8 +57,8 @@ def inspect_program(program: Program, snapshot: Snapshot) -> list[Finding]:
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Syntax trees are many small objects that all stay in use, so collecting only costs time."""
+def _gc_disabled() -> Iterator[None]:
+    """Syntax trees are many small live objects, so the collector would only waste time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -68,19 +68,19 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collection()
+@_gc_disabled()
 def judge(
-    offers: Iterable[Offer], versions: Iterable[BackendVersion], catalogue: Catalogue
+    plugins: Iterable[Plugin], versions: Iterable[BackendVersion], catalogue: Catalogue
 ) -> list[list[Verdict]]:
     """Return a row for each plugin, with a verdict for each version."""
-    plugins: dict[tuple[object, ...], list[_Candidate]] = {}
+    candidates: dict[tuple[object, ...], list[_Candidate]] = {}
     known, wanted = catalogue.versions, list(versions)
-    for offer in offers:
-        key = offer.source.id.lower(), offer.source.project, str(offer.source.folder)
-        plugins.setdefault(key, []).append(_Candidate(offer, catalogue, known))
+    for plugin in plugins:
+        key = plugin.source.id.lower(), plugin.source.project, str(plugin.source.folder)
+        candidates.setdefault(key, []).append(_Candidate(plugin, catalogue, known))
     return [
-        [max(plugins[key], key=lambda c: c.fitness(api)).verdict(api) for api in wanted]
-        for key in sorted(plugins)
+        [max(candidates[key], key=lambda c: c.rank(api)).verdict(api) for api in wanted]
+        for key in sorted(candidates)
     ]
 
 
@@ -89,30 +89,30 @@ def _errors(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
-    """What stays the same when another version is asked about."""
+    """A key that matches the same finding under another version."""
     return finding.kind, finding.file, finding.line, finding.symbol
 
 
 class _Candidate:
     """One entry point, read once and inspected once for each snapshot."""
 
-    def __init__(self, offer: Offer, catalogue: Catalogue, known: list[BackendVersion]) -> None:
-        self._offer = offer
-        self._declared = offer.source.api_version
+    def __init__(self, plugin: Plugin, catalogue: Catalogue, known: list[BackendVersion]) -> None:
+        self._plugin = plugin
+        self._declared = plugin.source.api_version
         self._catalogue = catalogue
         self._known = known
         self._findings: dict[BackendVersion, list[Finding]] = {}
 
-    def fitness(self, api: BackendVersion) -> tuple[bool, BackendVersion]:
+    def rank(self, api: BackendVersion) -> tuple[bool, BackendVersion]:
         """As in the registry, the highest version that the host can take wins."""
         declared = self._declared
-        fits = not self._offer.source.problem and declared and declared.is_compatible_with(api)
+        fits = not self._plugin.source.problem and declared and declared.is_compatible_with(api)
         return bool(fits), declared or BackendVersion()
 
     def verdict(self, api: BackendVersion) -> Verdict:
         findings = [*self._of_version(api), *self._against(api)]
-        if self._declared and self._declared != api and self.fitness(api)[0]:
-            # The claim must be true too, or an older host will load the plugin and then fail.
+        if self._declared and self._declared != api and self.rank(api)[0]:
+            # Check the declared version too: a host that old would load the plugin, then fail.
             seen = set(map(_identity, _errors(findings)))
             findings += [
                 f for f in _errors(self._against(self._declared)) if _identity(f) not in seen
@@ -121,22 +121,22 @@ class _Candidate:
             map(self._with_remedy, findings),
             key=lambda f: (list(Severity).index(f.severity), f.file or "", f.line or 0),
         )
-        return Verdict(self._offer, api, self._required, tuple(ordered))
+        return Verdict(self._plugin, api, self._required, tuple(ordered))
 
     @functools.cached_property
     def _program(self) -> Program:
-        return Program(self._offer)
+        return Program(self._plugin)
 
     def _against(self, version: BackendVersion) -> list[Finding]:
         snapshot = self._catalogue.contract(version)
         if snapshot is None:
             return self._program.findings
         if snapshot.version not in self._findings:
-            self._findings[snapshot.version] = inspect_program(self._program, snapshot)
+            self._findings[snapshot.version] = check_program(self._program, snapshot)
         findings = self._findings[snapshot.version]
         if snapshot.version == version or not self._declared or self._declared <= snapshot.version:
             return findings
-        # The plugin is newer than any snapshot, so what looks wrong may have arrived since.
+        # The plugin is newer than any snapshot, so an unknown name may have been added since.
         return [
             evolve(f, severity=Severity.UNSEEN) if f.severity is Severity.ERROR and f.symbol else f
             for f in findings
@@ -144,23 +144,23 @@ class _Candidate:
 
     @functools.cached_property
     def _required(self) -> BackendVersion | None:
-        if self._offer.module not in self._program.modules:
+        if self._plugin.module not in self._program.modules:
             return None
         major = self._declared and self._declared.major
         nearest_first = sorted(self._known, key=lambda version: (version.major != major, version))
-        return next((v for v in nearest_first if not self._faults_of_code(v)), None)
+        return next((v for v in nearest_first if not self._code_errors(v)), None)
 
-    def _faults_of_code(self, version: BackendVersion) -> list[Finding]:
+    def _code_errors(self, version: BackendVersion) -> list[Finding]:
         return [f for f in _errors(self._against(version)) if f.kind != "declared-version"]
 
     def _of_version(self, api: BackendVersion) -> Iterator[Finding]:
         declared, required = self._declared, self._required
-        if problem := self._offer.source.problem:
+        if problem := self._plugin.source.problem:
             yield Finding(Severity.ERROR, "entry-point", problem.rstrip("."), "Correct it.")
         elif declared and not declared.is_compatible_with(api):
             if required and required.is_compatible_with(api):
                 fix = (
-                    f"Its source shows no need of more than {required.dotted}: if so, add an entry "
+                    f"Its source seems to need only {required.dotted}: if so, add an entry "
                     f'point in the group "{GROUP_PREFIX}{required.dotted}".'
                 )
             else:
@@ -183,10 +183,10 @@ class _Candidate:
             for version in (declared, *self._known)
             if declared.is_compatible_with(version)
         ]
-        mended = next((version for version, is_wrong in wrong_in if not is_wrong), declared)
-        if mended == declared:
+        fixed_in = next((version for version, is_wrong in wrong_in if not is_wrong), declared)
+        if fixed_in == declared:
             return finding
-        group = f"{GROUP_PREFIX}{mended.dotted}"
+        group = f"{GROUP_PREFIX}{fixed_in.dotted}"
         return evolve(
-            finding, fix=f'It needs API {mended.dotted}: declare "{group}", or do without.'
+            finding, fix=f'It needs API {fixed_in.dotted}: declare "{group}", or do without.'
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nnplug.cli.scaffold import TEMPLATES, create_project
-from nnplug.versioning.compat.arguments import KERNEL_KEYWORDS
+from nnplug.versioning.compat.inference import KERNEL_KEYWORDS
 from nnplug_spec import ArrayBackend
 from support.cli import nnplug
 from support.contracts import WITNESS

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nnplug
-from nnplug.versioning.compat.targets import find_offers
+from nnplug.versioning.compat.targets import find_plugins
 from nnplug_spec import Activation, ActivationFunction, GraphBuilder
 from support.contracts.plugins import verdict
 from support.contracts.strangers import STRANGERS
@@ -17,12 +17,12 @@ from support.contracts.strangers import STRANGERS
 def runs_relu(project, site):
     """Install the project as a link and an entry point, and run a model on it."""
     with contextlib.ExitStack() as cleanup:
-        (offer,) = find_offers([str(project)], [], cleanup)
+        (found,) = find_plugins([str(project)], [], cleanup)
     (site / "acme-1.dist-info").mkdir()
     (site / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
-    points = f"[{offer.source.group}]\n{offer.source.id} = {offer.source.target}\n"
+    points = f"[{found.source.group}]\n{found.source.id} = {found.source.target}\n"
     (site / "acme-1.dist-info/entry_points.txt").write_text(points)
-    code = offer.home if offer.home.is_dir() else offer.home.with_suffix(".py")
+    code = found.home if found.home.is_dir() else found.home.with_suffix(".py")
     (site / f"{project.name}{code.suffix}").symlink_to(code)
     importlib.invalidate_caches()
     builder = GraphBuilder()

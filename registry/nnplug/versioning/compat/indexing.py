@@ -1,11 +1,11 @@
-"""One walk over a module's syntax, which sorts it into scopes and sites."""
+"""One walk over a module's syntax, which builds its symbol table."""
 
 import ast
 import contextlib
 import importlib.util
 from collections.abc import Iterable
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from nnplug.versioning.compat.scopes import (
     Annotated,
@@ -16,56 +16,32 @@ from nnplug.versioning.compat.scopes import (
     Function,
     Guard,
     Imported,
+    Module,
     Scope,
     Site,
+    argument_of,
+    is_contract,
     last_name,
 )
 
-CONTRACT = "nnplug_spec"
-HOST = "nnplug"
-
-_PROBING_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
+_MISSING_NAME_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError"}
 _TYPE_PARAMETERS = {"ParamSpec", "TypeVar", "TypeVarTuple"}  # Python 3.11 has no such nodes.
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
-def is_contract(module: str) -> bool:
-    """Whether this is the contract's package, or a name beneath it."""
-    return module.partition(".")[0] == CONTRACT
+def index_module(name: str, file: str, tree: ast.Module, *, is_package: bool) -> Module:
+    """Record the module's scopes, bindings, imports and use sites."""
+    module = Module(name, file, name if is_package else name.rpartition(".")[0])
+    module.scope = Scope(module, tree)
+    _Indexer(module).visit_all(tree.body, module.scope, Context())
+    return module
 
 
-class Module:
-    """A parsed source file."""
+@frozen
+class _Indexer:
+    module: Module
 
-    def __init__(self, name: str, file: str, tree: ast.Module, *, is_package: bool) -> None:
-        self.name = name
-        self.file = file
-        self.scope = Scope(self, tree)
-        self.sites: list[Site] = []
-        self.definitions: dict[ast.AST, Scope] = {}
-        self.imports: list[tuple[str, Site]] = []
-        """Every dotted name that it imports and that may be a module."""
-        self.named_imports: dict[ast.AST, str] = {}
-        """The calls of `import_module` that spell out their module."""
-        self.stars: list[str] = []
-        self.attribute_names: set[str] = set()
-        """The names that its classes define, and that it stores on any object."""
-        self.read_names: set[str] = set()
-        self.probed: set[str] = set()
-        """The names that it asks `hasattr` about."""
-        self.tentative: set[str] = set()
-        """The names that it binds where an import from the contract has been tried."""
-        self.narrowed: dict[ast.AST, Annotated] = {}
-        self._package = name if is_package else name.rpartition(".")[0]
-        self._visit_all(tree.body, self.scope, Context())
-
-    def origin(self, node: ast.ImportFrom) -> str:
-        """The absolute name of the module that an import takes names from."""
-        package = self._package.split(".")
-        parents = package[: len(package) - node.level + 1] if node.level else []
-        return ".".join(filter(None, [*parents, node.module]))
-
-    def _visit_all(self, nodes: Iterable[ast.AST], scope: Scope, context: Context) -> None:
+    def visit_all(self, nodes: Iterable[ast.AST], scope: Scope, context: Context) -> None:
         for node in nodes:
             self._visit(node, scope, context)
             if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return | ast.Continue):
@@ -75,10 +51,10 @@ class Module:
         children: Iterable[ast.AST] = ast.iter_child_nodes(node)
         match node:
             case ast.Name(ctx=ast.Load()):
-                if self.stars:
-                    self.sites.append(Site(node, scope, context))
+                if self.module.stars:
+                    self._site(node, scope, context)
                 if node.id in context.narrowed:
-                    self.narrowed[node] = context.narrowed[node.id]
+                    self.module.narrowed[node] = context.narrowed[node.id]
                 return
             case ast.Constant() | ast.expr_context():
                 return
@@ -86,17 +62,15 @@ class Module:
                 self._store(node, None, scope, context)
                 return
             case ast.Attribute():
-                self.read_names.add(node.attr)
-                self.sites.append(Site(node, scope, context))
+                self.module.read_names.add(node.attr)
+                self._site(node, scope, context)
                 children = [node.value]
             case ast.Call():
-                self.sites.append(Site(node, scope, context))
-                self._call(node, self.sites[-1])
+                self._call(node, self._site(node, scope, context))
             case ast.Subscript(slice=ast.Constant(value=str())) | ast.MatchClass():
-                self.sites.append(Site(node, scope, context))
+                self._site(node, scope, context)
             case ast.Import() | ast.ImportFrom():
-                self.sites.append(Site(node, scope, context))
-                self._import(node, self.sites[-1])
+                self._import(node, self._site(node, scope, context))
                 return
             case ast.Assign():
                 for target in node.targets:
@@ -118,10 +92,10 @@ class Module:
                 self._store(node.target, Assigned(node.iter, scope, True), scope, context)
                 children = (child for child in children if child is not node.target)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                scope = Scope(self, node, scope)
-                self._visit_all(node.generators, scope, context)
+                scope = Scope(self.module, node, scope)
+                self.visit_all(node.generators, scope, context)
                 for test in (test for each in node.generators for test in each.ifs):
-                    context = _where(test, scope, context)
+                    context = _assuming(test, scope, context)
                 children = (child for child in children if isinstance(child, ast.expr))
             case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
                 self._define(node, scope, context)
@@ -137,29 +111,31 @@ class Module:
             ):
                 self._bind(scope, name, None)
             case _ if type(node).__name__ in _TYPE_PARAMETERS:
-                self._bind(self.scope, vars(node)["name"], None)
+                self._bind(self.module.scope, vars(node)["name"], None)
             case ast.Global() | ast.Nonlocal():
                 for name in node.names:
-                    self._bind(self.scope, name, None)
-        self._visit_all(children, scope, context)
+                    self._bind(self.module.scope, name, None)
+        self.visit_all(children, scope, context)
+
+    def _site(self, node: ast.expr | ast.stmt | ast.pattern, scope: Scope, at: Context) -> Site:
+        self.module.sites.append(site := Site(node, scope, at))
+        return site
 
     def _branch(self, node: ast.AST, scope: Scope, context: Context) -> None:
         match node:
             case ast.If() if last_name(node.test) == "TYPE_CHECKING":
-                self._visit_all(node.body, scope, evolve(context, guard=Guard.TYPING))
-                self._visit_all(node.orelse, scope, context)
+                self.visit_all(node.body, scope, evolve(context, guard=Guard.TYPING))
+                self.visit_all(node.orelse, scope, context)
             case ast.If() | ast.IfExp():
                 self._visit(node.test, scope, context)
-                then = _where(node.test, scope, context)
-                for part, inner in (
-                    (node.body, then),
-                    (node.orelse, evolve(context, tests=then.tests)),
-                ):
-                    self._visit_all(part if isinstance(part, list) else [part], scope, inner)
+                then = _assuming(node.test, scope, context)
+                otherwise = evolve(context, tests=then.tests)
+                for part, inner in (node.body, then), (node.orelse, otherwise):
+                    self.visit_all(part if isinstance(part, list) else [part], scope, inner)
             case ast.BoolOp():
                 for value in node.values:
                     self._visit(value, scope, context)
-                    then = _where(value, scope, context)
+                    then = _assuming(value, scope, context)
                     is_and = isinstance(node.op, ast.And)
                     context = then if is_and else evolve(context, tests=then.tests)
             case ast.Match():
@@ -170,123 +146,115 @@ class Module:
                         inner = _narrowed(node.subject, case.pattern.cls, scope, inner)
                     self._visit(case, scope, inner)
             case ast.Try() if any(map(_is_fallback, node.handlers)):
-                self._attempt(node.body, node.orelse, scope, context)
-                self._visit_all([*node.handlers, *node.finalbody], scope, context)
+                self._try_block(node.body, node.orelse, scope, context)
+                self.visit_all([*node.handlers, *node.finalbody], scope, context)
             case ast.With() if any(map(_suppresses, node.items)):
-                self._visit_all(node.items, scope, context)
-                self._attempt(node.body, [], scope, context)
+                self.visit_all(node.items, scope, context)
+                self._try_block(node.body, [], scope, context)
             case _:
-                self._visit_all(ast.iter_child_nodes(node), scope, context)
+                self.visit_all(ast.iter_child_nodes(node), scope, context)
 
-    def _attempt(
+    def _try_block(
         self, body: list[ast.stmt], then: list[ast.stmt], scope: Scope, context: Context
     ) -> None:
-        """Visit code that may fail for want of a name, and what runs only if it does not."""
+        """Visit a `try` body that tolerates a missing name, and its `else` block."""
         tried = evolve(context, guard=context.guard or Guard.PROBE)
-        before, imports = (
-            {name: len(bound) for name, bound in scope.names.items()},
-            len(self.imports),
-        )
-        self._visit_all(body, scope, tried)
-        is_about_the_host = any(is_contract(name) for name, _ in self.imports[imports:])
-        self._visit_all(then, scope, tried if is_about_the_host else context)
-        if is_about_the_host:
-            self.tentative |= {n for n, bound in scope.names.items() if len(bound) != before.get(n)}
+        before = {name: len(bound) for name, bound in scope.names.items()}
+        imports = len(self.module.imports)
+        self.visit_all(body, scope, tried)
+        imports_contract = any(is_contract(name) for name, _ in self.module.imports[imports:])
+        self.visit_all(then, scope, tried if imports_contract else context)
+        if imports_contract:
+            rebound = (n for n, bound in scope.names.items() if len(bound) != before.get(n))
+            self.module.tentative.update(rebound)
 
     def _call(self, call: ast.Call, site: Site) -> None:
         match last_name(call.func), call.args:
             case "hasattr", [_, ast.Constant(value=str(name))]:
-                self.probed.add(name)
-            case "import_module", [ast.Constant(value=str(name)), *rest]:
-                anchors = {"__name__": self.name, "__package__": self._package}
-                given = [*rest, *(keyword.value for keyword in call.keywords), ast.Constant("")][0]
+                self.module.hasattr_names.add(name)
+            case "import_module", [ast.Constant(value=str(name)), *_]:
+                anchors = {"__name__": self.module.name, "__package__": self.module.package}
+                given = argument_of(call, 1, "package") or ast.Constant("")
                 anchor = given.value if isinstance(given, ast.Constant) else None
                 with contextlib.suppress(ImportError):
                     package = anchors.get(last_name(given) or "", str(anchor or ""))
-                    self.named_imports[call] = importlib.util.resolve_name(name, package)
-                    self.imports.append((self.named_imports[call], site))
+                    self.module.named_imports[call] = importlib.util.resolve_name(name, package)
+                    self.module.imports.append((self.module.named_imports[call], site))
 
     def _bind(self, scope: Scope, name: str, binding: Binding) -> None:
         scope.names.setdefault(name, []).append(binding)
         if scope.is_class:
-            self.attribute_names.add(name)
+            self.module.attribute_names.add(name)
 
     def _store(self, target: ast.expr, binding: Binding, scope: Scope, context: Context) -> None:
         if isinstance(target, ast.Name):
             self._bind(scope, target.id, binding)
         elif isinstance(target, ast.Attribute):
-            self.sites.append(Site(target, scope, context))
-            self.attribute_names.add(target.attr)
+            self._site(target, scope, context)
+            self.module.attribute_names.add(target.attr)
             if (owner := scope.enclosing_class) and last_name(target.value) == "self":
                 owner.attributes.setdefault(target.attr, []).append(binding)
             self._visit(target.value, scope, context)
         elif isinstance(target, ast.Tuple | ast.List):
-            for part, share in zip(target.elts, _shares(target.elts, binding), strict=True):
-                self._store(part, share, scope, context)
+            for part, unpacked in zip(target.elts, _unpack(target.elts, binding), strict=True):
+                self._store(part, unpacked, scope, context)
         else:
             self._visit(target, scope, context)
 
     def _import(self, node: ast.Import | ast.ImportFrom, site: Site) -> None:
-        scope = site.scope
         for alias in node.names:
             if isinstance(node, ast.Import):
-                top = alias.name.partition(".")[0]
-                self.imports.append((alias.name, site))
-                self._bind(
-                    scope, alias.asname or top, Imported(alias.name if alias.asname else top)
-                )
+                dotted, top = alias.name, alias.name.partition(".")[0]
+                binding = Imported(dotted if alias.asname else top)
+                self._bind(site.scope, alias.asname or top, binding)
             elif alias.name == "*":
-                self.imports.append((self.origin(node), site))
-                self.stars.append(self.origin(node))
+                dotted = self.module.imported_from(node)
+                self.module.stars.append(dotted)
             else:
-                self.imports.append((f"{self.origin(node)}.{alias.name}", site))
-                name = alias.asname or alias.name
-                self._bind(scope, name, Imported(self.origin(node), alias.name))
+                binding = Imported(self.module.imported_from(node), alias.name)
+                dotted = f"{binding.module}.{alias.name}"
+                self._bind(site.scope, alias.asname or alias.name, binding)
+            self.module.imports.append((dotted, site))
 
     def _define(
         self, node: ast.ClassDef | Function | ast.Lambda, scope: Scope, context: Context
     ) -> None:
-        inner = self.definitions[node] = Scope(self, node, scope)
+        inner = self.module.definitions[node] = Scope(self.module, node, scope)
         body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else [*node.body]
         if not isinstance(node, ast.Lambda):
             self._bind(scope, node.name, inner)
-            self.sites.append(Site(node, scope, context))
+            self._site(node, scope, context)
         if not isinstance(node, ast.ClassDef):
             args = node.args
             positional = args.posonlyargs + args.args
             for arg in positional + args.kwonlyargs:
-                plain = Argument(
-                    inner, arg.arg, positional.index(arg) if arg in positional else None
-                )
+                position = positional.index(arg) if arg in positional else None
                 typed = arg.annotation and Annotated(arg.annotation, scope)
-                self._bind(inner, arg.arg, typed or plain)
+                self._bind(inner, arg.arg, typed or Argument(inner, arg.arg, position))
             for arg in filter(None, (args.vararg, args.kwarg)):
                 self._bind(inner, arg.arg, None)
         heading = [child for child in ast.iter_child_nodes(node) if child not in body]
-        self._visit_all(heading, scope, context)
-        self._visit_all(body, inner, evolve(context, narrowed={}) if context.narrowed else context)
+        self.visit_all(heading, scope, context)
+        self.visit_all(body, inner, evolve(context, narrowed={}) if context.narrowed else context)
 
 
-def _shares(targets: list[ast.expr], binding: Binding) -> list[Binding]:
+def _unpack(targets: list[ast.expr], binding: Binding) -> list[Binding]:
     """What each target gets when a value is unpacked."""
+    count = len(targets)
     match binding:
-        case Assigned(ast.Call(ast.Name("enumerate"), [whole, *_]), scope, True) if (
-            len(targets) == 2
-        ):
-            return [None, Assigned(whole, scope, True)]
-        case Assigned(ast.Call(ast.Name("zip"), wholes), scope, True) if len(targets) == len(
-            wholes
-        ):
-            return [Assigned(whole, scope, True) for whole in wholes]
+        case Assigned(ast.Call(ast.Name("enumerate"), [iterable, *_]), scope, True) if count == 2:
+            return [None, Assigned(iterable, scope, True)]
+        case Assigned(ast.Call(ast.Name("zip"), iterables), scope, True) if count == len(iterables):
+            return [Assigned(iterable, scope, True) for iterable in iterables]
     if not isinstance(binding, Assigned) or binding.is_element:
-        return [None] * len(targets)
+        return [None] * count
     parts = binding.value.elts if isinstance(binding.value, ast.Tuple) else []
-    if len(parts) == len(targets) and not any(isinstance(p, ast.Starred) for p in parts + targets):
+    if len(parts) == count and not any(isinstance(p, ast.Starred) for p in parts + targets):
         return [Assigned(part, binding.scope) for part in parts]
-    return [None if parts else evolve(binding, is_element=True)] * len(targets)
+    return [None if parts else evolve(binding, is_element=True)] * count
 
 
-def _where(test: ast.expr, scope: Scope, context: Context) -> Context:
+def _assuming(test: ast.expr, scope: Scope, context: Context) -> Context:
     """The context of code that runs only if the test holds."""
     context = evolve(context, tests=(*context.tests, Assigned(test, scope)))
     is_and = isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)
@@ -303,17 +271,17 @@ def _narrowed(subject: ast.expr, cls: ast.expr, scope: Scope, context: Context) 
     return evolve(context, narrowed={**context.narrowed, subject.id: Annotated(cls, scope)})
 
 
-def _names_a_probing_error(node: ast.AST) -> bool:
-    return any(last_name(part) in _PROBING_ERRORS for part in ast.walk(node))
+def _mentions_missing_name_error(node: ast.AST) -> bool:
+    return any(last_name(part) in _MISSING_NAME_ERRORS for part in ast.walk(node))
 
 
 def _is_fallback(handler: ast.ExceptHandler) -> bool:
     """Whether the handler carries on without a name that turned out to be missing."""
-    is_probing = handler.type is not None and _names_a_probing_error(handler.type)
-    return is_probing and not isinstance(handler.body[-1], ast.Raise)
+    catches = handler.type is not None and _mentions_missing_name_error(handler.type)
+    return catches and not isinstance(handler.body[-1], ast.Raise)
 
 
 def _suppresses(item: ast.withitem) -> bool:
     call = item.context_expr
     is_suppress = isinstance(call, ast.Call) and last_name(call.func) == "suppress"
-    return is_suppress and _names_a_probing_error(call)
+    return is_suppress and _mentions_missing_name_error(call)

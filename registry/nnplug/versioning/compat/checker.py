@@ -1,5 +1,6 @@
-"""What the checks of a plugin's source share: how a finding is placed, weighed and worded."""
+"""The base of the checkers, which gives each finding its location and severity."""
 
+import functools
 from collections.abc import Iterable
 
 from nnplug.versioning.compat.findings import Finding, Severity
@@ -9,8 +10,8 @@ from nnplug.versioning.compat.scopes import Guard, Site
 from nnplug_spec.errors import did_you_mean
 
 
-class Inspection:
-    """Collects the findings of one check of one program against one snapshot."""
+class Checker:
+    """Collects findings about one program, checked against one snapshot."""
 
     def __init__(self, inference: Inference) -> None:
         self.inference = inference
@@ -30,9 +31,9 @@ class Inspection:
         severity: Severity = Severity.ERROR,
         line: int | None = None,
     ) -> None:
-        """Add a finding. An error in code that may never run counts for less."""
+        """Add a finding. An error in guarded code, which may never run, is downgraded."""
         module = site.scope.module
-        is_probed = symbol and symbol.rpartition(".")[2] in module.probed
+        is_probed = symbol and symbol.rpartition(".")[2] in module.hasattr_names
         guard = severity is Severity.ERROR and (
             guard_of(self.inference, site) or (is_probed and Guard.PROBE)
         )
@@ -41,6 +42,9 @@ class Inspection:
             message += f", but it {guard.value}"
         line = line or site.node.lineno
         self.findings.append(Finding(severity, kind, message, fix, module.file, line, symbol))
+
+    warn = functools.partialmethod(report, severity=Severity.WARNING)
+    unseen = functools.partialmethod(report, severity=Severity.UNSEEN)
 
     def report_unknown(
         self, site: Site, path: str, known: Iterable[str], line: int | None = None
@@ -55,12 +59,5 @@ class Inspection:
     def note_use(self, site: Site, path: str, line: int | None = None) -> None:
         """Report the use of a symbol, if it is deprecated."""
         if mark := self.snapshot.symbols[path].deprecated:
-            self.report(
-                site,
-                "deprecated",
-                mark.describe(path),
-                f"Use {mark.use}.",
-                symbol=path,
-                severity=Severity.WARNING,
-                line=line,
-            )
+            message, fix = mark.describe(path), f"Use {mark.use}."
+            self.warn(site, "deprecated", message, fix, symbol=path, line=line)
