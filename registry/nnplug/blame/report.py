@@ -8,7 +8,7 @@ import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element
-from nnplug.output.documents import document, tensor_document
+from nnplug.output.documents import plain, tensor_document
 from nnplug_spec import Tensor
 
 
@@ -78,21 +78,9 @@ class DiffReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `nnplug diff --json` gives it."""
-        return document(
-            self,
-            first_divergence=self.first_divergence and _document(self.first_divergence),
-            units=list(map(document, self.units)),
-            outputs=list(map(document, self.outputs)),
-        )
+        return dict(plain(attrs.asdict(self, value_serializer=_without_values)))
 
 
-def _document(found: Divergence) -> dict[str, Any]:
-    return document(
-        found,
-        parameters={
-            k: document(v) if attrs.has(type(v)) else v for k, v in found.parameters.items()
-        },
-        inputs=list(map(tensor_document, found.inputs)),
-        outputs=list(map(tensor_document, found.outputs)),
-        worst=found.worst and document(found.worst),
-    )
+def _without_values(record: object, field: "attrs.Attribute[Any]", value: Any) -> Any:
+    has_tensors = isinstance(record, Divergence) and field.name in ("inputs", "outputs")
+    return list(map(tensor_document, value)) if has_tensors else value

@@ -114,24 +114,14 @@ def replay(
     """
     saved = Reproducer.load(path)
     backend = backend or saved.backend
-    request = Request(
-        backend,
-        options,
-        plugins,
-        plugin_folders,
-        timeout=timeout,
-        float_tolerance=saved.float_tolerance,
-    )
+    request = Request(backend, options, plugins, plugin_folders, timeout=timeout)
+    request = evolve(request, float_tolerance=saved.float_tolerance)
     if backend.lower() == saved.backend.lower():
         request = evolve(request, options={backend: {**saved.options, **request.own_options}})
-    with contextlib.ExitStack() as stack:
-        runner: CheckService | Session
-        if in_process:
-            runner = CheckService(request, stack.enter_context(tempfile.TemporaryDirectory()))
-        else:
-            runner = Session(request)
-        stack.callback(runner.close)
-        outcome = runner.run(saved.case)
+    with tempfile.TemporaryDirectory() as cache:
+        runner = CheckService(request, cache) if in_process else Session(request)
+        with contextlib.closing(runner):
+            outcome = runner.run(saved.case)
     if isinstance(outcome, Skipped):
         raise Error(f"{path} cannot be replayed on {backend}: {outcome.reason}.")
     return None if outcome is None else failure_in(saved.subject, outcome, saved.case)

@@ -10,7 +10,7 @@ import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element, Probe
-from nnplug.output.documents import document
+from nnplug.output.documents import document, plain
 from nnplug.output.wording import counted
 from nnplug_spec import Layer, Node, Tensor
 
@@ -55,7 +55,7 @@ class Failure:
 
     def to_dict(self) -> dict[str, Any]:
         """The failure as `nnplug check --json` and `nnplug replay --json` give it."""
-        return document(self, worst=self.worst and document(self.worst))
+        return dict(plain(attrs.asdict(self)))
 
     def __str__(self) -> str:
         return describe_failure(self)
@@ -140,10 +140,7 @@ class CheckReport:
             skipped=self.skipped,
             failures=[failure.to_dict() for failure in self.failures],
             unexercised=self.unexercised,
-            subjects=[
-                document(r, failed=r.failed, failures=[each.to_dict() for each in r.failures])
-                for r in self.subjects
-            ],
+            subjects=[attrs.asdict(r) | {"failed": r.failed} for r in self.subjects],
         )
 
     def __bool__(self) -> bool:

@@ -74,7 +74,21 @@ class Session:
 
     def check_subject(self, subject: str) -> SubjectResult:
         """Run all of one subject's cases."""
-        return evolve(self._check_subject(subject), description=self.summary.subjects[subject])
+        result = SubjectResult(subject=subject, description=self.summary.subjects[subject])
+        if self._startup_failure:
+            return evolve(result, failures=(self._startup_failure,))
+        try:
+            if subject == EXITING:
+                self._ask("summary")
+                self._worker.call("close")
+                self._worker.finish()
+                return evolve(result, passed=1)
+            suite = self._ask("suite", subject, self.request.seed, self.request.effort)
+        except (WorkerError, BackendError) as error:
+            suite = Suite((), (), _finding_of(error))
+        if suite.defect:
+            return evolve(result, failures=(failure_in(subject, suite.defect),))
+        return self._run_suite(result, suite)
 
     def run(self, case: Case) -> Finding | Skipped | None:
         """Run one case. None means that it passed."""
@@ -103,25 +117,7 @@ class Session:
         """Call a method that does the kit's own work, which the user's timeout is not meant for."""
         return self._worker.call(method, *arguments, timeout=self._worker.startup_timeout)
 
-    def _check_subject(self, subject: str) -> SubjectResult:
-        if subject == STARTING and self._startup_failure:
-            return SubjectResult(subject=subject, failures=(self._startup_failure,))
-        try:
-            if subject == EXITING:
-                self._ask("summary")
-                self._worker.call("close")
-                self._worker.finish()
-                return SubjectResult(subject=subject, passed=1)
-            suite = self._ask("suite", subject, self.request.seed, self.request.effort)
-        except (WorkerError, BackendError) as error:
-            return SubjectResult(
-                subject=subject, failures=(failure_in(subject, _finding_of(error)),)
-            )
-        if suite.defect:
-            return SubjectResult(subject=subject, failures=(failure_in(subject, suite.defect),))
-        return self._run_suite(subject, suite)
-
-    def _run_suite(self, subject: str, suite: Suite) -> SubjectResult:
+    def _run_suite(self, result: SubjectResult, suite: Suite) -> SubjectResult:
         passed = skipped = 0
         too_large = ""
         found: dict[Kind, list[tuple[Case, Finding]]] = {}
@@ -142,21 +138,15 @@ class Session:
                 passed += outcome is None
                 if outcome is not None:
                     found.setdefault(outcome.kind, []).append((case, outcome))
-        failures = tuple(self._shrink_and_save(subject, cases) for cases in found.values())
+        failures = tuple(self._shrink_and_save(result.subject, cases) for cases in found.values())
         if failures:
-            self._failed.add(subject)
+            self._failed.add(result.subject)
             self._worker.close()  # Whatever went wrong may have damaged the process.
-        untried = [
-            f"{probe} tensors: {why}" for probe, why in reasons.items() if probe not in tried
-        ]
+        untried = [*suite.untried]
+        untried += [f"{probe} tensors: {reasons[probe]}" for probe in reasons if probe not in tried]
         untried += [f"large tensors: {too_large}"] if too_large else []
-        return SubjectResult(
-            subject=subject,
-            passed=passed,
-            skipped=skipped,
-            failures=failures,
-            unexercised=(*suite.untried, *untried),
-        )
+        counted = evolve(result, passed=passed, skipped=skipped)
+        return evolve(counted, failures=failures, unexercised=tuple(untried))
 
     def _shrink_and_save(self, subject: str, failing: list[tuple[Case, Finding]]) -> Failure:
         """Shrink the smallest of some cases that failed alike, and save it."""

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 from attrs import field, frozen
 
-from nnplug.output.documents import document
+from nnplug.output.documents import plain
 from nnplug.planning.placement import members
 from nnplug.planning.schedule import Copy, Execute, Wait
 from nnplug.profiling.samples import Run, TimedStep
@@ -72,13 +73,7 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """The figures as `nnplug bench --json` gives them under `profile`."""
-        return {
-            "runs": self.runs,
-            "median_ms": self.median_ms,
-            "backends": list(map(document, self.backends)),
-            "workloads": list(map(document, self.workloads)),
-            "copies": list(map(document, self.copies)),
-        }
+        return dict(plain(attrs.asdict(self, filter=attrs.filters.exclude("_trace"))))
 
     def to_trace(self) -> dict[str, Any]:
         """Every run as a JSON document in the Trace Event format, which Perfetto opens."""

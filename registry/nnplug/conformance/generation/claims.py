@@ -64,16 +64,12 @@ class Claims:
             return None
         rng, members = random.Random(0), list(family_members(rule))
         sampler = LayerSampler(Supports(rule.layer, dtypes=DataType), rng)
-        valid = [
-            dtype
-            for dtype in DataType
-            if any(
-                TrialBuilder(self._tested, rng).add(
-                    sampler, lambda _: None, dtype=dtype, pinned=member
-                )
-                for member in members
-            )
-        ]
+
+        def exists(dtype: DataType, member: Mapping[str, object]) -> bool:
+            builder = TrialBuilder(self._tested, rng)
+            return bool(builder.add(sampler, lambda _: None, dtype=dtype, pinned=member))
+
+        valid = [dtype for dtype in DataType if any(exists(dtype, each) for each in members)]
         if not valid or set(valid).intersection(rule.dtypes):
             return None
         alike = [d for d in valid if d.numpy in [dtype.numpy for dtype in rule.dtypes]]
@@ -81,21 +77,14 @@ class Claims:
         return f"no such {rule.layer.__name__} takes {OneOf(*rule.dtypes)}. {hint}"
 
     def _sample(self, layer: type[Layer]) -> Supports | None:
-        fields: dict[str, Any] = (
-            {"data_layout": spec.DataLayout} if issubclass(layer, spec.SpatialLayer) else {}
-        )
-        rng, judge = random.Random(0), self._tested.backend.judge
+        is_spatial = issubclass(layer, spec.SpatialLayer)
+        fields: dict[str, Any] = {"data_layout": spec.DataLayout} if is_spatial else {}
+        rng, judge, accepted = random.Random(0), self._tested.backend.judge, []
         sampler = LayerSampler(Supports(layer, dtypes=DataType, **fields), rng)
-        accepted = [
-            dtype
-            for dtype in DataType
-            if TrialBuilder(self._tested, rng).add(
-                sampler,
-                lambda node: refusal(judge(node)),
-                dtype=dtype,
-                attempts=80 if dtype in _USUAL_TYPES else 10,
-            )
-        ]
+        for dtype in DataType:
+            builder, attempts = TrialBuilder(self._tested, rng), 80 if dtype in _USUAL_TYPES else 10
+            if builder.add(sampler, lambda n: refusal(judge(n)), dtype=dtype, attempts=attempts):
+                accepted.append(dtype)
         return Supports(layer, dtypes=accepted, **fields) if accepted else None
 
 

@@ -225,12 +225,9 @@ def _from_a_long_table(node: Node, _: np.random.Generator) -> Node:
 
 def _with_values(node: Node, *values: Array) -> Node:
     """Replace the values of the weights, and perhaps of the bias."""
-    inputs = list(node.inputs)
-    for position, value in enumerate(values, 1):
-        inputs[position] = evolve(
-            inputs[position], value=value.astype(inputs[position].dtype.numpy)
-        )
-    return _remade(node, inputs)
+    x, *rest = node.inputs
+    new = [evolve(t, value=v.astype(t.dtype.numpy)) for t, v in zip(rest, values, strict=False)]
+    return _remade(node, [x, *new, *rest[len(new) :]])
 
 
 def _remade(

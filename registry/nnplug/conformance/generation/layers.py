@@ -1,5 +1,6 @@
 """The cases of one support rule."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -136,19 +137,12 @@ class LayerCases:
 
     def _draw_edges(self) -> None:
         for name, edge in edges(self._rule):
-
-            def reaches(node: spec.Node, name: str = name, edge: int = edge) -> bool:
-                rank = node.inputs[node.layer.data_input].info.rank
-                field, _, axis = name.removesuffix("]").partition("[")
-                numbers = np.ravel(getattr(node.layer, field, rank))
-                return bool(numbers[int(axis)] == edge) if axis else edge in numbers
-
-            if any(reaches(trial.nodes[0]) for trial in self._trials):
+            if any(_reaches(trial, name, edge) for trial in self._trials):
                 continue
             dtype, member = self._sampler.choose("edge", self._reached)
             if edge <= FURTHEST_EDGE:
                 self._draw((dtype, {**member, name: edge}), attempts=60, only_if_new=False)
-            if not reaches(self._trials[-1].nodes[0]):
+            if not _reaches(self._trials[-1], name, edge):
                 self.untried.append(f"{name} {edge}: no small layer was found at that edge")
 
     def _draw_corners(self) -> None:
@@ -204,18 +198,21 @@ class LayerCases:
         return bool(builder.nodes)
 
     def _draw(self, target: _Target, *, attempts: int, only_if_new: bool) -> TrialBuilder:
-        builder = TrialBuilder(self._tested, self._rng)
-        node = builder.add(
-            self._sampler,
-            lambda node: self._claims.rejection(self._rule, node),
-            dtype=target[0],
-            pinned=target[1],
-            attempts=attempts,
-        )
+        builder, (dtype, pinned) = TrialBuilder(self._tested, self._rng), target
+        rejection = functools.partial(self._claims.rejection, self._rule)
+        node = builder.add(self._sampler, rejection, dtype=dtype, pinned=pinned, attempts=attempts)
         if node and not (only_if_new and features(node) <= self._seen):
             self._seen |= features(node)
             self._trials.append(builder.finish())
         return builder
+
+
+def _reaches(trial: Trial, name: str, edge: int) -> bool:
+    """Whether a trial's layer has this value in a field such as `rank`, `kernel` or `kernel[0]`."""
+    node = trial.nodes[0]
+    field, _, axis = name.removesuffix("]").partition("[")
+    numbers = np.ravel(getattr(node.layer, field, node.inputs[node.layer.data_input].info.rank))
+    return bool(numbers[int(axis)] == edge) if axis else edge in numbers
 
 
 def _kind(dtype: DataType) -> str:

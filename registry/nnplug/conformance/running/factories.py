@@ -16,6 +16,8 @@ from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
 from nnplug.plugins.factory_registry import is_copyable, is_import_only, is_reachable
 from nnplug_spec import Array, ITensorHandle, ITensorHandleFactory, Shape, Supports, TensorInfo
 
+_Test = Callable[[FactoryUnderTest], None]
+
 _MALLOC: Final = spec.MemorySource.MALLOC
 _PARENT: Final = (4, 3, 6, 16)
 _BOXES: Final[tuple[tuple[Shape, Shape], ...]] = (
@@ -31,17 +33,7 @@ _BOXES: Final[tuple[tuple[Shape, Shape], ...]] = (
 
 def probes_for(factory: ITensorHandleFactory) -> list[Probe]:
     """The probes that a factory's declaration calls for."""
-    has_memory = not is_import_only(factory)
-    called_for = {
-        Probe.COPY: is_copyable(factory),
-        Probe.MAP: factory.supports_map_unmap,
-        Probe.ARENA: factory.allocator is not None and is_copyable(factory),
-        Probe.IMPORT: _MALLOC in factory.import_flags,
-        Probe.EXPORT: _MALLOC in factory.export_flags and is_reachable(factory),
-        Probe.SUB_TENSORS: factory.supports_sub_tensors and is_copyable(factory),
-        Probe.RELEASE: is_copyable(factory) or not has_memory,
-    }
-    return [probe for probe, applies in called_for.items() if applies]
+    return [probe for probe, (_, applies) in _PROBES.items() if applies(factory)]
 
 
 def untried(factory: ITensorHandleFactory) -> Iterator[str]:
@@ -60,7 +52,7 @@ def try_factory(
 ) -> None:
     """Run one probe on a fresh instance of the factory, with the types that the rules claim."""
     with contextlib.ExitStack() as cleanup:
-        _PROBES[probe](FactoryUnderTest(backend, rules, factory_id, cleanup))
+        _PROBES[probe][0](FactoryUnderTest(backend, rules, factory_id, cleanup))
 
 
 def _copy(tested: FactoryUnderTest) -> None:
@@ -110,7 +102,7 @@ def _map(tested: FactoryUnderTest) -> None:
                 tested.require_holds(handle, held, problem)
             handle.unmap()
             tested.require_holds(handle, held, "a write to a mapped array is lost by unmap")
-            handle.copy_in_from((held := tested.values(info)).copy())
+            held = tested.fill(handle)
             require(
                 not tested.factory.coherent or np.array_equal(mapped, held),
                 "it is declared coherent, yet a mapped array does not follow the tensor",
@@ -132,8 +124,7 @@ def _arena(tested: FactoryUnderTest) -> None:
         for index, info in enumerate(infos[: 1 if block_number else None]):
             handle = tested.handle(info)
             handle.manage(block, sum(sizes[:index]))
-            handle.copy_in_from((values := tested.values(info)).copy())
-            placed.append((handle, values))
+            placed.append((handle, tested.fill(handle)))
             if _MALLOC in factory.export_flags:
                 _require_aligned(handle.export_memory(_MALLOC), alignment, "an exported tensor")
         sizes = sizes[:1]
@@ -213,7 +204,7 @@ def _require_shared(
     with tested.on_host(handle):
         array[...] = values = tested.values(handle.info)
     tested.require_holds(handle, values, f"a handle misses a later write to {what}: it is a copy")
-    handle.copy_in_from((values := tested.values(handle.info)).copy())
+    values = tested.fill(handle)
     with tested.on_host(handle):
         require(np.array_equal(array, values), f"a write to a handle does not reach {what}")
 
@@ -302,12 +293,13 @@ def _release_import(tested: FactoryUnderTest, info: TensorInfo) -> None:
         require(np.array_equal(array, held), "release changed or reused an imported array")
 
 
-_PROBES: Final[Mapping[Probe, Callable[[FactoryUnderTest], None]]] = {
-    Probe.COPY: _copy,
-    Probe.MAP: _map,
-    Probe.ARENA: _arena,
-    Probe.IMPORT: _import,
-    Probe.EXPORT: _export,
-    Probe.SUB_TENSORS: _sub_tensors,
-    Probe.RELEASE: _release,
+_PROBES: Final[Mapping[Probe, tuple[_Test, Callable[[ITensorHandleFactory], bool]]]] = {
+    Probe.COPY: (_copy, is_copyable),
+    Probe.MAP: (_map, lambda f: f.supports_map_unmap),
+    Probe.ARENA: (_arena, lambda f: f.allocator is not None and is_copyable(f)),
+    Probe.IMPORT: (_import, lambda f: _MALLOC in f.import_flags),
+    Probe.EXPORT: (_export, lambda f: _MALLOC in f.export_flags and is_reachable(f)),
+    Probe.SUB_TENSORS: (_sub_tensors, lambda f: f.supports_sub_tensors and is_copyable(f)),
+    Probe.RELEASE: (_release, lambda f: is_copyable(f) or is_import_only(f)),
 }
+"""Each probe's test, and whether it applies to a factory."""

@@ -77,16 +77,19 @@ class FactoryUnderTest:
         require(handle.info == info, f"a handle made for {info} is one for {handle.info}")
         return handle
 
+    def fill(self, handle: ITensorHandle) -> Array:
+        """Copy new values into a handle, and return them."""
+        handle.copy_in_from((values := self.values(handle.info)).copy())
+        return values
+
     def filled(self, info: TensorInfo) -> tuple[ITensorHandle, Array]:
         """Return a handle with memory, got as the host would get it, and what it holds."""
-        values = self.values(info)
         handle = self.handle(info, managed=not is_import_only(self.factory))
         if is_import_only(self.factory):
-            handle.import_memory(values, spec.MemorySource.MALLOC)
-        else:
-            handle.allocate()
-            handle.copy_in_from(values.copy())
-        return handle, values.copy()
+            handle.import_memory(values := self.values(info), spec.MemorySource.MALLOC)
+            return handle, values.copy()
+        handle.allocate()
+        return handle, self.fill(handle)
 
     def read(self, handle: ITensorHandle) -> Array:
         """Return what a handle holds, also if it has gaps."""

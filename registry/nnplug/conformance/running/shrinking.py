@@ -124,11 +124,5 @@ def _edited(
     nodes = rewired(graph.nodes, tensors, layers)
     inputs = [tensors.get(tensor, tensor) for tensor in graph.inputs]
     outputs = {name: tensors[tensor] for name, tensor in graph.outputs.items()}
-    feeds = tuple(
-        {
-            name: array[boxes[name]].copy() if name in boxes else array
-            for name, array in feed.items()
-        }
-        for feed in trial.feeds
-    )
+    feeds = tuple({n: x[boxes.get(n, ...)].copy() for n, x in feed.items()} for feed in trial.feeds)
     return Trial(Graph(nodes, inputs, outputs), feeds, trial.on_reference)
