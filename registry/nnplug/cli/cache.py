@@ -17,7 +17,11 @@ from nnplug.services.cache import CacheEntry, CompileCache
 def command(cli: Invocation, action: str) -> None:
     """Show or clear what backends have compiled. NNPLUG_CACHE_DIR moves the folder."""
     cache = CompileCache()
-    cli.print(heading(printable(f"Compile cache in {cache.folder}")))
+    if cache.folder is None:
+        cli.print(heading("Compile cache"))
+        cli.print("  There is no home folder, so nothing is cached. Set NNPLUG_CACHE_DIR.")
+    else:
+        cli.print(heading(printable(f"Compile cache in {cache.folder}")))
     removed = 0
     if action == "clear":
         freed = _total(cache.entries())
@@ -44,7 +48,7 @@ def command(cli: Invocation, action: str) -> None:
     if entries:
         cli.print(rows)
         cli.print(f"  {size(_total(entries))} used of {size(cache.max_bytes)}.")
-    elif not removed:
+    elif cache.folder and not removed:
         cli.print("  It is empty.")
     cli.emit(
         {

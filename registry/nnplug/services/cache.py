@@ -48,8 +48,9 @@ class CompileCache:
     """Stores what backends compile. `hits` and `misses` count this object's lookups."""
 
     def __init__(self, folder: Path | None = None, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        default = os.environ.get("NNPLUG_CACHE_DIR") or platformdirs.user_cache_dir("nnplug", False)
-        self.folder = Path(folder or default).absolute()
+        chosen = folder or os.environ.get("NNPLUG_CACHE_DIR")
+        self.folder = Path(chosen).absolute() if chosen else _user_folder()
+        """None if the user has no home folder. Nothing is stored then."""
         self.max_bytes = max_bytes
         self.hits = 0
         self.misses = 0
@@ -81,11 +82,11 @@ class CompileCache:
     def fetch(self, backend_id: str, key: str, build: Callable[[], bytes]) -> bytes:
         """Return the entry for a finished digest. Threads that miss together build it once."""
         backend = re.sub(r"[^\w-]", "_", backend_id, flags=re.ASCII)[:64]
-        path = self.folder / f"{backend}.{key}.nnplug"
+        path = Path(self.folder or "", f"{backend}.{key}.nnplug")
         with self._lock:
             building = self._building.setdefault(path, threading.RLock())
         with building:
-            payload = _read(path)
+            payload = _read(path) if self.folder else None
             with self._lock:
                 self.hits += payload is not None
                 self.misses += payload is None
@@ -97,6 +98,9 @@ class CompileCache:
             return payload
 
     def _store(self, path: Path, payload: bytes) -> None:
+        if self.folder is None:
+            _log.info("not caching, as there is no home folder: set NNPLUG_CACHE_DIR")
+            return
         if _HEADER_BYTES + len(payload) > self.max_bytes:
             return
         partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.tmp")
@@ -124,6 +128,8 @@ class CompileCache:
                 _discard(file.path)
 
     def _files(self) -> list[CacheEntry]:
+        if self.folder is None:
+            return []
         files = []
         with contextlib.suppress(OSError), os.scandir(self.folder) as listing:
             for item in listing:
@@ -144,6 +150,15 @@ class _ScopedCache(ICompileCache):
     def get_or_build(self, key: object, build: Callable[[], bytes]) -> bytes:
         full_key = digest(self.backend_id, self.identity(), key)
         return self.cache.fetch(self.backend_id, full_key, build)
+
+
+def _user_folder() -> Path | None:
+    # With no home folder, new versions of platformdirs raise, and old ones leave "~" in the path.
+    try:
+        folder = platformdirs.user_cache_path("nnplug", False)
+    except RuntimeError:
+        return None
+    return folder if folder.is_absolute() else None
 
 
 def _header(path: Path, payload: bytes) -> bytes:

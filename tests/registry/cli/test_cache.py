@@ -23,3 +23,15 @@ def test_clearing_leaves_other_files(tmp_path):
     assert "Removed 3 entries" in nnplug("cache", "clear").stdout
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
     assert "empty" in nnplug("cache").stdout
+
+
+def test_with_no_home_nothing_is_stored_and_the_command_says_why(monkeypatch, tmp_path):
+    pwd = pytest.importorskip("pwd")
+    for name in ("HOME", "XDG_CACHE_HOME", "NNPLUG_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    before = set(tmp_path.iterdir())
+    assert CompileCache().scoped("Acme", str).get_or_build("c", lambda: b"built") == b"built"
+    assert "no home folder" in nnplug("cache", "clear").stdout
+    assert set(tmp_path.iterdir()) == before
