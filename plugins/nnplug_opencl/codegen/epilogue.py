@@ -12,6 +12,8 @@ from nnplug_opencl.codegen.kernel import Argument, Packed
 from nnplug_opencl.codegen.scalars import c_type, from_steps, scale
 from nnplug_spec import Node, Shape, Tensor
 
+_BIAS = "ALONG_ROW(bias, column)"
+
 
 @frozen
 class Epilogue:
@@ -43,9 +45,12 @@ class Epilogue:
 
     @classmethod
     def unscaled(cls, sums: Tensor, bias: Tensor | None) -> Self:
-        """Store the sums as they are, with the bias if there is one."""
+        """Store the sums unscaled, with the bias if there is one. Integers saturate."""
         arguments: dict[str, Argument] = {"y": sums}
-        return cls(arguments, _defines(sums, f"(({c_type(sums.dtype)}){_biased(bias, arguments)})"))
+        total = _biased(bias, arguments)
+        if _may_overflow(bias):
+            total = f"MIN(MAX((long)(sum) + {_BIAS}, INT_MIN), INT_MAX)"
+        return cls(arguments, _defines(sums, f"(({c_type(sums.dtype)}){total})"))
 
 
 def _defines(output: Tensor, value: str) -> dict[str, int | str]:
@@ -62,7 +67,14 @@ def _biased(bias: Tensor | None, arguments: dict[str, Argument]) -> str:
     if bias is None:
         return "(sum)"
     arguments["bias"] = bias
-    return "((sum) + ALONG_ROW(bias, column))"
+    return f"((sum) + {_BIAS})"
+
+
+def _may_overflow(bias: Tensor | None) -> bool:
+    """Whether adding this bias can overflow. Quantized sums keep within half their type's range."""
+    if bias is None or bias.dtype.is_float:
+        return False
+    return bias.value is None or not -(2**30) <= bias.value.min() <= bias.value.max() <= 2**30
 
 
 def _product(head: Node, arguments: dict[str, Argument]) -> str:
@@ -71,6 +83,8 @@ def _product(head: Node, arguments: dict[str, Argument]) -> str:
     code = weights.info.quantization
     if code is None:
         return f"(({c_type(result.dtype)}){total})"
+    if bias and _may_overflow(bias[0]):
+        total = f"SUM_AS_FLOAT(sum, {_BIAS})"
     # Scales are data, not source, so that layers of one shape can share a kernel.
     factors = np.broadcast_to(code.scales, result.shape[-1]) * scale(x.info) / scale(result)
     arguments["factors"] = Packed("float", lambda: factors.astype(np.float32))

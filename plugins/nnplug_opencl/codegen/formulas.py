@@ -59,8 +59,8 @@ _ON_REALS = {
     BinaryOperation.ADD: "{0} + {1}",
     BinaryOperation.SUB: "{0} - {1}",
     BinaryOperation.MUL: "{0} * {1}",
-    BinaryOperation.DIV: "{0} / {1}",
-    BinaryOperation.FLOOR_DIV: "FLOOR({0} / {1})",
+    BinaryOperation.DIV: "quotient({0}, {1})",
+    BinaryOperation.FLOOR_DIV: "floor_div({0}, {1})",
     BinaryOperation.FLOOR_MOD: "floor_mod({0}, {1})",
     BinaryOperation.POWER: "pow({0}, {1})",
     BinaryOperation.MAXIMUM: "maximum({0}, {1})",
@@ -133,7 +133,7 @@ def formula(node: Node, operands: Sequence[str]) -> str:
         case Cast():
             return _cast(source.dtype, layer.to, operands[0])
         case Quantize() if source.quantization is None:
-            steps = f"nan_to_zero({reals[0]} / {float_literal(scale(result))})"
+            steps = f"nan_to_zero(quotient({reals[0]}, {float_literal(scale(result))}))"
             return from_steps(result, steps, layer.rounding)
         case Quantize():
             return requantize(source, result, operands[0], layer.rounding)
@@ -157,7 +157,7 @@ def _cast(source: DataType, to: DataType, operand: str) -> str:
         return f"({operand} != 0)"
     if to.is_float:
         return f"((float){operand})"
-    if source.is_float and to is not DataType.UNSIGNED64:
-        # A float beyond a narrow type's range wraps around, as it does in numpy.
-        operand = f"({'int' if to.numpy.itemsize < 4 else 'long'}){operand}"
+    if source.is_float:
+        wide = c_type(to) if to in (DataType.SIGNED64, DataType.UNSIGNED64) else "int"
+        operand = f"truncate_to_{'long' if to is DataType.UNSIGNED32 else wide}({operand})"
     return f"(({c_type(to)}){operand})"

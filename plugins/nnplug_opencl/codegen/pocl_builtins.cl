@@ -10,6 +10,7 @@ size_t PURE get_global_id(uint);
 size_t PURE get_global_size(uint);
 float PURE cos(float);
 float PURE expm1(float);
+float PURE fma(float, float, float);
 float PURE fmod(float, float);
 float PURE log(float);
 float PURE log1p(float);

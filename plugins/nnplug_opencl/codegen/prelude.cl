@@ -66,6 +66,36 @@ FUNCTION float bound(float x, float low, float high) {
 }
 FUNCTION float nan_to_zero(float x) { return x == x ? x : 0.0f; }
 
+// C leaves the conversion of a NaN, or of a float beyond the type's range, undefined. These give
+// the lowest signed integer, as x86 does. Casts to narrower types then wrap around.
+FUNCTION int truncate_to_int(float x) { return (int)(FABS(x) < 0x1p31f ? x : -0x1p31f); }
+FUNCTION long truncate_to_long(float x) { return (long)(FABS(x) < 0x1p63f ? x : -0x1p63f); }
+FUNCTION ulong truncate_to_ulong(float x) {
+    return x >= 0x1p63f ? truncate_to_long(x - 0x1p63f) ^ (1UL << 63) : truncate_to_long(x);
+}
+
+// The sum of two integers as a float. Only integers of the same sign can overflow when added.
+#define SUM_AS_FLOAT(a, b) (((a) ^ (b)) < 0 ? (float)((a) + (b)) : (float)(a) + (float)(b))
+
+#ifdef INEXACT_DIVISION
+// The device's own quotient may be 2.5 ulp off, which a floor or a rounding turns into a whole
+// step. One correction comes within an ulp, and exact remainders then choose between neighbours.
+// Working on the mantissas keeps those remainders from underflowing.
+FUNCTION float quotient(float a, float b) {
+    if (!isfinite(a) || !isfinite(b) || a == 0.0f || b == 0.0f) return a / b;
+    int a_exponent, b_exponent;
+    const float top = frexp(fabs(a), &a_exponent), bottom = frexp(fabs(b), &b_exponent);
+    float best = top / bottom;
+    best += fma(-best, bottom, top) / bottom;
+    const float rest = fma(-best, bottom, top);
+    const float next = float_of(bits_of(best) + (rest > 0.0f ? 1 : -1));
+    if (fabs(fma(-next, bottom, top)) < fabs(rest)) best = next;
+    return ldexp((a < 0.0f) != (b < 0.0f) ? -best : best, a_exponent - b_exponent);
+}
+#else
+FUNCTION float quotient(float a, float b) { return a / b; }
+#endif
+
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. Both need |x| < 2^22.
 #define ROUNDER 12582912.0f
 FUNCTION int round_to_even(float x) { return bits_of(x + ROUNDER) - bits_of(ROUNDER); }
@@ -144,6 +174,12 @@ FUNCTION float softplus(float x) { return at_least(x, 0.0f) + log1p(exponential(
 FUNCTION float signum(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
 FUNCTION float squared(float x) { return x * x; }
 FUNCTION float blend(float a, float b, float t) { return t == 0.0f ? a : a * (1.0f - t) + b * t; }
+
+// The floor of the exact quotient. Where rounding reached a whole number, the remainder shows it.
+FUNCTION float floor_div(float a, float b) {
+    const float rounded = quotient(a, b), whole = FLOOR(rounded), rest = fma(-whole, b, a);
+    return whole == rounded && (b > 0.0f ? rest < 0.0f : rest > 0.0f) ? whole - 1.0f : whole;
+}
 
 FUNCTION float floor_mod(float a, float b) {
     const float rest = fmod(a, b);

@@ -46,6 +46,9 @@ FLOATS = Arithmetic(word="float", element="float", weight_dtype=np.float32, as_e
 
 _INTEGERS = Arithmetic(word="int", element="int", weight_dtype=np.int32)
 
+_WRAPPING = Arithmetic(word="uint", element="uint", weight_dtype=np.int32)
+"""Sums of plain integers may overflow, which C defines only for unsigned types."""
+
 _PAIRS = """{
     VECTOR products;
     __asm__("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(left), "v"(right));
@@ -60,8 +63,10 @@ def choose_arithmetic(problem: Convolution, target: Target) -> Arithmetic:
     x, features = problem.x, target.x86_features
     if problem.is_float:
         return FLOATS
+    if x.info.quantization is None:
+        return _WRAPPING
     has_pairs = "avx512bw" in features if target.lanes == 16 else "avx2" in features
-    if not has_pairs or x.info.quantization is None:
+    if not has_pairs:
         return _INTEGERS
     if x.dtype is DataType.QSYMM_S16 and x.info.quantization.zero_point:
         return _INTEGERS

@@ -64,7 +64,9 @@ def of_convolution(problem: Convolution, target: Target) -> Product:
             by_filter = np.ascontiguousarray(problem.weights).reshape(problem.groups, filters, -1)
             return by_filter.view(np.int32).transpose(0, 2, 1)
     else:
-        centred = "((int)x[AT(origin, k)] - X_ZERO)"
+        # Sums of plain integers may overflow, which C defines only for unsigned types.
+        word = "int" if problem.x.dtype.is_quantized else "uint"
+        centred = f"(({word})x[AT(origin, k)] - X_ZERO)"
         defines |= {"LEFT(origin, k)": centred, "LEFT_FETCH": 0, "PADDING": 0}
 
         def make() -> Array:

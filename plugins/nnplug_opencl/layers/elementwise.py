@@ -93,5 +93,5 @@ def _per_channel(node: Node, operand: str, places: dict[str, str]) -> str:
     real = f"(({operand} - {at['from_zero']}) * {at['from_scale']})"
     if not isinstance(node.layer, Quantize):
         return real
-    steps = f"nan_to_zero({real} / {at['to_scale']})"
+    steps = f"nan_to_zero(quotient({real}, {at['to_scale']}))"
     return from_steps(node.output.info, steps, node.layer.rounding, at["to_zero"])
