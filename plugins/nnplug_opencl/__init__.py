@@ -1,5 +1,6 @@
 """OpenCL: the fast backend, for GPUs and CPUs."""
 
+from nnplug_opencl.environment import default_variables
 from nnplug_opencl.ids import FACTORY_ID, IMPORT_FACTORY_ID
 from nnplug_opencl.support import FUSIONS, LAYER_SUPPORT
 from nnplug_spec import (
@@ -32,7 +33,9 @@ _OPTIONS = (
 def _create(setup: BackendSetup) -> IBackendInternal:
     # Importing pyopencl loads the OpenCL library, which declaring the backend must not need.
     try:
-        from nnplug_opencl.backend import ClBackend
+        # pyopencl's own cache is a database in the user's home, and fails if that is read-only.
+        with default_variables(PYOPENCL_NO_CACHE="1"):
+            from nnplug_opencl.backend import ClBackend
     except ImportError as error:
         raise BackendUnavailableError(
             f"pyopencl cannot be imported: {error}. Reinstall it with: pip install -U pyopencl"

@@ -7,6 +7,7 @@ from nnplug_opencl.factories import ClImportTensorHandleFactory, ClTensorHandleF
 from nnplug_opencl.gpu.chained import ChainedWorkloadFactory
 from nnplug_opencl.ids import FACTORY_ID, IMPORT_FACTORY_ID
 from nnplug_opencl.layers import generate
+from nnplug_opencl.limits import DeviceSupport, decline_large_scratch
 from nnplug_opencl.memory import Stream
 from nnplug_opencl.merging import merge
 from nnplug_opencl.programs import Programs
@@ -14,6 +15,7 @@ from nnplug_opencl.queued import QueuedWorkloadFactory
 from nnplug_spec import (
     BackendSetup,
     IBackendInternal,
+    ILayerSupport,
     ITensorHandleFactoryRegistry,
     IWorkloadFactory,
     Node,
@@ -40,7 +42,13 @@ class ClBackend(IBackendInternal):
     @property
     def device_identity(self) -> str:
         device = self.device
-        return f"{device.name.strip()} ({device.platform.name}, driver {device.driver_version})"
+        # Mali's driver version stays the same across updates. Its device version has the release.
+        versions = f"{device.version.strip()}, driver {device.driver_version}"
+        return f"{device.name.strip()} ({device.platform.name}, {versions})"
+
+    @property
+    def layer_support(self) -> ILayerSupport:
+        return DeviceSupport(super().layer_support, self.target)
 
     def register_tensor_handle_factories(self, registry: ITensorHandleFactoryRegistry) -> None:
         stream = Stream(self.context)
@@ -61,6 +69,8 @@ class ClBackend(IBackendInternal):
         return kind(handles.stream, handles.allocator, self.target, self._programs)
 
     def optimize_subgraph_view(self, subgraph: SubgraphView) -> OptimizationViews:
+        if (views := decline_large_scratch(subgraph, self.target)) is not None:
+            return views
         if self.target.family == "gpu":
             return merge(subgraph)
         return super().optimize_subgraph_view(subgraph)

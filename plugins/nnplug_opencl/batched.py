@@ -48,8 +48,8 @@ class _Batch:
         self._progress = np.zeros(_COUNTERS + most_items, np.uint32)
         self._addresses = self._table.ctypes.data, self._progress.ctypes.data
         self._workers = (min(cores, most_items),)
-        self._kernel = programs.batch_kernel(sources, len(launches))
-        self.run()  # PoCL compiles at the first launch, which belongs to loading.
+        self._kernel = programs.batch_kernel(sources)
+        self.run()  # PoCL opens the library at the first launch, so do that while loading.
 
     def point(self, word: int, memory: ClMemory, offset: int) -> None:
         """Write an address into the table, and keep what it points to alive."""
@@ -84,7 +84,7 @@ class BatchedWorkload(ClWorkload):
         batch, rows = self._batch, self._rows
         if not 0 < batch.end == rows[0]:
             batch.stream.flush()
-            batch.start, batch.stream.held_back = rows[0], batch.run
+            batch.start, batch.stream.pending = rows[0], batch.run
         batch.end = rows[-1]
 
     def rebind(self, info: WorkloadInfo) -> None:
@@ -99,7 +99,7 @@ class BatchedWorkload(ClWorkload):
 class _TimedWorkload(BatchedWorkload):
     def execute(self) -> None:
         super().execute()
-        self._batch.stream.held_back = None
+        self._batch.stream.pending = None
         self.events = [self._batch.run()]
 
 

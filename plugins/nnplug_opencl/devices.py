@@ -4,13 +4,12 @@ import contextlib
 import functools
 import os
 import platform
-import shutil
-import sys
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 import pyopencl as cl
 
+from nnplug_opencl import pocl
 from nnplug_opencl.target import Target
 from nnplug_spec import BackendUnavailableError, Error
 
@@ -25,67 +24,47 @@ _X86_FEATURES = {
 }
 """Linux's names for the extensions that kernels use, and LLVM's."""
 
-_POCL_THREAD_LIMITS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
-
 _driver_process: int | None = None
 """The process that started the drivers. Their threads are the process's, and a fork loses them."""
 
 
+def is_forked() -> bool:
+    """Whether the drivers were started in a process of which this one is a fork."""
+    return _driver_process not in (None, os.getpid())
+
+
 def require_unforked(error: type[Error] = Error) -> None:
     """Raise if the drivers were started before a fork: any wait on them would never end."""
-    if _driver_process not in (None, os.getpid()):
+    if is_forked():
         raise error(
             "OpenCL was opened before this process was forked, and drivers do not survive a fork. "
             'Start workers with the "spawn" method, or load models only after the fork.'
         )
 
 
-@contextlib.contextmanager
-def _pinning_pocl_threads() -> Iterator[None]:
-    """Have PoCL, if it starts now with a thread for every core, keep each on its own.
-
-    Otherwise Linux often wakes two on one core, and a small model ends before it moves either.
-    PoCL counts cores from 0, so processes that use only some would all crowd onto the first.
-    """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
-    threads = {os.environ.get(name, str(cores)) for name in _POCL_THREAD_LIMITS}
-    if cores != os.cpu_count() or threads != {str(cores)} or "POCL_AFFINITY" in os.environ:
-        yield
-        return
-    os.environ["POCL_AFFINITY"] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop("POCL_AFFINITY", None)
-
-
-@_pinning_pocl_threads()
 def list_devices() -> list[cl.Device]:
-    """Return every device once, GPUs first."""
+    """Return every device once: GPUs, then CPUs, then accelerators, which are often emulated."""
     global _driver_process
     require_unforked(BackendUnavailableError)
     _driver_process = os.getpid()
-    try:
-        # Two loader entries for one driver list its platform twice.
-        platforms = {(found.name, found.version): found for found in cl.get_platforms()}
-    except cl.Error:
-        return []
-    devices = []
-    for found in platforms.values():
-        try:
-            devices += found.get_devices()
-        except cl.Error:
-            continue
-    return sorted(devices, key=lambda device: kind_of(device) != "gpu")
+    # Two loader entries for one driver list the same devices twice.
+    devices: dict[int, cl.Device] = {}
+    with pocl.startup_settings(), contextlib.suppress(cl.Error):
+        for found in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                devices |= {device.int_ptr: device for device in found.get_devices()}
+    return sorted(devices.values(), key=_rank)
 
 
 def choose_device(wanted: str) -> cl.Device:
     """Return the first usable device that the option `device` describes."""
     devices = list_devices()
     if not devices:
+        # PoCL lists no device if it cannot make its folder.
         raise BackendUnavailableError(
-            "there is no OpenCL device. Install your GPU's OpenCL driver, or get a CPU device "
-            "with: pip install 'pyopencl[pocl]'"
+            pocl.folder_problem()
+            or "there is no OpenCL device. Install your GPU's OpenCL driver, or get a CPU "
+            "device with: pip install 'pyopencl[pocl]'"
         )
     matches = [device for index, device in enumerate(devices) if _matches(wanted, index, device)]
     if not matches:
@@ -94,14 +73,12 @@ def choose_device(wanted: str) -> cl.Device:
             f'no OpenCL device matches "{wanted}". Set the option device to gpu, cpu, or the '
             f"number or part of the name of one of these. {listed}"
         )
+    problems = []
     for device in matches:
-        # PoCL links each kernel with the system's linker, and ends the process if there is none.
-        if not is_pocl_cpu(device) or shutil.which("ld"):
+        if (problem := _problem(device)) is None:
             return device
-    raise BackendUnavailableError(
-        "PoCL needs the linker ld, which is not on the PATH. Install binutils, for example with: "
-        "apt install binutils"
-    )
+        problems.append(f"{device.name.strip()} cannot be used: {problem}")
+    raise BackendUnavailableError("; ".join(problems))
 
 
 @functools.cache
@@ -121,11 +98,6 @@ def kind_of(device: cl.Device) -> str:
     return "cpu" if device.type & cl.device_type.CPU else "gpu"
 
 
-def is_pocl_cpu(device: cl.Device) -> bool:
-    """Whether this is the host's processor, driven by PoCL."""
-    return device.platform.name == "Portable Computing Language" and kind_of(device) == "cpu"
-
-
 def shares_host_memory(device: cl.Device) -> bool:
     """Whether the device can work on the host's memory where it lies."""
     try:
@@ -138,19 +110,43 @@ def describe(device: cl.Device, kernels: str, *, tf32: bool, shares_memory: bool
     """Return what to generate for, given the backend's options."""
     is_cpu = (kernels if kernels in ("cpu", "gpu") else kind_of(device)) == "cpu"
     special = kernels != "portable"
-    is_native = special and is_cpu and shares_memory and is_pocl_cpu(device)
+    is_native = special and is_cpu and shares_memory and pocl.is_pocl_cpu(device)
+    features = _x86_features() if is_native else frozenset()
     capability = None
     if special and "cl_nv_device_attribute_query" in device.extensions:
         capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
     return Target(
         family="cpu" if is_cpu else "gpu",
         compute_units=device.max_compute_units,
-        max_work_group_size=device.max_work_group_size,
+        max_work_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory_bytes=device.local_mem_size,
-        x86_features=_x86_features() if is_native else frozenset(),
+        max_buffer_bytes=None if features else device.max_mem_alloc_size,
+        x86_features=features,
         compute_capability=capability,
         tf32=tf32,
     )
+
+
+def _rank(device: cl.Device) -> int:
+    if kind_of(device) == "cpu":
+        return 1
+    return 0 if device.type & cl.device_type.GPU else 2
+
+
+def _problem(device: cl.Device) -> str | None:
+    """Say why the kernels cannot run on a device, if they cannot."""
+    if not device.available:
+        return "its driver reports that it is not available"
+    if not device.compiler_available:
+        return "its driver has no compiler"
+    language = device.opencl_c_version.strip()
+    if tuple(map(int, re.findall(r"\d+", language)[:2])) < (1, 2):
+        return f"its driver offers {language}, and the kernels need OpenCL C 1.2"
+    if device.profile == "EMBEDDED_PROFILE" and "cles_khr_int64" not in device.extensions:
+        return "it has no 64-bit integers, which the kernels need"
+    if pocl.is_pocl_cpu(device):
+        return pocl.missing_linker() or pocl.folder_problem()
+    return None
 
 
 def _matches(wanted: str, index: int, device: cl.Device) -> bool:

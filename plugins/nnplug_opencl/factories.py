@@ -23,11 +23,11 @@ class _ClFactory(ITensorHandleFactory):
         super().__init__()
         self.stream = stream
         self.target = target
-        self.allocator = ClAllocator(stream.context, shares_host_memory)
+        self.allocator = ClAllocator(stream.context, target, shares_host_memory)
         # Mapping works on a discrete GPU too, but moves the bytes twice, and not pinned.
         self.supports_map_unmap = shares_host_memory
         self.coherent = target.is_batched
-        if shares_host_memory:
+        if self.allocator.gives_host_arrays:
             self.export_flags = MemorySource.MALLOC
 
 
@@ -49,13 +49,15 @@ class ClTensorHandleFactory(_ClFactory):
 
 
 class ClImportTensorHandleFactory(_ClFactory):
-    """Makes handles that borrow pyopencl arrays, and host arrays if the device can reach them."""
+    """Makes handles that borrow pyopencl arrays, and host arrays if kernels take addresses."""
 
     id = IMPORT_FACTORY_ID
 
     def __init__(self, stream: Stream, target: Target, shares_host_memory: bool) -> None:
         super().__init__(stream, target, shares_host_memory)
-        self.import_flags = MemorySource.DEVICE | self.export_flags
+        self.import_flags = MemorySource.DEVICE
+        if target.is_batched:
+            self.import_flags |= MemorySource.MALLOC
 
     def create_tensor_handle(
         self, info: TensorInfo, *, layout: DataLayout | None = None, managed: bool = True

@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from nnplug_opencl.devices import require_unforked
-from nnplug_opencl.memory import ClMemory, Stream
+from nnplug_opencl.memory import ClAllocator, ClMemory, SplitArena, Stream
 from nnplug_opencl.target import VECTOR_ALIGNMENT, Target
 from nnplug_spec import (
     Array,
@@ -36,6 +36,16 @@ class ClTensorHandle(ITensorHandle):
         self._stream = stream
         self._target = target
         self._mappings: tuple[cl.MemoryMap, ...] = ()
+
+    def manage(self, memory: Any, offset: int) -> None:
+        if isinstance(memory, SplitArena):
+            memory, offset = memory.locate(offset, self.info.nbytes)
+        super().manage(memory, offset)
+
+    def allocate(self) -> None:
+        assert isinstance(self.factory.allocator, ClAllocator)
+        self.factory.allocator.require_fit(self.info.nbytes)
+        super().allocate()
 
     def view(self, info: TensorInfo, offset: int, strides: tuple[int, ...]) -> "ClTensorHandle":
         view = super().view(info, offset, strides)
@@ -108,8 +118,11 @@ class ClImportTensorHandle(ClTensorHandle):
         if not self.can_take_memory:
             return False
         if source is MemorySource.MALLOC:
-            shares = self.factory.supports_map_unmap
-            usable = shares and isinstance(memory, np.ndarray) and memory.flags.aligned
+            usable = (
+                source in self.factory.import_flags
+                and isinstance(memory, np.ndarray)
+                and memory.flags.aligned
+            )
         else:
             usable = source is MemorySource.DEVICE and self._is_our_device_array(memory)
         info = self.info

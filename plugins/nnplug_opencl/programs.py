@@ -1,40 +1,21 @@
 """Building kernels: many to a program, each only once, through the host's cache."""
 
-import functools
+import logging
 import threading
 from collections.abc import Iterable, Sequence
-from typing import cast
 
 import pyopencl as cl
 
 from nnplug_opencl.codegen.kernel import read_source
 from nnplug_opencl.codegen.program import KernelSource, batch_text, program_text
-from nnplug_opencl.devices import is_pocl_cpu
+from nnplug_opencl.compiler import KernelBuildError, Program, binary_of, from_binary, from_source
 from nnplug_opencl.target import Target
-from nnplug_spec import Error, ICompileCache
+from nnplug_spec import ICompileCache
 
-# pyopencl's own Program adds a second cache, and its Kernel generates Python code for each kernel.
-from pyopencl._cl import _Program as Program  # isort: skip
+_MOST_BINARIES = 4
+"""The binaries that are kept for one program, each from a different build of the driver."""
 
-_WHOLE_NETWORK = 24
-"""The launches from which a program for PoCL is cached as an executable, and not as an object.
-
-To give out an executable PoCL compiles everything a second time, but to link an object it loads its
-whole library, of 90 MB. A network that is loaded again and again should pay the first price. The
-graphs of a few layers that tests build by the thousand should pay the second, once for the process.
-"""
-
-
-class KernelBuildError(Error):
-    """The driver refused a program. `log` is the compiler's, and `source` what it was given."""
-
-    def __init__(self, device: str, log: str, source: str) -> None:
-        super().__init__(
-            f"OpenCL could not build its kernels for {device}. Try the option kernels=portable, or "
-            f"another backend. The compiler said:\n{log}"
-        )
-        self.log = log
-        self.source = source
+_log = logging.getLogger(__name__)
 
 
 class Programs:
@@ -42,16 +23,16 @@ class Programs:
 
     def __init__(self, context: cl.Context, target: Target, cache: ICompileCache) -> None:
         self._context = context
-        self._device = context.devices[0]
         self._cache = cache
-        self._is_pocl = is_pocl_cpu(self._device)
         self._skips_header = target.is_batched
         self._options = "-cl-std=CL1.2 -w"
-        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        if context.devices[0].single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        else:
+            self._options += " -DINEXACT_DIVISION"
         self._by_kernel: dict[str, Program] = {}
         self._batches: dict[tuple[str, ...], Program] = {}
-        self._lone: dict[str, Program] = {}
+        self._standalone: dict[str, Program] = {}
         self._lock = threading.Lock()
 
     def build(self, sources: Iterable[KernelSource]) -> None:
@@ -66,72 +47,52 @@ class Programs:
         """Return a kernel object for one caller alone, since it holds its arguments."""
         return cl.Kernel(self._by_kernel[name], name)
 
-    def batch_kernel(self, sources: Sequence[KernelSource], launches: int) -> cl.Kernel:
-        """Return a kernel object that calls these functions as a table of so many rows directs."""
+    def batch_kernel(self, sources: Sequence[KernelSource]) -> cl.Kernel:
+        """Return a kernel object that calls these functions as a table directs."""
         names = tuple(source.name for source in sources)
         with self._lock:
             if names not in self._batches:
-                self._batches[names] = self._program(
-                    batch_text(sources), launches >= _WHOLE_NETWORK
-                )
+                self._batches[names] = self._program(batch_text(sources))
             return cl.Kernel(self._batches[names], "run_steps")
 
-    def lone_kernel(self, source: str, name: str) -> cl.Kernel:
+    def standalone_kernel(self, source: str, name: str) -> cl.Kernel:
         """Return a kernel object from a whole program's text."""
         with self._lock:
-            if source not in self._lone:
-                self._lone[source] = self._cached(source, self._options)
-            return cl.Kernel(self._lone[source], name)
+            if source not in self._standalone:
+                self._standalone[source] = self._program(source)
+            return cl.Kernel(self._standalone[source], name)
 
-    def _program(self, source: str, is_large: bool = False) -> Program:
-        if self._skips_header:
-            declarations = read_source("nnplug_opencl.codegen", "pocl_builtins.cl")
-            try:
-                return self._cached(
-                    declarations + source, f"{self._options} -D_OPENCL_H_", is_large
-                )
-            except (cl.Error, KernelBuildError):
-                self._skips_header = False  # This PoCL arranges its headers in some other way.
+    def _program(self, source: str) -> Program:
+        """Load the first cached binary that the driver accepts, or else build and cache one.
+
+        A driver can change and keep its version. The cache has no way to delete an entry, so the
+        replacement for a binary that is rejected goes under the next number.
+        """
+        built: list[Program] = []
+
+        def build() -> bytes:
+            built.append(self._compile(source))
+            return binary_of(built[0])
+
+        for number in range(_MOST_BINARIES):
+            binary = self._cache.get_or_build((self._options, source, number), build)
+            program = built[0] if built else from_binary(self._context, binary, self._options)
+            if program is not None:
+                return program
+            _log.info("the driver rejects cached binary %d of a program", number)
+        return self._compile(source)
+
+    def _compile(self, source: str) -> Program:
+        context, options = self._context, self._options
+        if not self._skips_header:
+            return from_source(context, source, options)
+        declarations = read_source("nnplug_opencl.codegen", "pocl_builtins.cl")
         try:
-            return self._cached(source, self._options, is_large)
-        except cl.Error as error:
-            raise KernelBuildError(self._device.name.strip(), str(error), source) from None
-
-    def _cached(self, source: str, options: str, is_large: bool = False) -> Program:
-        context, devices = self._context, [self._device]
-        fresh: list[Program] = []
-        as_object = self._is_pocl and not is_large
-        # PoCL's own cache tells an object from an executable only by their options.
-        options += "" if as_object else " -DEXECUTABLE"
-
-        def compile_source() -> bytes:
-            program = Program(context, source)
-            try:
-                if as_object:
-                    program.compile(options.encode(), devices, [])
-                else:
-                    program._build(options.encode(), devices)
-                    fresh.append(program)
-            except cl.Error as error:
-                log = str(program.get_build_info(self._device, cl.program_build_info.LOG))
-                raise KernelBuildError(
-                    self._device.name.strip(), log or str(error), source
-                ) from None
-            return cast("list[bytes]", program.get_info(cl.program_info.BINARIES))[0]
-
-        binary = self._cache.get_or_build(f"{options}\n{source}", compile_source)
-        return fresh[0] if fresh else _from_binary(context, binary, None if as_object else options)
-
-
-@functools.lru_cache(maxsize=16)
-def _from_binary(context: cl.Context, binary: bytes, options: str | None) -> Program:
-    """Build an executable's binary with its options, or link an object's, which has none.
-
-    Recent ones are kept, since PoCL never gives back all the memory of a program that it has made.
-    """
-    devices = context.devices[:1]
-    program = Program(context, devices, [binary])
-    if options is None:
-        return Program.link(context, [program], b"", devices)
-    program._build(options.encode(), devices)
-    return program
+            return from_source(context, declarations + source, f"{options} -D_OPENCL_H_")
+        except KernelBuildError as error:
+            log = error.log
+        # Leaving PoCL's header out relies on the name of its include guard, which may change.
+        program = from_source(context, source, options)
+        self._skips_header = False
+        _log.warning("this PoCL builds only with its whole header, which is slower:\n%s", log)
+        return program

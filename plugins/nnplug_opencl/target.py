@@ -16,6 +16,8 @@ class Target:
     compute_units: int = 1
     max_work_group_size: int = 256
     local_memory_bytes: int = 32 * 1024
+    max_buffer_bytes: int | None = None
+    """The device's largest buffer, or None where kernels reach memory by address."""
 
     x86_features: frozenset[str] = frozenset()
     """The processor's vector extensions, by LLVM's names, where the compiler lets us use them."""
@@ -28,6 +30,10 @@ class Target:
 
     aligned: bool = False
     """Whether all the layer's tensors and its scratch start on a multiple of `VECTOR_ALIGNMENT`."""
+
+    def fits_buffer(self, size: int) -> bool:
+        """Whether one buffer can hold this many bytes."""
+        return self.max_buffer_bytes is None or size <= self.max_buffer_bytes
 
     @property
     def is_batched(self) -> bool:

@@ -55,7 +55,7 @@ class ClWorkload(IWorkload):
         """Those of the last `execute`, if it was profiled."""
         self._info = info
         self._movable: list[tuple[int, int, Place]] = []
-        # Asking for a constant's handle uploads it, which belongs to loading.
+        # Asking for a constant's handle uploads it, so do that while loading.
         for _, _, argument in self._arguments():
             if isinstance(argument, Place) and argument.tensor is not None:
                 info.handle(argument.tensor)

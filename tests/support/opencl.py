@@ -5,6 +5,7 @@ than element alignment fails, and Oclgrind sees any access beyond a tensor's end
 this checks the named groups of cases: `python -m support.opencl KERNELS GROUP...`.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -33,6 +34,9 @@ from nnplug_spec import (
 )
 from support.opencl_cases import GROUPS, Case
 
+DEVICE = os.environ.get("OPENCL_TEST_DEVICE", "auto")
+"""The option `device` for the tests. They fail if it matches none."""
+
 
 class MemoryCache(ICompileCache):
     """Keeps artefacts in a dictionary."""
@@ -50,6 +54,7 @@ class MemoryCache(ICompileCache):
 
 def make_backend(cache: ICompileCache | None = None, **options: Any) -> ClBackend:
     """Create the backend as the host would."""
+    options.setdefault("device", DEVICE)
     (declaration,) = nnplug_opencl.nnplug_backends()
     options = {option.name: option.default for option in declaration.options} | options
     setup = BackendSetup(

@@ -1,6 +1,7 @@
 """One kernel launch as data."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 from attrs import evolve, field, frozen
 
 from nnplug_opencl.codegen.scalars import c_type
+from nnplug_opencl.target import Target
 from nnplug_spec import Array, Tensor
 
 
@@ -17,6 +19,8 @@ class Packed:
 
     c_type: str
     make: Callable[[], Array]
+    size: int = 0
+    """Its bytes. Give them if packing can make it larger than the tensor that it comes from."""
 
 
 @frozen
@@ -103,6 +107,16 @@ def scratch_bytes(kernels: Sequence[Kernel]) -> int:
     """Return the working memory that a layer's kernels reach into."""
     arguments = [argument for kernel in kernels for argument in kernel.arguments.values()]
     return max((a.offset + a.size for a in arguments if isinstance(a, Scratch)), default=0)
+
+
+def fit_device(kernels: Sequence[Kernel], target: Target) -> bool:
+    """Whether the device has room for these kernels' work groups, packed data and scratch."""
+    packed = [a.size for k in kernels for a in k.arguments.values() if isinstance(a, Packed)]
+    return target.fits_buffer(max([scratch_bytes(kernels), *packed])) and all(
+        math.prod(kernel.local_size) <= target.max_work_group_size
+        and kernel.local_bytes <= target.local_memory_bytes
+        for kernel in kernels
+    )
 
 
 def through_scratch(kernels: Sequence[Kernel], tensor: Tensor) -> list[Kernel]:

@@ -22,7 +22,7 @@ _FAIR_SHARE = 8
 
 _ALONE = {"POOL(type, variable, OPERATION)": "", "TEAM_BARRIER": "", "IS_LEADER": "1"}
 
-# Teams share a work group's barriers. So one that is left without a row goes through the motions.
+# Teams share a work group's barriers, so a team with no row must still reach each of them.
 _TOGETHER = {
     "EACH(j)": "TURNS(j) if (j < end)",
     "POOL(type, variable, OPERATION)": """{

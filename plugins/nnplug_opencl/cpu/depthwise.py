@@ -33,7 +33,11 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
 
     in_floats = problem.x.dtype.numpy.itemsize != 2
     kind, dtype = ("float", np.float32) if in_floats else ("int", np.int32)
-    weights = Packed(kind, lambda: problem.centred_weights().reshape(channels, -1).T.astype(dtype))
+    weights = Packed(
+        kind,
+        lambda: problem.centred_weights().reshape(channels, -1).T.astype(dtype),
+        4 * problem.weights.size,
+    )
     kernel = Kernel(
         kind="depthwise",
         body=read_source(__package__, "depthwise.cl"),

@@ -28,11 +28,13 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
     arithmetic = choose_arithmetic(problem, target)
     steps, columns = ceil_div(problem.depth, arithmetic.per_word), problem.filters // problem.groups
     tiling = choose_tiling(target, problem.pixels, columns, steps, problem.groups)
-    arguments: dict[str, Argument] = {
-        "x": problem.x,
-        "weights": Packed(arithmetic.word, lambda: _pack_weights(problem, arithmetic, tiling)),
-        **problem.epilogue.arguments,
-    }
+    weights = Packed(
+        arithmetic.word,
+        lambda: _pack_weights(problem, arithmetic, tiling),
+        problem.groups * tiling.packed_bytes,
+    )
+    arguments: dict[str, Argument] = {"x": problem.x, "weights": weights}
+    arguments |= problem.epilogue.arguments
     defines = problem.defines | {"OUTPUT_COLUMN(column)": "(id2 * COLUMNS + (column))"}
     if arithmetic.input_shift is not None:
         zero = zero_point(problem.x.info) + arithmetic.input_shift

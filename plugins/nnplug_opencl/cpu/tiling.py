@@ -58,6 +58,11 @@ class Tiling:
         return ceil_div(self.tiles, self.blocks)
 
     @property
+    def packed_bytes(self) -> int:
+        """The size of the right matrix as whole panels of 32-bit words."""
+        return 4 * self.panels * self.panel_columns * self.steps
+
+    @property
     def defines(self) -> dict[str, int | str]:
         """The cuts as macros."""
         return {

@@ -90,7 +90,9 @@ def winograd(problem: Convolution, target: Target) -> list[Kernel] | None:
         )
 
     tiling = choose_tiling(target, tiles, problem.filters, problem.channels, positions)
-    weights = Packed("float", lambda: _pack_weights(problem, tile, tiling))
+    weights = Packed(
+        "float", lambda: _pack_weights(problem, tile, tiling), positions * tiling.packed_bytes
+    )
     defines = (
         geometry
         | IN_PLACE

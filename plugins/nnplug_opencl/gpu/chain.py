@@ -64,7 +64,7 @@ class Chain:
         self._sizes = (workers * STEP_GROUP,), (STEP_GROUP,)
 
         text = _text(sources, target, len(launches), width, self._capacity)
-        self._kernel = programs.lone_kernel(text, "run_chain")
+        self._kernel = programs.standalone_kernel(text, "run_chain")
         banks = np.zeros((2, _UNIT_SLOTS + (2 + len(launches)) * _LINE_WORDS), np.uint32)
         self._banks = cl.Buffer(stream.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=banks)
         self._steps = cl.Buffer(stream.context, cl.mem_flags.READ_ONLY, self._table.nbytes)

@@ -34,13 +34,13 @@ class _Workload(QueuedWorkload):
     def execute(self) -> None:
         chain = self._chain
         if chain is None:
-            if self._factory.stream.held_back:
+            if self._factory.stream.pending:
                 self._factory.stream.flush()
             super().execute()
             return
         if not chain.end or chain.end != self._start:
             chain.stream.flush()
-            chain.start, chain.stream.held_back = self._start, chain.enqueue
+            chain.start, chain.stream.pending = self._start, chain.enqueue
         chain.end = self._end
 
     def rebind(self, info: WorkloadInfo) -> None:

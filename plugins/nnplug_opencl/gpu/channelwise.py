@@ -17,7 +17,9 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
         return None
     word, element = ("float", "float32") if problem.is_float else ("int", "int32")
     weights = Packed(
-        word, lambda: problem.centred_weights().reshape(problem.filters, -1).T.astype(element)
+        word,
+        lambda: problem.centred_weights().reshape(problem.filters, -1).T.astype(element),
+        4 * problem.weights.size,
     )
     block, group = choose_block(problem, target), target.group_size
     return [

@@ -1,12 +1,21 @@
 """The kernels of a batch of matrix products, however its operands are found."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 from attrs import evolve, frozen
 
 from nnplug_opencl.codegen.epilogue import Epilogue
-from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, Scratch, ceil_div, read_source
+from nnplug_opencl.codegen.kernel import (
+    Argument,
+    Kernel,
+    Packed,
+    Scratch,
+    ceil_div,
+    read_source,
+    round_up,
+)
 from nnplug_opencl.codegen.loops import for_each
 from nnplug_opencl.gpu.quads import Defines, finish_quads, instructions, load_quad, uses_tf32
 from nnplug_opencl.gpu.tiling import PANEL, SLAB, Sizes, Tiling, choose_tiling, is_long
@@ -87,7 +96,8 @@ def _tiles(
     sizes, weights = product.sizes, product.weights
     arguments = {**product.arguments, **epilogue.arguments}
     if weights is not None:
-        arguments["weights"] = Packed(product.word, lambda: _pack(weights(), tiling, sizes))
+        size = 4 * math.prod(_padded_shape(tiling, sizes))
+        arguments["weights"] = Packed(product.word, lambda: _pack(weights(), tiling, sizes), size)
     defines: Defines = {
         "MULTIPLY_ADD(a, b, sum)": "((a) * (b) + (sum))",
         **product.defines,
@@ -125,11 +135,16 @@ def _tiles(
     )
 
 
+def _padded_shape(tiling: Tiling, sizes: Sizes) -> tuple[int, int, int]:
+    """Return the batches, depth and columns of the weights, in whole steps and tiles."""
+    depth = tiling.splits * tiling.steps(sizes) * tiling.slabs * SLAB
+    return sizes.batches, depth, round_up(sizes.columns, tiling.columns)
+
+
 def _pack(weights: Array, tiling: Tiling, sizes: Sizes) -> Array:
     """Order the weights as `[batches, tiles across, slabs, panels]`, and panels for the core."""
-    slabs = tiling.splits * tiling.steps(sizes) * tiling.slabs
-    across = ceil_div(sizes.columns, tiling.columns)
-    padded = np.zeros((sizes.batches, slabs * SLAB, across * tiling.columns), weights.dtype)
+    padded = np.zeros(_padded_shape(tiling, sizes), weights.dtype)
+    slabs, across = padded.shape[1] // SLAB, padded.shape[2] // tiling.columns
     padded[:, : sizes.depth, : sizes.columns] = _round_to_tf32(weights) if tiling.tf32 else weights
     panels = padded.reshape(sizes.batches, slabs, SLAB, across, -1, PANEL).transpose(
         0, 3, 1, 4, 2, 5

@@ -1,7 +1,7 @@
 """Convolutions and products by their definitions, for all that a family's own kernels leave.
 
-That is weights known only at run time, sums that need 64 bits, and grouped transposed
-convolutions.
+That is weights known only at run time, sums that need 64 bits, grouped transposed
+convolutions, and tiles that the device has no room for.
 """
 
 import math

@@ -66,7 +66,7 @@ def split(layer: Splitter, job: Job) -> list[Kernel]:
 
 
 def concat(layer: Concat, job: Job) -> list[Kernel]:
-    """Copy each part in: on a GPU, where launches are dear, all in one."""
+    """Copy each part in: on a GPU, where launches are slow, all in one."""
     y = job.node.output
     if job.target.family == "gpu" and len(job.node.inputs) <= MOST_READS:
         return [rearrange(job, y)]

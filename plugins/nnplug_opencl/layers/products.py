@@ -8,7 +8,7 @@ import numpy as np
 from nnplug_opencl import cpu, gpu
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
-from nnplug_opencl.codegen.kernel import Kernel
+from nnplug_opencl.codegen.kernel import Kernel, fit_device
 from nnplug_opencl.codegen.scalars import limits, zero_point
 from nnplug_opencl.layers.direct import direct
 from nnplug_opencl.layers.job import Job
@@ -47,7 +47,7 @@ def sums_of(
 
 
 def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel]:
-    """Return the family's kernels if it has any for this layer, or else the direct one."""
+    """Return the family's kernels if it has any that fit the device, or else the direct one."""
     family, kernels = _FAMILIES[target.family], None
     problem = _as_convolution(node, epilogue)
     if problem is not None and _fits_32_bits(problem):
@@ -55,7 +55,7 @@ def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel
         kernels = (family.depthwise if is_depthwise else family.convolution)(problem, target)
     elif isinstance(node.layer, BatchMatMul) and node.output.dtype is DataType.FLOAT32:
         kernels = family.matrix_product(_as_matrix_product(node, epilogue), target)
-    return kernels or [direct(node, epilogue, target)]
+    return kernels if kernels and fit_device(kernels, target) else [direct(node, epilogue, target)]
 
 
 def _as_convolution(node: Node, epilogue: Epilogue) -> Convolution | None:

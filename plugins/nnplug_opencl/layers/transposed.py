@@ -29,6 +29,7 @@ def transposed_convolution(layer: TransposeConvolution2d, job: Job) -> Sequence[
         layer.groups > 1
         or weights.value is None
         or math.prod(spread) > _MOST_TERMS
+        or not job.target.fits_buffer(4 * math.prod(spread))
         or sum_type(x, taps * x.shape[3]) == "long"
     ):
         return product(layer, job)

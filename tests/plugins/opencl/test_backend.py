@@ -1,9 +1,11 @@
 """The backend under the host: fusion, sharing with CpuRef, and profiling."""
 
+import itertools
 import subprocess
 import sys
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import nnplug
@@ -52,7 +54,17 @@ def test_a_residual_block_and_a_run_of_elementwise_layers_are_one_workload_each(
 
 
 @pytest.mark.parametrize("options", [{}, {"kernels": "portable"}, {"share_host_memory": False}])
-def test_layers_that_alternate_with_the_reference_agree(options):
+def test_layers_that_alternate_with_the_reference_agree_and_no_buffers_overlap(
+    options, monkeypatch
+):
+    wrapped, make_buffer = [], cl.Buffer
+
+    def record(context, flags, size=0, hostbuf=None):
+        if flags & cl.mem_flags.USE_HOST_PTR:
+            wrapped.append(hostbuf)
+        return make_buffer(context, flags, size, hostbuf)
+
+    monkeypatch.setattr(cl, "Buffer", record)
     draft = Draft()
     y = draft.data((5, 9))
     for _ in range(3):
@@ -62,11 +74,12 @@ def test_layers_that_alternate_with_the_reference_agree(options):
     case = draft.case(y)
     results, _ = run(case, "OpenCL", pins={"Softmax": "CpuRef"}, options={"OpenCL": options})
     assert_agrees(results, run(case, "CpuRef")[0])
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(wrapped, 2))
 
 
 def test_a_model_split_with_the_reference_shares_every_crossing_tensor_by_address():
-    if not Bench(make_backend()).factory.export_flags:
-        pytest.skip("the device does not share the host's memory")
+    if not make_backend().target.is_batched:
+        pytest.skip("needs PoCL on x86-64 Linux")
 
     def address(handle):
         with spec.ManagedConstTensorHandle(handle) as guard:

@@ -9,7 +9,7 @@ import nnplug
 import nnplug_spec as spec
 from nnplug_spec import MemorySource, TensorInfo
 from support.armnn import armnn_cases
-from support.opencl import Bench, make_backend, read
+from support.opencl import DEVICE, Bench, make_backend, read
 
 NEG = spec.ElementwiseUnary(spec.UnaryOperation.NEG)
 MODES = {
@@ -107,6 +107,8 @@ def test_mapping_gives_the_exported_address(sharing):
 
 
 def test_kernels_work_on_imported_arrays_where_they_lie_and_follow_a_rebind(sharing):
+    if not sharing.backend.target.is_batched:
+        pytest.skip("needs PoCL on x86-64 Linux")
     x, y = (sharing.importer.create_tensor_handle(TensorInfo((37,)), managed=False) for _ in "xy")
     workload = negation(sharing, x, y)
     for skew in (1, 2):
@@ -125,9 +127,21 @@ def test_only_dense_arrays_of_the_right_type_and_context_can_be_imported(bench):
     handle = bench.importer.create_tensor_handle(TensorInfo((4,)), managed=False)
     for array in (counting(8)[::2], counting(5), np.zeros(4, np.int32), [1.0, 2.0, 3.0, 4.0]):
         assert not handle.can_be_imported(array, MemorySource.MALLOC)
-    foreign = pyopencl.array.empty(cl.CommandQueue(cl.Context([bench.backend.device])), 4, "f")
+    other = cl.Context([bench.backend.device])
+    foreign = pyopencl.array.empty(cl.CommandQueue(other), 4, "f")
     with pytest.raises(spec.TensorHandleError, match="backend's context"):
         handle.import_memory(foreign, MemorySource.DEVICE)
+
+
+def test_an_integrated_gpu_maps_memory_that_its_driver_allocated(monkeypatch):
+    monkeypatch.setattr("nnplug_opencl.memory.kind_of", lambda device: "gpu")
+    monkeypatch.setattr("nnplug_opencl.backend.shares_host_memory", lambda device: True)
+    bench = Bench(make_backend(kernels="portable"))
+    x, y = (bench.handle(TensorInfo((9,)), counting(9)) for _ in "xy")
+    negate(bench, x, y)
+    assert y.memory.buffer.flags & cl.mem_flags.ALLOC_HOST_PTR
+    np.testing.assert_array_equal(y.map(), -counting(9))
+    y.unmap()
 
 
 def test_a_discrete_device_neither_imports_nor_exports_host_memory():
@@ -140,7 +154,8 @@ def test_a_discrete_device_neither_imports_nor_exports_host_memory():
 def test_a_network_reads_and_writes_pyopencl_arrays_with_no_copy(mode):
     builder = spec.GraphBuilder()
     graph = builder.build({"y": builder.add(NEG, builder.input("x", (8,)))})
-    with nnplug.load(graph, ["OpenCL"], strict=True, options={"OpenCL": MODES[mode]}) as network:
+    options = {"OpenCL": MODES[mode] | {"device": DEVICE}}
+    with nnplug.load(graph, ["OpenCL"], strict=True, options=options) as network:
         queue = cl.CommandQueue(network.backend("OpenCL").context)
         x, y = (pyopencl.array.to_device(queue, counting(12)) for _ in "xy")
         results = network.run({"x": x[4:]}, {"y": y[4:]})

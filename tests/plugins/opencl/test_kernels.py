@@ -17,8 +17,9 @@ from support.opencl_cases import ADD, F32, GROUPS, S8, Draft, single, weighted
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("kernels", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
-def test_each_family_agrees_with_the_reference(kernels, group):
+def test_each_family_agrees_with_the_reference(kernels, group, caplog):
     assert disagreements(make_backend(kernels=kernels), GROUPS[group]()) == []
+    assert "whole header" not in caplog.text, "pocl_builtins.cl lacks a declaration"
 
 
 @pytest.mark.parametrize(

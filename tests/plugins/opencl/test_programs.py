@@ -2,14 +2,15 @@
 
 import attrs
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import nnplug_spec as spec
-from nnplug_opencl import programs
+from nnplug_opencl import compiler, programs
 from nnplug_opencl.codegen.program import KernelSource, render
 from nnplug_opencl.layers import generate
 from nnplug_opencl.target import Target
-from support.opencl import Bench, MemoryCache, make_backend
+from support.opencl import Bench, MemoryCache, disagreements, make_backend
 from support.opencl_cases import F32, GROUPS, S8, Draft, single, weighted
 
 CPU = Target(family="cpu")
@@ -63,19 +64,49 @@ def test_a_failed_build_carries_the_log_and_the_source():
     backend = make_backend()
     builder = programs.Programs(backend.context, backend.target, MemoryCache())
     broken = KernelSource("broken", "kernel void broken() { no_such_variable++; }", "", ())
-    with pytest.raises(programs.KernelBuildError, match="no_such_variable") as caught:
+    with pytest.raises(compiler.KernelBuildError, match="no_such_variable") as caught:
         builder.build([broken])
     assert broken.text in caught.value.source
 
 
-def test_a_long_network_of_few_kernels_is_cached_ready_to_run():
+def test_a_binary_that_the_driver_rejects_is_built_again_once():
+    cache, cases = MemoryCache(), [single(spec.Softmax(), F32, (2, 5))]
+    assert disagreements(make_backend(cache), cases) == []
+    ((key, binary),) = cache.entries.items()
+    cache.entries[key] = binary[:8] + bytes(40) + binary[48:]
+    for _ in range(2):
+        assert disagreements(make_backend(cache), cases) == []
+        assert len(cache.entries) == 2
+
+
+def test_a_driver_that_rejects_all_its_binaries_does_not_fill_the_cache(monkeypatch):
+    monkeypatch.setattr(programs, "from_binary", lambda *arguments: None)
     cache = MemoryCache()
-    backend = make_backend(cache)
+    for _ in range(6):
+        assert disagreements(make_backend(cache), [single(spec.Softmax(), F32, (2, 5))]) == []
+    assert len(cache.entries) == 4
+
+
+def test_a_build_log_raises_no_warning_and_the_binary_loads(recwarn):
+    context, source = make_backend().context, '#warning "note"\nkernel void nothing() {}'
+    binary = compiler.binary_of(compiler.from_source(context, source, ""))
+    assert cl.Kernel(compiler.from_binary(context, binary, ""), "nothing").num_args == 0
+    assert not recwarn
+
+
+def test_needing_pocls_whole_header_is_logged(caplog):
+    backend = make_backend()
     if not backend.target.is_batched:
         pytest.skip("needs PoCL on x86-64 Linux")
-    Bench(backend).run([single(spec.Softmax(), F32, (2, 5)) for _ in range(30)])
-    (key,) = cache.entries
-    assert "-DEXECUTABLE" in key
+    builder = programs.Programs(backend.context, backend.target, MemoryCache())
+    builder.build([KernelSource("k", "kernel void k(global float *x) { *x = cbrt(*x); }", "", ())])
+    assert "whole header" in caplog.text
+    assert "cbrt" in caplog.text
+
+
+def test_the_identity_that_keys_the_cache_has_the_devices_version():
+    backend = make_backend()
+    assert backend.device.version.strip() in backend.device_identity
 
 
 def test_the_hosts_processor_reads_a_large_table_where_it_lies():
