@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint docs clean
+.PHONY: demo test test-slow test-intel lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
@@ -13,6 +13,12 @@ test: .venv/.has-tools
 
 test-slow: .venv/.has-tools
 	$(PYTEST) -m slow
+
+# The OpenCL backend on a second driver: Intel's runtime for x86-64 CPUs, in an environment of its own.
+INTEL := $(CURDIR)/.venv/intel
+test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
+	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
+		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
 
 lint: .venv/.has-tools
 	$(BIN)/ruff check .
@@ -34,3 +40,9 @@ clean:
 .venv/.has-tools: .venv/.has-product
 	$(BIN)/pip install --quiet --editable ".[pocl,onnxruntime,test,lint,docs]"
 	touch $@
+
+$(INTEL)/vendors/intel.icd: | .venv/.has-product
+	$(PYTHON) -m venv $(INTEL)
+	$(INTEL)/bin/pip install --quiet intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
+	mkdir -p $(@D)
+	echo $(INTEL)/lib/libintelocl.so > $@
