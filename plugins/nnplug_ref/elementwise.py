@@ -51,6 +51,12 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray(a / b) if a.dtype.kind == "f" else divide_towards_zero(a, b)
 
 
+def _floor_mod(a: Array, b: Array) -> Array:
+    rest = np.mod(a, b)
+    # A zero remainder has the dividend's sign, as in LiteRT. numpy gives it the divisor's.
+    return np.where(rest == 0, np.copysign(rest, a), rest) if a.dtype.kind == "f" else rest
+
+
 def _power(a: Array, b: Array) -> Array:
     if a.dtype.kind != "i":
         return np.asarray(a**b)
@@ -95,7 +101,7 @@ _BINARY: Final[Mapping[BinaryOperation, Callable[[Array, Array], Any]]] = {
     BinaryOperation.MUL: np.multiply,
     BinaryOperation.DIV: _divide,
     BinaryOperation.FLOOR_DIV: lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
-    BinaryOperation.FLOOR_MOD: np.mod,
+    BinaryOperation.FLOOR_MOD: _floor_mod,
     BinaryOperation.POWER: _power,
     BinaryOperation.MAXIMUM: np.maximum,
     BinaryOperation.MINIMUM: np.minimum,

@@ -33,7 +33,8 @@ def non_zero(layer: StandIn, x: Array) -> Array:
 
 @onnx_operator("Compress")
 def compress(layer: StandIn, x: Array, condition: Array) -> Array:
-    return np.asarray(np.compress(condition, x, layer.attributes.get("axis")))
+    axis = layer.attributes.get("axis")
+    return np.asarray(np.compress(condition[: x.size if axis is None else x.shape[axis]], x, axis))
 
 
 @onnx_operator("Unique")

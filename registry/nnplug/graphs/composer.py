@@ -91,9 +91,10 @@ class Composer:
         `build` is then called a second time, and the first call's layers are left unused. Inputs
         and results that are not tensors pass unchanged.
         """
-        self.tracker.narrows = False
+        earlier, self.tracker.narrows = self.tracker.narrows, False
         results = tuple(build(inputs))
         if not self.tracker.narrows:
+            self.tracker.narrows = earlier
             return results
         wide = build([self.widen(x) if isinstance(x, Tensor) else x for x in inputs])
         return tuple(
@@ -298,6 +299,10 @@ class Composer:
 
     def pad(self, x: Tensor, padding: Sequence[Sequence[int]], **parameters: Any) -> Tensor:
         """Add `(before, after)` elements on the last axes. A negative amount removes some."""
+        value = parameters.get("value", 0)
+        if x.dtype.is_integer and not holds_exactly(DataType.FLOAT32, value):
+            # A backend may keep `Pad.value` as a float. Integers wrap around, so this is exact.
+            return self.add(self.pad(self.sub(x, value), padding), value)
         padding = [(0, 0)] * (x.info.rank - len(padding)) + list(padding)
         # What is cut off one end can run on into what is added at the other.
         beyond = [

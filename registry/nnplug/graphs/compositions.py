@@ -95,6 +95,8 @@ def local_response_normalization(
 ) -> Tensor:
     """Return `x * (bias + alpha * mean(x ** 2)) ** -beta`, the mean being over `size` channels."""
     axis = normalize_axis(axis, x.info.rank)
+    if 0 in x.shape:
+        return x
     outer, channels, inner = product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])
     padded = x.info.with_shape((outer, channels + max(size, 0), inner))
     op.reserve(padded, "the padded input")

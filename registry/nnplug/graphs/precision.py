@@ -64,9 +64,13 @@ _EXACT_OPERATIONS: Final = {
 
 def holds_exactly(dtype: DataType, values: ArrayLike) -> bool:
     """Whether storing these numbers in a float type leaves them unchanged."""
-    exact = np.asarray(values, np.float64)
-    with np.errstate(over="ignore"):
-        return np.array_equal(exact.astype(dtype.numpy).astype(np.float64), exact, equal_nan=True)
+    given = np.asarray(values)
+    with np.errstate(all="ignore"):
+        stored = given.astype(dtype.numpy).astype(np.float64)
+    if given.dtype.kind in "iu":
+        # Python compares an integer with a float exactly, where numpy rounds the integer first.
+        return bool(stored.tolist() == given.tolist())
+    return np.array_equal(stored, given.astype(np.float64), equal_nan=True)
 
 
 def commutes_with_rounding(layer: Layer) -> bool:

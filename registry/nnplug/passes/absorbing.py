@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.precision import NARROW_FLOATS, holds_exactly
 from nnplug.passes.editing import constant_like
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
 from nnplug_spec import (
@@ -47,15 +48,11 @@ def fold_channel_scales(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> R
         return None
     for source, factors in _channel_operands(node, sweep, commutes=apply is np.multiply):
         x, weights, bias = source.inputs
-        if weights.value is None or bias.value is None:
-            continue
         shape = [1] * weights.info.rank
         shape[_FILTER_AXIS[type(source.layer)]] = -1
-        with np.errstate(all="ignore"):
-            scaled = apply(weights.value, factors.reshape(shape)), apply(bias.value, factors)
-        if all(np.isfinite(values).all() for values in scaled):
-            parameters = map(constant_like, (weights, bias), scaled)
-            return evolve(source, inputs=[x, *parameters], outputs=node.outputs)
+        new_weights = _folded(apply, weights, factors.reshape(shape))
+        if new_weights and (new_bias := _folded(apply, bias, factors)):
+            return evolve(source, inputs=[x, new_weights, new_bias], outputs=node.outputs)
     return None
 
 
@@ -67,14 +64,21 @@ def fold_channel_offsets(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> 
         return None
     for source, offsets in _channel_operands(node, sweep, commutes=apply is np.add):
         x, weights, bias = source.inputs
-        if bias.value is None:
-            continue
-        with np.errstate(all="ignore"):
-            moved = apply(bias.value, offsets)
-        if np.isfinite(moved).all():
-            inputs = x, weights, constant_like(bias, moved)
-            return evolve(source, inputs=inputs, outputs=node.outputs)
+        if new_bias := _folded(apply, bias, offsets):
+            return evolve(source, inputs=[x, weights, new_bias], outputs=node.outputs)
     return None
+
+
+def _folded(apply: np.ufunc, parameter: Tensor, operand: Array) -> Tensor | None:
+    """Apply the operation to a constant, unless the result overflows or, if narrow, is rounded."""
+    if parameter.value is None:
+        return None
+    is_narrow = parameter.dtype in NARROW_FLOATS
+    with np.errstate(all="ignore"):
+        values = apply(parameter.value, operand.astype(np.float64) if is_narrow else operand)
+    if not np.isfinite(values).all() or (is_narrow and not holds_exactly(parameter.dtype, values)):
+        return None
+    return constant_like(parameter, values)
 
 
 def _channel_operands(node: Node, sweep: Sweep, *, commutes: bool) -> Iterator[tuple[Node, Array]]:

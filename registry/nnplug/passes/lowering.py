@@ -37,14 +37,16 @@ _Results = Tensor | Sequence[Tensor] | None
 def lower(node: Node) -> tuple[Node, ...] | None:
     """Return simpler nodes that read the node's inputs and write its outputs, if there are any.
 
-    Some of those may be lowered in turn, but never back to the layer that they came from.
+    Some of those may be lowered in turn, but never back to the layer that they came from. A float16
+    or bfloat16 layer has no parts if they would round between them: lower its widened form.
     """
     tensors = node.inputs + node.outputs
     if not all(tensor.dtype.is_float and tensor.info.size for tensor in tensors):
         return None
     parts = _NodeList()
-    results = _spell(node.layer, Composer(parts, node.name), *node.inputs)
-    if results is None:
+    op = Composer(parts, node.name)
+    results = _spell(node.layer, op, *node.inputs)
+    if results is None or op.tracker.narrows:
         return None
     real = dict(
         zip([results] if isinstance(results, Tensor) else results, node.outputs, strict=True)

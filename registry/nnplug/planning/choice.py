@@ -124,7 +124,8 @@ class Chooser:
             if isinstance(verdict, Accepted):
                 return Choice(backend=backend, accepted=verdict, declined=declined, layout=layout)
             declined[backend.id] = verdict.reason
-        if candidates and (wide := widened(node)):
+        wide = widened(node) if candidates else None
+        if wide:
             for backend in candidates:
                 verdict, _ = _ask(backend, wide)
                 if isinstance(verdict, Accepted):
@@ -138,6 +139,11 @@ class Chooser:
                         self._pins_by_name |= {part.name: backend for part in parts}
                     self._excluded |= {part.name: dict(excluded) for part in parts if excluded}
                     return Choice(backend=backend, parts=parts)
+        elif wide and (parts := lower(wide)):
+            # The parts must compute in float32. Once widened, the layer is offered again.
+            for backend in candidates:
+                if all(_takes(backend, part) for part in parts):
+                    return Choice(backend=backend, widen=True)
         return None
 
 

@@ -66,6 +66,8 @@ class Draft:
         self._elements: dict[Tensor, Array] = {}
         self.exact_floats: dict[Tensor, Tensor] = {}
         """For an integer tensor, a float32 tensor that holds the very same numbers."""
+        self.exact_biases: dict[Tensor, Array] = {}
+        """For a float32 bias made from int32, its numbers in float64, which loses no digit."""
         self.transposed: dict[tuple[Tensor, Shape], Tensor] = {}
         """Each constant that has been transposed, by the permutation."""
 

@@ -236,8 +236,12 @@ class Translator:
         return self.takes
 
     def __call__(self, op: Operator, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        results = self.function(op, *inputs)
-        return results if isinstance(results, tuple) else (results,)
+        def build(values: Sequence[Value]) -> tuple[Value, ...]:
+            results = self.function(op, *values)
+            return results if isinstance(results, tuple) else (results,)
+
+        # These pass values on, or quantize in a precision that ONNX prescribes.
+        return build(inputs) if self.takes is Takes.VALUES else op.without_narrowing(build, inputs)
 
 
 TRANSLATORS: Final[dict[tuple[str, str], Translator]] = {}

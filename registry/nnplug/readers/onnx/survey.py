@@ -49,31 +49,37 @@ def choose_reading(node: OnnxNode, opset: int, functions: Functions) -> Reading:
 
 
 def survey(graph: OnnxGraph, opsets: Mapping[str, int], functions: Functions) -> None:
-    """Refuse a model with operators that neither the reader nor any plugin could take."""
+    """Refuse a model with operators that neither the reader nor any plugin could take.
+
+    One in a branch of an `If` is only listed with the others, since that branch may never be taken.
+    """
     problems: dict[str, str] = {}
     claimable: dict[str, str] = {}
-    pending, seen = [(graph, opsets)], set()
+    is_refused = False
+    pending, seen = [(graph, opsets, False)], set()
     while pending:
-        body, versions = pending.pop()
-        for owner, node in body.walk():
+        body, versions, in_branch = pending.pop()
+        for node in body.nodes:
             opset = versions.get(node.domain, 1)
             reading = choose_reading(node, opset, functions)
+            pending += [(g, versions, in_branch or node.type == "If") for g in node.subgraphs]
             if reading is Reading.LOCAL_FUNCTION:
                 function = functions[node.domain, node.type, node.overload]
-                if function not in seen:
-                    seen.add(function)
-                    pending.append((function.body, {**opsets, **function.opsets}))
+                if (function, in_branch) not in seen:
+                    seen.add((function, in_branch))
+                    pending.append((function.body, {**opsets, **function.opsets}, in_branch))
             elif reading is Reading.PLUGIN:
-                obstacle = _obstacle(owner, node, opset)
+                problem = obstacle(body, node, opset)
+                is_refused |= bool(problem) and not in_branch
                 line = f'{node.operator}, as in the node "{node.name}": '
-                found = problems if obstacle else claimable
-                found.setdefault(node.operator, line + (obstacle or "a plugin must claim it"))
-    if problems:
+                found = problems if problem else claimable
+                found.setdefault(node.operator, line + (problem or "a plugin must claim it"))
+    if is_refused:
         lines = "".join(f"\n  {line}" for _, line in sorted((claimable | problems).items()))
         raise ModelError(f"the model has operators that nnplug cannot read:{lines}")
 
 
-def _obstacle(graph: OnnxGraph, node: OnnxNode, opset: int) -> str | None:
+def obstacle(graph: OnnxGraph, node: OnnxNode, opset: int) -> str | None:
     """Say why a node cannot become a stand-in."""
     if node.domain == STANDARD:
         if opset < OLDEST_OPSET:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
+from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker
 from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.onnx import quantized
@@ -20,9 +21,9 @@ from nnplug.readers.onnx.operator import (
     as_tensors,
     filled,
 )
-from nnplug.readers.onnx.schemas import find_schema
+from nnplug.readers.onnx.schemas import Schema, find_schema
 from nnplug.readers.onnx.structure import Attribute, OnnxFunction, OnnxGraph, OnnxNode
-from nnplug.readers.onnx.survey import Functions, Reading, choose_reading
+from nnplug.readers.onnx.survey import Functions, Reading, choose_reading, obstacle
 from nnplug.readers.onnx.tensors import data_type
 from nnplug_spec import DYNAMIC, Array, LayerValidationError, StandIn, Tensor, TensorInfo
 
@@ -41,6 +42,9 @@ class Scope:
 
     origin: str | None = None
     """Inside one of ONNX's function bodies, the model's node that it stands for."""
+
+    tracker: RoundingTracker | None = None
+    """Inside such a body, that node's tracker, because the whole body is one operator."""
 
     depth: int = 0
 
@@ -94,6 +98,7 @@ class Translation:
             opset,
             {key: attribute.value for key, attribute in attributes.items()},
             functools.partial(self.graph, scope),
+            tracker=scope.tracker or RoundingTracker(),
         )
         results: Sequence[Value]
         with op.blamed():
@@ -107,9 +112,7 @@ class Translation:
                     inner = evolve(scope, prefix=f"{name}/")
                     results = self._call(inner, function, given, inputs)
                 case Reading.FUNCTION_BODY if schema:
-                    infos = [tensor.info if tensor else None for tensor in as_tensors(inputs)]
-                    function = schema.body(opset, node, given, infos)
-                    results = self._call(evolve(scope, origin=name), function, attributes, inputs)
+                    results = self._expand(scope, op, schema, given, inputs)
                 case _:
                     results = self._leave_to_plugin(op, graph, inputs)
             require(
@@ -129,6 +132,27 @@ class Translation:
                 self.draft.label(result, scope.prefix + output)
             if isinstance(result, Tensor) and index == 0:
                 self.draft.mark_result(result, name)
+
+    def _expand(
+        self,
+        scope: Scope,
+        op: Operator,
+        schema: Schema,
+        given: Mapping[str, Attribute],
+        inputs: Sequence[Value],
+    ) -> Sequence[Value]:
+        """Translate the function body by which ONNX defines the operator."""
+        inner = evolve(scope, origin=op.name, tracker=op.tracker)
+
+        def build(values: Sequence[Value]) -> Sequence[Value]:
+            infos = [tensor.info if tensor else None for tensor in as_tensors(values)]
+            function = schema.body(op.opset, op.node, given, infos)
+            return self._call(inner, function, {**schema.defaults, **given}, values)
+
+        tensors = as_tensors(inputs)
+        if any(tensor and tensor.dtype in NARROW_FLOATS for tensor in tensors):
+            return op.without_narrowing(build, tensors)
+        return build(inputs)
 
     def _call(
         self,
@@ -151,13 +175,14 @@ class Translation:
     def _leave_to_plugin(
         self, op: Operator, graph: OnnxGraph, inputs: Sequence[Value]
     ) -> list[Value]:
+        problem = obstacle(graph, op.node, op.opset)
+        require(not problem, f"it needs {op.node.operator}, which is not supported: {problem}")
         infos = []
         for name in filter(None, op.node.outputs):
-            stated = graph.types.get(name)
-            if stated is None or stated.shape is None:
-                raise LayerValidationError(f"it needs {op.node.operator}, which is not supported")
+            stated = graph.types[name]
             shape = [
-                n if isinstance(n, int) else self.symbols.get(n, DYNAMIC) for n in stated.shape
+                n if isinstance(n, int) else self.symbols.get(n, DYNAMIC)
+                for n in stated.shape or ()
             ]
             infos.append(TensorInfo(shape, data_type(stated.element_type)))
         layer = StandIn(

@@ -6,7 +6,7 @@ import onnx
 
 # Importing a family of layers registers its forms.
 from nnplug.services.onnx_export import axes, elementwise, weighted  # noqa: F401
-from nnplug.services.onnx_export.spelling import spell
+from nnplug.services.onnx_export.spelling import spell, write
 from nnplug.services.onnx_export.writer import (
     OPSET,
     ExportError,
@@ -26,7 +26,7 @@ def translate(subgraph: SubgraphView) -> Writer:
         try:
             if node.is_dynamic:
                 raise ExportError("its shapes depend on data")
-            op.define_all(node.outputs, spell(node.layer, node, op))
+            write(node, op)
         except ExportError as error:
             raise ExportError(f"{node} cannot be written as ONNX: {error}") from None
     op.finish()
@@ -37,7 +37,7 @@ def translate(subgraph: SubgraphView) -> Writer:
 def _fused(layer: Fused, node: Node, op: Writer) -> Sequence[Value]:
     op.define_all(layer.subgraph.inputs, [op.stored(tensor) for tensor in node.inputs])
     for part in layer.subgraph.nodes:
-        op.define_all(part.outputs, spell(part.layer, part, op))
+        write(part, op)
     return [op.stored(tensor) for tensor in layer.subgraph.outputs]
 
 

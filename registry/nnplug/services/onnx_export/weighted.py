@@ -6,9 +6,10 @@ from typing import Any, Final
 
 import numpy as np
 
+from nnplug.graphs.precision import NARROW_FLOATS
 from nnplug.passes.lowering import lower
 from nnplug.passes.reordering import TOWARDS
-from nnplug.services.onnx_export.spelling import spell
+from nnplug.services.onnx_export.spelling import spell, spell_in_float32, write
 from nnplug.services.onnx_export.writer import ExportError, Value, Writer, int64
 from nnplug_spec import (
     Array,
@@ -51,11 +52,12 @@ def _fully_connected(layer: FullyConnected, node: Node, op: Writer) -> Value:
     x, weights, _ = node.inputs
     if x.info.rank == 2:
         return op("Gemm", op.real(x), op.real(weights), _bias(node, op), transB=1)
-    if x.info.quantization is None:
+    if x.info.quantization is None and x.dtype not in NARROW_FLOATS:
         return op("Add", op("MatMul", op.real(x), op.real(weights, (1, 0))), _bias(node, op))
     # Only Gemm lets an engine add the bias before it rounds.
     rows = op.reshape(op.stored(x), (math.prod(x.shape[:-1]), x.shape[-1]))
-    operands = op.dequantize(rows, x.info.quantization), op.real(weights), _bias(node, op)
+    rows = op.dequantize(rows, x.info.quantization) if x.info.quantization else rows
+    operands = rows, op.real(weights), _bias(node, op)
     op.define(node.output, op("Gemm", *operands, transB=1))
     return op.reshape(op.stored(node.output), node.output.shape)
 
@@ -66,14 +68,16 @@ def _batch_mat_mul(layer: BatchMatMul, node: Node, op: Writer) -> Value:
 
 
 @spell.register
-def _lstm(layer: Lstm, node: Node, op: Writer) -> Sequence[Value]:
+def _lstm(layer: Lstm, node: Node, op: Writer) -> Value | Sequence[Value]:
     x, weights, recurrent_weights, bias, hidden, cell = node.inputs
     if x.dtype.is_quantized:
         raise ExportError("ONNX has nothing that rounds at each step as TFLite's integer LSTM does")
+    if layer.cell_clip > 0 and x.dtype in NARROW_FLOATS:
+        return spell_in_float32(node, op)
     # ONNX's `clip` bounds the gates, not the cell state, so such a layer is unrolled.
     if layer.cell_clip > 0 and (steps := lower(node)):
         for step in steps:
-            op.define_all(step.outputs, spell(step.layer, step, op))
+            write(step, op)
         return [op.stored(tensor) for tensor in node.outputs]
     (batch, time, _), units = x.shape, hidden.shape[1]
     rows = int64(np.arange(4 * units).reshape(4, units)[list(_GATE_ORDER)].reshape(1, -1))

@@ -10,6 +10,7 @@ from attrs import frozen
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
+from nnplug.graphs.precision import NARROW_FLOATS
 from nnplug_spec import Array, Error, Quantization, Shape, SubgraphView, Tensor
 
 OPSET: Final = 21
@@ -17,6 +18,12 @@ OPSET: Final = 21
 
 _IR_VERSION: Final = 10
 _MAX_WEIGHT_BYTES: Final = (2 << 30) - (16 << 20)
+
+_NARROW_NAMES: Final = {dtype.value for dtype in NARROW_FLOATS}
+_EXACT_OPERATORS: Final = {
+    *("Clip", "Concat", "Gather", "Max", "Min", "Pad", "Reshape", "Slice", "Transpose", "Where")
+}
+"""Those of the operators that layers are spelt in that commute with rounding."""
 
 
 class ExportError(Error):
@@ -93,6 +100,22 @@ class Writer:
         name = f"{self.layer_name}/{kind}_{len(self._operators)}"
         self._operators.append(_Operator(kind, name, inputs, outputs, attributes))
         return outputs
+
+    def mark(self) -> int:
+        """Return the position of the next operator."""
+        return len(self._operators)
+
+    def count_narrow_roundings(self, start: int) -> int:
+        """Count the operators from `start` on that round to float16 or bfloat16."""
+        return sum(
+            operator.kind not in _EXACT_OPERATORS
+            and operator.outputs[0].dtype.name in _NARROW_NAMES
+            for operator in self._operators[start:]
+        )
+
+    def truncate(self, start: int) -> None:
+        """Drop the operators from `start` on."""
+        del self._operators[start:]
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
         """Convert, unless the type is right already."""

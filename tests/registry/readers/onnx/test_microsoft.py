@@ -92,6 +92,14 @@ def test_multi_head_attention_extends_its_past(unidirectional):
     check("MultiHeadAttention", inputs, constants, **settings)
 
 
+@pytest.mark.parametrize(("tokens", "keys", "held"), [(3, 5, 0), (3, 2, 0), (2, 4, 2), (1, 3, 2)])
+def test_causal_attention_may_have_more_or_fewer_keys_than_queries(tokens, keys, held):
+    inputs = [noise(1, length, 16, seed=i) for i, length in enumerate([tokens, keys, keys])]
+    pasts = [noise(1, 2, held, 8, seed=seed) for seed in range(2) if held]
+    settings = {"outputs": 3, "num_heads": 2, "unidirectional": 1}
+    check("MultiHeadAttention", inputs, [None, None, None, *pasts], **settings)
+
+
 def test_multi_head_attention_takes_keys_that_are_already_by_head():
     check("MultiHeadAttention", [X, noise(2, 4, 6, 8), noise(2, 4, 6, 8, seed=1)], num_heads=4)
 
@@ -100,7 +108,12 @@ def test_multi_head_attention_takes_keys_that_are_already_by_head():
 @pytest.mark.parametrize("positions", [[5], [[0, 1, 2], [7, 9, 4]]])
 @pytest.mark.parametrize(
     ("x", "settings"),
-    [(X, {}), (noise(2, 2, 3, 16), {}), (X, {"num_heads": 1, "rotary_embedding_dim": 16})],
+    [
+        (X, {}),
+        (noise(2, 2, 3, 16), {}),
+        (X, {"num_heads": 1, "rotary_embedding_dim": 16}),
+        (X, {"num_heads": 2, "rotary_embedding_dim": 8}),
+    ],
 )
 def test_rotary_embedding_turns_pairs(x, settings, positions, interleaved):
     check("RotaryEmbedding", [x, np.int64(positions)], TURNS, interleaved=interleaved, **settings)
@@ -117,7 +130,8 @@ def test_rotary_embedding_turns_pairs(x, settings, positions, interleaved):
     ],
 )
 @pytest.mark.parametrize(
-    ("tokens", "held", "lasts"), [(3, 0, [2, 2]), (1, 5, [5, 3]), (3, 4, [6]), (1, 9, [4, 2])]
+    ("tokens", "held", "lasts"),
+    [(3, 0, [2, 2]), (3, 0, [2, 1]), (1, 5, [5, 3]), (3, 4, [6]), (1, 9, [4, 2])],
 )
 def test_group_query_attention_keeps_each_items_cache(tokens, held, lasts, settings):
     batch = len(lasts)

@@ -193,3 +193,21 @@ def test_the_table_says_how_each_operator_is_read():
     assert table["Conv"] == table["com.microsoft.QLinearAdd"] == "layers"
     assert (table["Attention"], table["TopK"]) == ("function body", "stand-in")
     assert not {"Multinomial", "StringConcat"} & set(table)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "constants", "settings"),
+    [
+        ("Resize", (0, 3, 4, 4), [None, None, [0, 3, 8, 8]], {"mode": "linear"}),
+        ("Resize", (0, 3, 4, 4), [None, np.float32([1, 1, 2, 2])], {"mode": "cubic"}),
+        ("Resize", (1, 3, 0, 4), [None, np.float32([1, 1, 2, 2])], {}),
+        ("Hardmax", (2, 0), [], {}),
+        ("LRN", (1, 0, 2, 2), [], {"size": 3}),
+        ("LRN", (1, 3, 0, 2), [], {"size": 3}),
+        ("Conv", (1, 0, 4, 4), [real(2, 0, 3, 3)], {}),
+        ("Compress", (0, 2), [[False, True]], {"axis": 0}),
+        ("RNN", (0, 1, 2), [real(1, 4, 2), real(1, 4, 4)], {"hidden_size": 4, "outputs": 2}),
+    ],
+)
+def test_empty_tensors_pass_through(operator, shape, constants, settings):
+    assert_matches(*one_node(operator, [real(*shape)], constants, **settings))

@@ -2,15 +2,36 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Final
 
 import numpy as np
 
+from nnplug.errors import ModelError
+from nnplug.graphs.probe import ValueNeededError
 from nnplug.graphs.shapes import normalize_axis
+from nnplug.graphs.stand_ins import STANDARD
+from nnplug.readers.onnx.draft import Entry
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
 from nnplug.readers.onnx.structure import OnnxGraph
 from nnplug.readers.onnx.tensors import data_type
-from nnplug_spec import DYNAMIC, ReduceOperation, Tensor
+from nnplug_spec import (
+    DYNAMIC,
+    LayerValidationError,
+    LogSoftmax,
+    Reduce,
+    ReduceOperation,
+    Softmax,
+    StandIn,
+    Tensor,
+    Transpose,
+)
+
+_INFALLIBLE_STAND_INS: Final = {
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh"),
+    *("BitCast", "NonZero", "Shape", "Slice", "Unique", "Unsqueeze"),
+}
+"""Those that accept any data, of any length."""
 
 
 @translates("If")
@@ -19,12 +40,41 @@ def branch(op: Operator, condition: Tensor) -> tuple[Value, ...]:
     branches = op["then_branch"], op["else_branch"]
     if (known := op.draft.known(condition)) is not None:
         return tuple(op.call(branches[not known.item()], []))
-    # A condition that depends on data: run both branches, and keep the results of one.
-    pairs = zip(*(map(as_tensor, op.call(graph, [])) for graph in branches), strict=True)
-    results = list(pairs)
-    if any(a.info.rank != b.info.rank for a, b in results):
-        return tuple(op.call(branches[not op.scalar(condition)], []))
-    return tuple(_either(op, op.reshape(condition, ()), a, b) for a, b in results)
+    # Running both branches and keeping the results of one lets one plan serve every input.
+    if (results := _speculate(op, branches)) is not None:
+        return tuple(_either(op, op.reshape(condition, ()), a, b) for a, b in results)
+    return tuple(op.call(branches[not op.scalar(condition)], []))
+
+
+def _speculate(op: Operator, branches: Sequence[OnnxGraph]) -> list[tuple[Tensor, Tensor]] | None:
+    """Pair up both branches' results, or return None if one may not run when it is not taken."""
+    try:
+        with op.draft.watch() as added:
+            first, second = (list(map(as_tensor, op.call(graph, []))) for graph in branches)
+    except ValueNeededError:
+        raise
+    except (ModelError, LayerValidationError):
+        return None
+    pairs = list(zip(first, second, strict=True))
+    if any(map(_may_fail, added)) or any(a.info.rank != b.info.rank for a, b in pairs):
+        return None
+    return pairs
+
+
+def _may_fail(entry: Entry) -> bool:
+    """Whether some data can make the layer raise an error, as an empty axis does ArgMax."""
+    layer, inputs = entry.layer, entry.inputs
+    is_dynamic = any(x.info.is_dynamic for x in inputs)
+    if isinstance(layer, StandIn):
+        if layer.domain != STANDARD:
+            return True
+        if layer.name in ("CumProd", "CumSum", "TopK"):
+            return is_dynamic or not inputs[1].is_constant
+        return layer.name not in _INFALLIBLE_STAND_INS
+    if layer.elementwise:
+        # A dynamic length may fail to broadcast against another tensor's.
+        return is_dynamic and len({x for x in inputs if x.info.size != 1 or x.info.is_dynamic}) > 1
+    return is_dynamic and not isinstance(layer, LogSoftmax | Reduce | Softmax | Transpose)
 
 
 def _either(op: Operator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -47,6 +47,11 @@ def _convolve(
             op, _convolve(op, planes, weights, bias, windows[1:]), x, windows[0].count
         )
     groups, filters, fields = op.get("group", 1), weights.shape[0], layer_fields(*windows)
+    if 0 in weights.shape[:2] and x.shape[1] == weights.shape[1] * groups:
+        # The layers need at least one channel. With none, only the bias is left.
+        require(x.dtype.is_float, "it has no quantized form")
+        planes = op.unsqueeze(bias or op.zeros((filters,), x.dtype), 1, 2)
+        return op.broadcast_to(planes, (x.shape[0], filters, *(w.count for w in windows)))
     bias = as_bias(op, x, weights, bias, filters)
     if 1 < groups == x.shape[1]:
         layer = DepthwiseConvolution2d(multiplier=filters // groups, **fields)

@@ -99,7 +99,8 @@ def eye_like(op: Operator, x: Tensor) -> Tensor:
 @translates("OneHot")
 def one_hot(op: Operator, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     count = int(op.scalar(depth))
-    indices = op.cast(indices, DataType.SIGNED64)
+    if indices.dtype is not DataType.UNSIGNED64:
+        indices = op.cast(indices, DataType.SIGNED64)
     negative = op.compare(ComparisonOperation.LESS, indices, 0)
     indices = op.select(negative, op.add(indices, count), indices)
     off, on = op.take(values, 0, 0), op.take(values, 0, 1)

@@ -4,6 +4,9 @@ import functools
 import math
 from typing import Final
 
+import numpy as np
+
+from nnplug.graphs.precision import holds_exactly
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
 from nnplug.readers.onnx.tensors import data_type
@@ -123,17 +126,60 @@ def mean(op: Operator, *operands: Tensor) -> Tensor:
 def power(op: Operator, x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.value is not None and exponent.shape == () and exponent.value == 2:
         return op.mul(x, x)
-    dtype = DataType.FLOAT64 if x.dtype.is_integer and exponent.dtype.is_float else x.dtype
-    y = op.binary(BinaryOperation.POWER, op.cast(x, dtype), op.cast(exponent, dtype))
+    dtype = _type_for_power(x.dtype, exponent)
+    base, rounded = op.cast(x, dtype), op.cast(exponent, dtype)
+    y = op.binary(BinaryOperation.POWER, base, rounded)
+    if dtype.is_float and exponent.dtype.is_integer and not _fits(exponent, dtype):
+        # An odd exponent too large for the float becomes even, and a negative result positive.
+        is_odd, stays_odd = (
+            op.compare(ComparisonOperation.EQUAL, op.binary(BinaryOperation.FLOOR_MOD, n, 2), 1)
+            for n in (exponent, rounded)
+        )
+        lost = op.binary(BinaryOperation.XOR, is_odd, stays_odd)
+        flips = op.binary(BinaryOperation.AND, lost, op.compare(ComparisonOperation.LESS, base, 0))
+        y = op.select(flips, op.unary(UnaryOperation.NEG, y), y)
     return op.cast(y, x.dtype)
+
+
+def _type_for_power(base: DataType, exponent: Tensor) -> DataType:
+    """Choose the base's own type if that holds the exponent, and else one that holds both."""
+    if _fits(exponent, base):
+        return base
+    if exponent.dtype.is_integer:
+        return base if base.is_float else DataType.SIGNED64
+    is_single = base.is_float and DataType.FLOAT64 not in (base, exponent.dtype)
+    return DataType.FLOAT32 if is_single else DataType.FLOAT64
+
+
+def _fits(x: Tensor, dtype: DataType) -> bool:
+    """Whether a cast to this type is sure to leave every element unchanged."""
+    if x.value is None:
+        is_wider = dtype.is_float and dtype.numpy.itemsize > x.dtype.numpy.itemsize
+        return x.dtype is dtype or is_wider
+    if dtype.is_float:
+        return holds_exactly(dtype, x.value)
+    limits = np.iinfo(dtype.numpy)
+    return all(n % 1 == 0 and limits.min <= n <= limits.max for n in x.value.ravel().tolist())
 
 
 @translates("Mod")
 def modulo(op: Operator, a: Tensor, b: Tensor) -> Tensor:
-    if not op["fmod"]:
+    if not op["fmod"] and a.dtype.is_float:
+        # ONNX gives a zero remainder the divisor's sign, which the layer does not promise.
+        rest = op.allow_rounding(op.binary(BinaryOperation.FLOOR_MOD, a, b))
+        zero = op.mul(op.allow_rounding(op.unary(UnaryOperation.SIGN, b)), 0)
+        return op.select(op.compare(ComparisonOperation.EQUAL, rest, 0), zero, rest)
+    if not op["fmod"] or a.dtype.numpy.kind == "u":
         return op.binary(BinaryOperation.FLOOR_MOD, a, b)
-    sizes = [op.unary(UnaryOperation.ABS, x) for x in (a, b)]
-    return op.mul(op.binary(BinaryOperation.FLOOR_MOD, *sizes), op.unary(UnaryOperation.SIGN, a))
+    if a.dtype.is_float:
+        sizes = [op.unary(UnaryOperation.ABS, x) for x in (a, b)]
+        is_zero = op.compare(ComparisonOperation.EQUAL, a, 0)
+        sign = op.select(is_zero, a, op.unary(UnaryOperation.SIGN, a))  # SIGN turns -0 into 0.
+        return op.mul(op.binary(BinaryOperation.FLOOR_MOD, *sizes), sign)
+    # The lowest integer has no absolute value, so correct the floored remainder instead.
+    rest = op.binary(BinaryOperation.FLOOR_MOD, a, b)
+    signs = op.mul(op.unary(UnaryOperation.SIGN, rest), op.unary(UnaryOperation.SIGN, a))
+    return op.select(op.compare(ComparisonOperation.LESS, signs, 0), op.sub(rest, b), rest)
 
 
 @translates("Reciprocal")
@@ -143,9 +189,7 @@ def reciprocal(op: Operator, x: Tensor) -> Tensor:
 
 @translates("Tan")
 def tangent(op: Operator, x: Tensor) -> Tensor:
-    wide = op.widen(x)
-    y = op.div(op.unary(UnaryOperation.SIN, wide), op.unary(UnaryOperation.COS, wide))
-    return op.cast(y, x.dtype)
+    return op.div(op.unary(UnaryOperation.SIN, x), op.unary(UnaryOperation.COS, x))
 
 
 # Formulas in exp and log exist for most of these, but lose their digits near zero.

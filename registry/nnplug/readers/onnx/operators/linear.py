@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import collections
+import math
 import string
 
 import numpy as np
@@ -10,6 +11,7 @@ from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import (
     DYNAMIC,
+    Array,
     BatchMatMul,
     DataType,
     FullyConnected,
@@ -27,10 +29,22 @@ def as_bias(op: Operator, x: Tensor, weights: Tensor, bias: Tensor | None, count
     if bias is None:
         return op.zeros((count,), DataType.SIGNED32)
     require(bias.is_constant, "a quantized layer's bias must be a constant")
-    real = bias.info.dequantize(op.draft.value(bias))
+    real = op.draft.exact_biases.get(bias, bias.info.dequantize(bias.require_value()))
     steps = np.rint(real / (x_code.scale * np.array(weights_code.scales)))
-    require((abs(steps) < 2**31).all(), "the bias does not fit in 32 bits")
+    require(_has_headroom(steps, weights), "the bias could overflow a 32-bit accumulator")
     return op.constant(steps, DataType.SIGNED32)
+
+
+def _has_headroom(bias: Array, weights: Tensor) -> bool:
+    """Whether int32 holds each filter's bias plus its products with any 8-bit input."""
+    room = (2**31 - abs(bias)) / 256
+    if (room > 256 * math.prod(weights.shape[1:])).all():
+        return True
+    if weights.value is None:
+        return False
+    zero_points = weights.require_quantization().broadcast(weights.info.rank)[1]
+    sizes = abs(np.subtract(weights.value, zero_points, dtype=np.int16))
+    return bool((room > sizes.sum(tuple(range(1, sizes.ndim)), np.int64)).all())
 
 
 def dense(op: Operator, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,6 +79,8 @@ def gemm(op: Operator, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     weights = b if op.get("transB") else op.transpose(b, (1, 0))
     c = None if c is None or beta == 0 else _scaled(op, c, beta)
     count = weights.shape[0]
+    if c and c.info.size == 1 and c.dtype.is_float and not c.info.is_dynamic:
+        c = op.broadcast_to(op.reshape(c, ()), [count])
     if c and alpha == 1 and c.info.size == count and c.shape[-1:] == (count,):
         return dense(op, a, weights, op.reshape(c, [count]))
     y = _scaled(op, dense(op, a, weights), alpha)

@@ -173,7 +173,8 @@ def pad(
     if value is None or value.info.size == 0:
         return op.pad(x, padding, value=op.get("value", 0.0))
     if value.value is not None:
-        return op.pad(x, padding, value=value.info.dequantize(value.value).item())
+        number = value.value if value.dtype.is_integer else value.info.dequantize(value.value)
+        return op.pad(x, padding, value=number.item())
     inside = op.pad(op.broadcast_to(op.constant(True), x.shape), padding)
     return op.select(inside, op.pad(x, padding), op.reshape(value, ()))
 

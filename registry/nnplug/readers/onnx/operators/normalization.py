@@ -54,11 +54,10 @@ def standardize(
 
 @translates("BatchNormalization")
 def batch_normalization(op: Operator, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-    wide = op.widen(x).dtype
-    scale, bias, mean, variance = (op.cast(parameter, wide) for parameter in parameters)
+    scale, bias, mean, variance = (op.cast(parameter, x.dtype) for parameter in parameters)
     running = []
     if op.get("training_mode"):
-        current = _moments(op, op.widen(x), [0, *range(2, x.info.rank)], keep=False)
+        current = _moments(op, x, [0, *range(2, x.info.rank)], keep=False)
         for old, new in zip((mean, variance), current, strict=True):
             blend = op.add(op.mul(old, op["momentum"]), op.mul(new, 1 - op["momentum"]))
             running.append(op.cast(blend, parameters[2].dtype))
@@ -88,9 +87,8 @@ def group_normalization(op: Operator, x: Tensor, scale: Tensor, bias: Tensor) ->
 
 def root_mean_square(op: Operator, x: Tensor, axis: int, scale: Tensor) -> Tensor:
     """Give a mean square of 1 over the axes from `axis` on, then scale."""
-    wide = op.widen(x)
-    energy = op.reduce(ReduceOperation.MEAN, op.mul(wide, wide), range(axis, x.info.rank), True)
-    return op.mul(op.cast(op.mul(wide, _inverse_deviation(op, energy)), scale.dtype), scale)
+    energy = op.reduce(ReduceOperation.MEAN, op.mul(x, x), range(axis, x.info.rank), True)
+    return op.mul(op.cast(op.mul(x, _inverse_deviation(op, energy)), scale.dtype), scale)
 
 
 def _with_defaults(op: Operator) -> Operator:
@@ -124,16 +122,22 @@ def layer_normalization(
 
 @translates("LpNormalization")
 def lp_normalization(op: Operator, x: Tensor) -> Tensor:
-    squared, wide = op.choice("p", 2, 1) == 2, op.widen(x)
-    terms = op.mul(wide, wide) if squared else op.unary(UnaryOperation.ABS, wide)
+    squared = op.choice("p", 2, 1) == 2
+    terms = op.mul(x, x) if squared else op.unary(UnaryOperation.ABS, x)
     norm = op.reduce(ReduceOperation.SUM, terms, [op["axis"]], keep_dims=True)
     norm = op.unary(UnaryOperation.SQRT, norm) if squared else norm
     norm = op.select(op.compare(ComparisonOperation.EQUAL, norm, 0), 1, norm)
-    return op.cast(op.div(wide, norm), x.dtype)
+    return op.div(x, norm)
 
 
 @translates("LRN")
 def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
     parameters = {name: op[name] for name in ("alpha", "beta", "bias")}
-    y = compositions.local_response_normalization(op, op.widen(x), 1, op["size"], **parameters)
-    return op.cast(y, x.dtype)
+    return compositions.local_response_normalization(op, x, 1, op["size"], **parameters)
+
+
+# ONNX's function body for this mixes in float32 constants, so it suits no other type.
+@translates("MeanVarianceNormalization")
+def mean_variance_normalization(op: Operator, x: Tensor) -> Tensor:
+    mean, variance = _moments(op, x, op["axes"], keep=True)
+    return op.div(op.sub(x, mean), op.add(op.unary(UnaryOperation.SQRT, variance), 1e-9))

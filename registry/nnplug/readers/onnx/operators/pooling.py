@@ -113,6 +113,8 @@ def _pool(
     def pool(image: Tensor, *axes: Window) -> Tensor:
         return _pool(op, image, axes, algorithm, count_padding)
 
+    if x.shape[1] == 0:
+        return op.zeros((*x.shape[:2], *(window.count for window in windows)), x.dtype)
     if len(windows) == 1:
         return op.squeeze(pool(op.unsqueeze(x, 2), Window(), *windows), 2)
     if len(windows) == 2:
@@ -128,9 +130,9 @@ def _pool(
 
 
 def _norm(op: Operator, x: Tensor, add_up: Callable[[Tensor], Tensor]) -> Tensor:
-    sizes = op.unary(UnaryOperation.ABS, op.widen(x))
+    sizes = op.unary(UnaryOperation.ABS, x)
     total = add_up(op.binary(BinaryOperation.POWER, sizes, op["p"]))
-    return op.cast(op.binary(BinaryOperation.POWER, total, 1 / op["p"]), x.dtype)
+    return op.binary(BinaryOperation.POWER, total, 1 / op["p"])
 
 
 def _max_positions(op: Operator, x: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -5,6 +5,7 @@ they are the arithmetic that ONNX defines, in floats.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -191,8 +192,12 @@ def dequantize_bias(op: Operator, bias: Value, x_scale: Value, weights_scale: Va
     """Return the real numbers for a bias that counts in steps of the two scales' product."""
     if bias is None:
         return None
-    scales = [op.widen(as_tensor(scale)) for scale in (x_scale, weights_scale)]
-    return op.mul(op.cast(as_tensor(bias), DataType.FLOAT32), op.mul(*scales))
+    stored, a, b = map(as_tensor, (bias, x_scale, weights_scale))
+    real = op.mul(op.cast(stored, DataType.FLOAT32), op.mul(op.widen(a), op.widen(b)))
+    if real.is_constant:
+        exact = math.prod(t.require_value().astype(np.float64) for t in (a, b, stored))
+        op.draft.exact_biases[real] = np.asarray(exact)
+    return real
 
 
 @translates("QLinearConv", takes=Takes.VALUES)

@@ -110,7 +110,7 @@ def recurrent(
     (batch, time, features), units = x.shape, recurrent_weights.shape[-1]
     rows = _GATES[kind] * units
     require(
-        weights.shape == (len(backwards), rows, features) and time > 0,
+        weights.shape == (len(backwards), rows, features),
         f"weights {list(weights.shape)} do not fit {time} steps of {features} features",
     )
     if lengths is not None and lengths.value is not None and (lengths.value == time).all():
@@ -120,7 +120,7 @@ def recurrent(
     is_plain_lstm = names == _DEFAULT_FUNCTIONS["LSTM"] * len(backwards) and not (
         lengths or peepholes or op.get("clip") or op.get("input_forget")
     )
-    results = []
+    results: list[_States] = []
     for index, backward in enumerate(backwards):
         both = op.take(biases, 0, index) if biases else op.zeros((2 * rows,), x.dtype)
         bias, recurrent_bias = op.split(both, 0, [rows, rows])
@@ -137,7 +137,9 @@ def recurrent(
             op.take(given, int(batch_first), index) if given else op.zeros((batch, units), x.dtype)
             for given in ([hidden, memory] if kind == "LSTM" else [hidden])
         ]
-        if is_plain_lstm:
+        if time == 0:
+            results.append([op.zeros((batch, 0, units), x.dtype), *states])
+        elif is_plain_lstm:
             results.append(_as_layer(cell, x, states, backward))
         else:
             results.append(_unrolled(cell, x, states, backward, lengths))
@@ -154,7 +156,9 @@ def _as_layer(cell: _Cell, x: Tensor, states: _States, backward: bool) -> _State
         admit, output, forget, candidate = op.split(parameter, 0, [parameter.shape[0] // 4] * 4)
         return op.concat([admit, forget, candidate, output], 0)
 
-    parameters = cell.weights, cell.recurrent_weights, op.add(cell.bias, cell.recurrent_bias)
+    # The layer has one bias. Rounding it moves a gate no more than rounding the weights did.
+    bias = op.allow_rounding(op.add(cell.bias, cell.recurrent_bias))
+    parameters = cell.weights, cell.recurrent_weights, bias
     y, *finals = op.emit_many(Lstm(), op.take(x, 1, order), *map(reordered, parameters), *states)
     return [op.take(y, 1, order), *finals]
 

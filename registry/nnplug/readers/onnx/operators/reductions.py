@@ -40,7 +40,7 @@ def _sum(op: Operator, x: Tensor, axes: Tensor | None) -> Tensor:
 
 
 def _as_real(op: Operator, x: Tensor) -> Tensor:
-    return op.widen(x) if x.dtype.is_float else op.cast(x, DataType.FLOAT64)
+    return x if x.dtype.is_float else op.cast(x, DataType.FLOAT64)
 
 
 @translates(*_REDUCTIONS, takes=Takes.QUANTIZED)
@@ -100,6 +100,8 @@ def softmax(op: Operator, x: Tensor) -> Tensor:
     merged = op.opset < 13 and any(length != 1 for length in x.shape[axis + 1 :])
     scores, axis = (as_matrix(op, x, axis), 1) if merged else (x, axis)
     if op.node.type == "Hardmax":
+        if scores.shape[axis] == 0:
+            return x
         best = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, axis), scores)
         y = compositions.one_hot(op, best, scores.shape[axis], axis, op.like(x, 1), 0)
     else:

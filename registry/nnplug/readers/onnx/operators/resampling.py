@@ -67,6 +67,15 @@ def resize(op: Operator, x: Tensor, *parameters: Tensor | None) -> Tensor:
     cropping = coordinates == "tf_crop_and_resize"
     axes = _resized_axes(op, x, region if cropping else None, scales, sizes)
     mode = op.choice("mode", "nearest", "linear", "bilinear", "cubic")
+    shape = tuple(axes[i].size if i in axes else length for i, length in enumerate(x.shape))
+    if 0 in shape and DYNAMIC not in shape:
+        return op.zeros(shape, x.dtype)
+    require(
+        all(axis.length > 0 and axis.size > 0 for axis in axes.values()),
+        "the lengths that it changes must be known and positive",
+    )
+    for axis in axes.values():
+        op.reserve_table([axis.size])
     if mode == "nearest":
         rounding = {
             index: ("floor" if axis.scale >= 1 else "ceil") if is_old else op["nearest_mode"]
@@ -80,13 +89,9 @@ def resize(op: Operator, x: Tensor, *parameters: Tensor | None) -> Tensor:
     if plain and axes and (layer := _as_layer(x, reads, mode == "nearest")):
         image = op.unsqueeze(x, 2) if x.info.rank == 3 else x
         return op.squeeze(op.emit(layer, image), *[2] * (x.info.rank == 3))
-    y = (
-        x
-        if mode == "nearest"
-        else op.widen(x)
-        if x.dtype.is_float
-        else op.cast(x, DataType.FLOAT32)
-    )
+    y = x
+    if axes and mode != "nearest" and not x.dtype.is_float:
+        y = op.cast(x, DataType.FLOAT32 if x.dtype.numpy.itemsize <= 2 else DataType.FLOAT64)
     for index, axis in axes.items():
         if mode == "nearest":
             y = op.gather(y, reads[index], index)
@@ -98,8 +103,10 @@ def resize(op: Operator, x: Tensor, *parameters: Tensor | None) -> Tensor:
         y = op.select(inside, y, op["extrapolation_value"])
     if y.dtype is not x.dtype and x.dtype.is_integer:
         limits = np.iinfo(x.dtype.numpy)
+        # The largest 64-bit integer rounds up as a float, to one that the cast would wrap.
+        highest = min(limits.max, math.nextafter(limits.max + 1, 0))
         y = op.activate(
-            ActivationFunction.CLIP, op.unary(UnaryOperation.ROUND, y), limits.min, limits.max
+            ActivationFunction.CLIP, op.unary(UnaryOperation.ROUND, y), limits.min, highest
         )
     return op.cast(y, x.dtype)
 
@@ -116,7 +123,9 @@ def _resized_axes(
         stated = op.lengths(sizes) if x.info.is_dynamic else op.integers(sizes) or []
         require(len(stated) == len(along), f"it has {len(stated)} sizes for {len(along)} axes")
         counts = [DYNAMIC if count is None else count for count in stated]
-        factors = [count / length for count, length in zip(counts, lengths, strict=True)]
+        factors = [
+            count / length if length else 1 for count, length in zip(counts, lengths, strict=True)
+        ]
         policy = op.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
         if policy != "stretch":
             factors = [(min if policy == "not_larger" else max)(factors)] * len(along)
@@ -127,20 +136,13 @@ def _resized_axes(
         counts = [int(np.float32(f * length)) for f, length in zip(factors, lengths, strict=True)]
     bounds = [0, 1] if region is None else op.draft.value(region).astype(np.float64)
     regions = np.broadcast_to(np.reshape(bounds, (2, -1)).T, (len(along), 2)).tolist()
-    axes = {
+    return {
         index: _Axis(length, count, factor, (start, end))
         for index, length, count, factor, (start, end) in zip(
             along, lengths, counts, factors, regions, strict=True
         )
-        if (factor, start, end) != (1, 0, 1)
+        if (factor, start, end) != (1, 0, 1) or (length == 0 and count != 0)
     }
-    require(
-        all(axis.length > 0 and axis.size > 0 for axis in axes.values()),
-        "the lengths that it changes must be known and positive",
-    )
-    for axis in axes.values():
-        op.reserve_table([axis.size])
-    return axes
 
 
 def _nearest(axis: _Axis, coordinates: str, rounding: str) -> Array:

@@ -62,14 +62,19 @@ def _kept_keys(op: Operator, mask: Tensor, batch: int, length: int) -> Iterable[
     return [kept, op.compare(_AT_MOST, op.take(bounds, 0, 1), keys)]
 
 
-def _masked(op: Operator, scores: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def _masked(
+    op: Operator, scores: Tensor, mask: Tensor | None, bias: Tensor | None, past: int
+) -> Tensor:
+    """Apply the bias and the masks. Causally, the first query sees the `past` keys and one more."""
     batch, _, tokens, length = scores.shape
     scores = op.add(scores, bias) if bias else scores
     penalty = op.constant(op.get("mask_filter_value", -10000.0), scores.dtype)
     for kept in _kept_keys(op, mask, batch, length) if mask else ():
         scores = op.add(scores, op.select(kept, 0, penalty))
     if op.get("unidirectional") and tokens > 1:
-        positions = op.unsqueeze(op.add(op.positions(tokens), length - tokens), 1)
+        # ONNX Runtime never masks the last query, even where keys outnumber the queries.
+        op.reserve_table([tokens])
+        positions = op.indices(np.append(past + np.arange(tokens - 1), length)[:, None])
         scores = op.select(op.compare(_AT_MOST, op.positions(length), positions), scores, -np.inf)
     return scores
 
@@ -91,7 +96,8 @@ def self_attention(
     query, key, value = (_by_head(op, x, op["num_heads"]) for x in op.split(projected, 2, widths))
     if past is not None:
         key, value = (op.concat([op.take(past, 0, i), x], 2) for i, x in enumerate((key, value)))
-    y = _attend(op, _masked(op, _scores(op, query, key), mask, bias), value)
+    earlier = past.shape[3] if past else 0
+    y = _attend(op, _masked(op, _scores(op, query, key), mask, bias, earlier), value)
     return (y, op.stack([key, value], 0)) if op.wants(1) else (y,)
 
 
@@ -112,7 +118,8 @@ def multi_head_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> t
     keys, values = (
         op.concat([past, x], 2) if past else x for past, x in zip(pasts, cached, strict=True)
     )
-    scores = _masked(op, _scores(op, query, keys), mask, score_bias)
+    earlier = pasts[0].shape[2] if pasts[0] else 0
+    scores = _masked(op, _scores(op, query, keys), mask, score_bias, earlier)
     return _attend(op, scores, values), keys, values
 
 
@@ -147,7 +154,11 @@ def rotary_embedding(
     if positions.info.size == 1:
         positions = op.add(op.reshape(positions, (1, 1)), op.positions(heads.shape[2]))
     pairs = op.get("rotary_embedding_dim", 0) // 2 or cos.shape[1]
-    tables = (op.take(table, 1, slice(pairs)) for table in (cos, sin))
+    # ONNX Runtime reads a table in rows of `pairs` numbers, even if the table is wider.
+    tables = (
+        op.reshape(op.take(op.reshape(table, [-1]), 0, slice(table.shape[0] * pairs)), (-1, pairs))
+        for table in (cos, sin)
+    )
     y = _rotated(op, heads, positions, tables, bool(op.get("interleaved")))
     return _by_token(op, y) if x.info.rank == 3 else y
 
@@ -172,11 +183,8 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     (batch, _, tokens, _), length = query.shape, op.scalar(as_tensor(total))
 
     # Each item of the batch has its own number of earlier tokens, unless this is the first prompt.
-    if tokens == length:
-        earlier = op.zeros((batch, 1), DataType.SIGNED64)
-    else:
-        last = op.reshape(op.cast(as_tensor(lasts), DataType.SIGNED64), (batch, 1))
-        earlier = op.sub(last, tokens - 1)
+    last = op.reshape(op.cast(as_tensor(lasts), DataType.SIGNED64), (batch, 1))
+    earlier = op.zeros((batch, 1), last.dtype) if tokens == length else op.sub(last, tokens - 1)
     positions = op.add(earlier, op.positions(tokens))
     if op.get("do_rotary"):
         tables, interleaved = (as_tensor(cos), as_tensor(sin)), bool(op.get("rotary_interleaved"))
@@ -192,7 +200,10 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     if cap := op.get("softcap"):
         scores = op.mul(op.activate(ActivationFunction.TANH, op.div(scores, cap)), cap)
     scores = op.add(scores, bias) if bias else scores
-    ages = op.sub(op.reshape(positions, (batch, 1, tokens, 1)), op.positions(length))
+    # The padding at the end of a short prompt attends as its last real token does.
+    ages = op.sub(
+        op.reshape(op.minimum(positions, last), (batch, 1, tokens, 1)), op.positions(length)
+    )
     scores = op.select(op.compare(_AT_MOST, 0, ages), scores, -np.inf)
     if (window := op.get("local_window_size", -1)) >= 0:
         scores = op.select(op.compare(_BELOW, ages, window), scores, -np.inf)

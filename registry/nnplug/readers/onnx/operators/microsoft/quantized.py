@@ -91,7 +91,7 @@ def integer_matmul_to_float(
 ) -> Tensor:
     a_zero, b_zero, bias = filled(rest, 3)
     sums = op.cast(quantization.integer_matmul(op, a, b, a_zero, b_zero), DataType.FLOAT32)
-    y = op.cast(op.mul(sums, op.widen(op.mul(a_scale, b_scale))), a_scale.dtype)
+    y = op.cast(op.mul(sums, op.mul(op.widen(a_scale), op.widen(b_scale))), a_scale.dtype)
     return op.add(y, bias) if bias else y
 
 
