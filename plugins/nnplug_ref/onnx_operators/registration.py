@@ -31,6 +31,6 @@ def onnx_operator(*names: str) -> Callable[[_Function], _Function]:
 
 
 def require_affordable(*shape: int) -> None:
-    """Refuse to make a tensor whose size, which data chose, is beyond reason."""
+    """Refuse a tensor whose data-dependent size exceeds the limit."""
     if math.prod(map(int, shape)) > _MAX_ELEMENTS:
         raise Error(f"the data asks for a tensor of shape {[int(n) for n in shape]}: too large")

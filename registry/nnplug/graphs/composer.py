@@ -1,4 +1,4 @@
-"""The one vocabulary in which readers and passes add layers, so that code reads like a formula."""
+"""The one vocabulary in which readers and passes add layers, so that quantization reads like a formula."""
 
 import functools
 import math
@@ -249,12 +249,12 @@ class Composer:
             return x
         if x.value is None:
             return self.emit(Transpose(order), x)
-        code = x.info.quantization
-        if code is not None and code.axis is not None:
-            code = evolve(code, axis=order.index(code.axis))
+        quantization = x.info.quantization
+        if quantization is not None and quantization.axis is not None:
+            quantization = evolve(quantization, axis=order.index(quantization.axis))
         elif isinstance(self.builder, FoldingBuilder):
             return self.emit(Transpose(order), x)  # It counts the copy against its limits.
-        return self.builder.constant(x.value.transpose(order), code, name=x.name)
+        return self.builder.constant(x.value.transpose(order), quantization, name=x.name)
 
     def move_axis(self, x: Tensor, source: int, target: int) -> Tensor:
         """Put one axis in another place."""

@@ -1,4 +1,4 @@
-"""Operators that several formats have and no layer does, each spelt once in layers."""
+"""Operators that several formats have and no layer does, each composed here once."""
 
 import enum
 import math

@@ -1,4 +1,4 @@
-"""The builder that readers translate into. It computes what it can as it goes."""
+"""The builder that readers translate into. It folds constants as layers are added."""
 
 import contextlib
 import functools
@@ -99,7 +99,7 @@ class FoldingBuilder(GraphBuilder):
         )
 
     def refusal(self, message: str) -> ModelError:
-        """Return the error for an operator that cannot be read, unless a probe may yet help."""
+        """Return the error for an unreadable operator. After a dynamic length, it asks to probe."""
         return ProbeNeededError(message) if self.has_dynamic_lengths else ModelError(message)
 
     def sources(self, tensor: Tensor) -> frozenset[Tensor]:

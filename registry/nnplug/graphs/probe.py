@@ -34,7 +34,7 @@ class ProbeNeededError(ModelError):
 
 
 def unknown_value(tensor: Tensor, sources: Collection[Tensor]) -> ModelError:
-    """Return the error that gets a translation with no probe the value that it needs."""
+    """Return the error that makes the host translate again, with input values or a probe."""
     if sources and all(source.info.size <= SMALL_INPUT for source in sources):
         return ValueNeededError(sorted(source.name for source in sources))
     # Were large inputs made constants, the whole model would fold and no backend would run any.
@@ -48,8 +48,8 @@ class Probe:
         self._results_of = compute
         self._known: dict[Tensor, Tensor] = {}
         self.choices: dict[Tensor, Tensor] = {}
-        """Constants for the plan to read in place of results that another backend's rounding, or
-        another draw, might change by more than a little. The lengths would not fit them then."""
+        """The probed results of comparisons, roundings and random draws. The plan reads these as
+        constants, because a backend that got a different result would not match the lengths."""
 
     def give(self, tensor: Tensor, value: Array) -> None:
         """Tell it the value of one of the network's inputs."""
@@ -82,11 +82,11 @@ class Probe:
         if results is None:
             raise ModelError(f"{node} decides the structure, but cannot be computed at load")
         self._known.update(zip(node.outputs, results, strict=True))
-        if _chooses(node):
+        if _is_discontinuous(node):
             self.choices.update(zip(node.outputs, results, strict=True))
 
 
-def _chooses(node: Node) -> bool:
+def _is_discontinuous(node: Node) -> bool:
     if isinstance(node.layer, ElementwiseUnary):
         return node.layer.operation in _ROUNDINGS
     from_real = any(map(_is_real, node.inputs)) and not all(map(_is_real, node.outputs))

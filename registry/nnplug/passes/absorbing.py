@@ -1,4 +1,4 @@
-"""Passes by which a layer with weights takes in its neighbours. Batch norms go this way."""
+"""Passes that fold neighbouring layers, such as a batch normalization, into one with weights."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ _FILTER_AXIS: dict[type[Layer], int] = {
 
 @rewrites(ElementwiseBinary)
 def fold_channel_scales(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> Replacement:
-    """Multiply or divide the weights and bias before, in place of each result."""
+    """Fold a per-channel MUL or DIV into the weights and bias of the layer before it."""
     apply = {BinaryOperation.MUL: np.multiply, BinaryOperation.DIV: np.divide}.get(layer.operation)
     if apply is None:
         return None
@@ -58,7 +58,7 @@ def fold_channel_scales(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> R
 
 @rewrites(ElementwiseBinary)
 def fold_channel_offsets(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> Replacement:
-    """Add to the bias before, or subtract from it, in place of each result."""
+    """Fold a per-channel ADD or SUB into the bias of the layer before it."""
     apply = {BinaryOperation.ADD: np.add, BinaryOperation.SUB: np.subtract}.get(layer.operation)
     if apply is None:
         return None
@@ -117,7 +117,7 @@ def fold_zero_padding(
 
 @rewrites(BatchMatMul)
 def fully_connected_for_constant_product(node: Node, _: BatchMatMul, sweep: Sweep) -> Replacement:
-    """A float product with a constant matrix is the layer for which backends pack weights."""
+    """Turn a float product by a constant matrix into FullyConnected, so backends pack it."""
     x, matrix = node.inputs
     if matrix.value is None or not x.dtype.is_float or not matrix.info.size:
         return None
@@ -131,10 +131,10 @@ def fully_connected_for_constant_product(node: Node, _: BatchMatMul, sweep: Swee
 
 @rewrites(Activation, ElementwiseBinary, ElementwiseUnary)
 def keep_sequences_as_images(node: Node, layer: Layer, sweep: Sweep) -> Replacement:
-    """Work on an image before the reshape that makes it a sequence again.
+    """Move an elementwise layer in front of the 4-D to 3-D reshape that feeds it.
 
-    Readers spell a one-dimensional convolution as a two-dimensional one between reshapes. Moved
-    on past its batch norm, activation and sum, the second reshape cancels the next one's first.
+    Readers write a 1-D convolution as a 2-D one between reshapes. Once the second reshape has moved
+    past the batch norm, activation and sum, it cancels the next convolution's first reshape.
     """
     sequences = [tensor for tensor in node.inputs if not tensor.is_constant]
     reshapes = [found[0] for tensor in sequences if (found := sweep.producer(tensor, Reshape))]

@@ -14,7 +14,7 @@ from typing import Final, TypeAlias
 from attrs import evolve, frozen
 
 from nnplug.passes.editing import Names, inverse, permuted, reading
-from nnplug.passes.mincut import Charge, cheapest_sides
+from nnplug.passes.mincut import Penalty, cheapest_sides
 from nnplug.passes.reordering import (
     RANK,
     TOWARDS,
@@ -70,7 +70,7 @@ def adapt_layouts(
         return graph
     optional = _optional_moves(graph, values, frozen)
     present = [move.layout is DataLayout.NCHW for move in optional.values()]
-    sides = cheapest_sides(present, _charges(graph, values, required, optional))
+    sides = cheapest_sides(present, _penalties(graph, values, required, optional))
     chosen = {
         node: move
         for (node, move), before, after in zip(optional.items(), present, sides, strict=True)
@@ -94,7 +94,7 @@ class _Move:
 
 
 class _Values:
-    """Sees through the transposes of images."""
+    """Maps each tensor to the value that it is a transpose of."""
 
     def __init__(self, graph: Graph, frozen: Set[Node]) -> None:
         self.transposes: set[Node] = set()
@@ -123,7 +123,7 @@ class _Values:
 
 
 def _optional_moves(graph: Graph, values: _Values, frozen: Set[Node]) -> dict[Node, _Move]:
-    """Spread out from the spatial layers, to the layers that could take the other layout."""
+    """Find the layers, connected to spatial ones, that could run in either layout."""
     touching: defaultdict[_Form, list[Node]] = defaultdict(list)
     known: deque[tuple[Tensor, DataLayout]] = deque()
     for node in graph.nodes:
@@ -145,9 +145,9 @@ def _optional_moves(graph: Graph, values: _Values, frozen: Set[Node]) -> dict[No
     return moves
 
 
-def _charges(
+def _penalties(
     graph: Graph, values: _Values, required: Mapping[Node, _Move], optional: Mapping[Node, _Move]
-) -> list[Charge]:
+) -> list[Penalty]:
     """Price each form that only optional choices ask for. True stands for NHWC.
 
     The count of transposes decides, then their bytes, then the count of reshapes. Last, an
@@ -184,7 +184,7 @@ def _charges(
             if before and isinstance(before.layer, SpatialLayer):
                 layout = required[before].layout if before in required else before.layer.data_layout
                 costs[layout is not DataLayout.NHWC, frozenset([item])] += 1
-    return [Charge(cost, side, tuple(items)) for (side, items), cost in costs.items()]
+    return [Penalty(cost, side, tuple(items)) for (side, items), cost in costs.items()]
 
 
 def _storage(form: _Form) -> _Form:

@@ -1,4 +1,4 @@
-"""Spelling a compound float layer in simpler ones, for a backend that takes only those."""
+"""Decomposing a compound float layer into simpler ones, for a backend that takes only those."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def lower(node: Node) -> tuple[Node, ...] | None:
         return None
     parts = _NodeList()
     op = Composer(parts, node.name)
-    results = _spell(node.layer, op, *node.inputs)
+    results = _decompose(node.layer, op, *node.inputs)
     if results is None or op.tracker.narrows:
         return None
     real = dict(
@@ -75,7 +75,7 @@ class _NodeList(GraphBuilder):
 
 
 @singledispatch
-def _spell(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
+def _decompose(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
     return None
 
 
@@ -85,7 +85,7 @@ def _rectified(op: Composer, x: Tensor, negative: Tensor, slope: Tensor | float)
     return op.add(op.activate(ActivationFunction.RELU, x), below)
 
 
-@_spell.register
+@_decompose.register
 def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
     kind = ActivationFunction
 
@@ -121,7 +121,7 @@ def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
     return None
 
 
-@_spell.register
+@_decompose.register
 def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Results:
     if layer.operation is BinaryOperation.SQUARED_DIFFERENCE:
         difference = op.sub(a, b)
@@ -131,13 +131,13 @@ def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Re
     return None
 
 
-@_spell.register
+@_decompose.register
 def _unary(layer: ElementwiseUnary, op: Composer, x: Tensor) -> _Results:
     is_rsqrt = layer.operation is UnaryOperation.RSQRT
     return op.div(1, op.unary(UnaryOperation.SQRT, x)) if is_rsqrt else None
 
 
-@_spell.register
+@_decompose.register
 def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     scaled = shifted if layer.beta == 1 else op.mul(shifted, layer.beta)
@@ -145,7 +145,7 @@ def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
     return op.div(powers, op.reduce(ReduceOperation.SUM, powers, [layer.axis], keep_dims=True))
 
 
-@_spell.register
+@_decompose.register
 def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     powers = op.unary(UnaryOperation.EXP, shifted)
@@ -153,7 +153,7 @@ def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
     return op.sub(shifted, op.unary(UnaryOperation.LOG, total))
 
 
-@_spell.register
+@_decompose.register
 def _layer_normalization(
     layer: LayerNormalization, op: Composer, x: Tensor, scale: Tensor, bias: Tensor
 ) -> _Results:
@@ -163,7 +163,7 @@ def _layer_normalization(
     return op.add(op.mul(op.div(centred, deviation), scale), bias)
 
 
-@_spell.register
+@_decompose.register
 def _depthwise(
     layer: DepthwiseConvolution2d, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
@@ -178,7 +178,7 @@ def _depthwise(
     return op.emit(grouped, x, op.transpose(weights, (3, 1, 2, 0)), bias)
 
 
-@_spell.register
+@_decompose.register
 def _fully_connected(
     layer: FullyConnected, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
@@ -189,7 +189,7 @@ def _fully_connected(
     return product if bias.value is not None and not bias.value.any() else op.add(product, bias)
 
 
-@_spell.register
+@_decompose.register
 def _lstm(layer: Lstm, op: Composer, *inputs: Tensor) -> _Results:
     x, weights, recurrent_weights, bias, hidden, cell = inputs
     (batch, time, _), units = x.shape, hidden.shape[1]

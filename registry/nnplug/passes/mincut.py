@@ -11,7 +11,7 @@ _FIRST_ITEM: Final = 2
 
 
 @frozen
-class Charge:
+class Penalty:
     """A cost that is paid once if any of `items` takes `side`."""
 
     cost: int
@@ -19,22 +19,22 @@ class Charge:
     items: tuple[int, ...]
 
 
-def cheapest_sides(present: Sequence[bool], charges: Sequence[Charge]) -> list[bool]:
+def cheapest_sides(present: Sequence[bool], penalties: Sequence[Penalty]) -> list[bool]:
     """Return a side for each item at the least total cost. Ties lean towards `present`."""
     network = _Network(_FIRST_ITEM + len(present))
-    unbounded = sum(charge.cost for charge in charges) + 1
-    for charge in charges:
-        # True is the source's side. Any of the charge's items drags `vertex` along to its own.
-        members = [_FIRST_ITEM + item for item in charge.items]
+    unbounded = sum(penalty.cost for penalty in penalties) + 1
+    for penalty in penalties:
+        # True is the source's side. Any of the penalty's items drags `vertex` along to its own.
+        members = [_FIRST_ITEM + item for item in penalty.items]
         vertex = network.add_vertex() if len(members) > 1 else members.pop()
         edges = [(member, vertex, unbounded) for member in members]
-        edges.append((vertex, _SINK if charge.side else _SOURCE, charge.cost))
+        edges.append((vertex, _SINK if penalty.side else _SOURCE, penalty.cost))
         for tail, head, capacity in edges:
-            network.connect(*((tail, head) if charge.side else (head, tail)), capacity)
+            network.connect(*((tail, head) if penalty.side else (head, tail)), capacity)
     network.saturate()
 
     def rank(sides: list[bool]) -> tuple[int, int]:
-        paid = (c.cost for c in charges if any(sides[item] == c.side for item in c.items))
+        paid = (c.cost for c in penalties if any(sides[item] == c.side for item in c.items))
         return sum(paid), sum(a != b for a, b in zip(sides, present, strict=True))
 
     items = slice(_FIRST_ITEM, _FIRST_ITEM + len(present))

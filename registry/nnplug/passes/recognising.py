@@ -55,7 +55,7 @@ class _Formula:
         return found[0].inputs if found and fits else ()
 
     def near(self, value: float | None, wanted: float) -> bool:
-        """Whether a constant is `wanted`, as well as the type can say it."""
+        """Whether a constant is `wanted`, to within the type's precision."""
         tolerance = {DataType.FLOAT16: 2e-3, DataType.BFLOAT16: 1e-2, DataType.FLOAT64: 1e-12}
         return value is not None and math.isclose(
             value, wanted, rel_tol=tolerance.get(self.dtype, 2e-6)

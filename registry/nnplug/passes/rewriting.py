@@ -15,15 +15,15 @@ from attrs import frozen
 from nnplug.passes.editing import reading
 from nnplug_spec import Error, Graph, Layer, LayerValidationError, Node, Tensor
 
-_Answer: TypeAlias = list[Node] | tuple[Tensor, ...]
+_Checked: TypeAlias = list[Node] | tuple[Tensor, ...]
 
-Replacement: TypeAlias = Node | Tensor | _Answer | None
+Replacement: TypeAlias = Node | Tensor | _Checked | None
 """Nodes whose last writes the same outputs, or tensors that equal those, or None for no change."""
 
 _Function: TypeAlias = Callable[[Node, Any, "Sweep"], Replacement]
 _L = TypeVar("_L", bound=Layer)
 
-# Only passes that undo each other come near these.
+# These limits are reached only if passes undo each other.
 _MAX_SWEEPS: Final = 8
 _MAX_REWRITES_OF_A_NODE: Final = 100
 
@@ -67,7 +67,7 @@ class Sweep:
                 self._passes.setdefault(kind, []).append(each)
         self._nodes: dict[Node, None] = {}
         self._producers: dict[Tensor, Node] = {}
-        self._stand_ins: dict[Tensor, Tensor] = {}
+        self._replaced: dict[Tensor, Tensor] = {}
         self._reads = Counter(tensor for node in graph.nodes for tensor in node.inputs)
         self._reads.update(graph.outputs.values())
 
@@ -90,7 +90,7 @@ class Sweep:
         return Graph(self._nodes, self._graph.inputs, outputs)
 
     def _current(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins.get(tensor, tensor)
+        return self._replaced.get(tensor, tensor)
 
     def _visit(self, first: Node) -> None:
         pending, rewrites_left = [first], _MAX_REWRITES_OF_A_NODE
@@ -100,7 +100,7 @@ class Sweep:
             if not self._is_read(node):
                 self._release(node)
                 continue
-            name, replacement = self._ask(node)
+            name, replacement = self._first_replacement(node)
             if replacement is None:
                 self._nodes[node] = None
                 self._producers.update(dict.fromkeys(node.outputs, node))
@@ -110,14 +110,14 @@ class Sweep:
                 pending += reversed(replacement)
             else:
                 for old, new in zip(node.outputs, replacement, strict=True):
-                    self._stand_ins[old] = new
+                    self._replaced[old] = new
                     self._reads[new] += self._reads.pop(old, 0)
             self._release(node)
             if not (rewrites_left := rewrites_left - 1):
                 raise PassError(name, str(first), "it never stops rewriting")
 
-    def _ask(self, node: Node) -> tuple[str, _Answer | None]:
-        """Return the first pass that has an answer for the node, and that answer, checked."""
+    def _first_replacement(self, node: Node) -> tuple[str, _Checked | None]:
+        """Return the name of the first pass that rewrites the node, and its checked replacement."""
         for each in self._passes.get(type(node.layer), ()):
             name = each.function.__name__
             try:
@@ -130,12 +130,12 @@ class Sweep:
             if answer is not None:
                 answer = [answer] if isinstance(answer, Node) else answer
                 replacement = (answer,) if isinstance(answer, Tensor) else answer
-                if problem := self._fault(node, replacement):
+                if problem := self._validate(node, replacement):
                     raise PassError(name, str(node), problem)
                 return name, replacement
         return "", None
 
-    def _fault(self, node: Node, replacement: _Answer) -> str | None:
+    def _validate(self, node: Node, replacement: _Checked) -> str | None:
         if isinstance(replacement, list):
             needed = {tensor for new in replacement for tensor in new.inputs}
             needed -= {tensor for new in replacement[:-1] for tensor in new.outputs}
@@ -154,7 +154,7 @@ class Sweep:
         return any(self._reads[tensor] for tensor in node.outputs)
 
     def _release(self, node: Node) -> None:
-        """Forget the node's reads, and every node that served it alone."""
+        """Drop the node's reads, and remove every node that then has no reader."""
         unread = list(node.inputs)
         while unread:
             tensor = unread.pop()

@@ -1,4 +1,4 @@
-"""Passes that drop layers which do nothing, and merge those that follow their own kind."""
+"""Passes that drop no-op layers, and merge consecutive layers of one type."""
 
 import numpy as np
 from attrs import evolve
@@ -53,7 +53,7 @@ def drop_idle_layers(node: Node, layer: Layer, sweep: Sweep) -> Replacement:
         case StridedSlice(size=size, stride=stride):
             if any(step < 0 and length > 1 for length, step in zip(size, stride, strict=True)):
                 return None
-        # A dynamic length hides what padding adds.
+        # On a dynamic axis the shapes look equal even though padding is added.
         case Pad(padding=padding) if any(map(any, padding)):
             return None
     return node.inputs[0]
@@ -69,7 +69,7 @@ def reshape_for_trivial_transpose(node: Node, layer: Transpose, sweep: Sweep) ->
 
 @rewrites(Reshape)
 def merge_reshapes(node: Node, layer: Reshape, sweep: Sweep) -> Replacement:
-    """Only the last shape counts."""
+    """Two reshapes are one."""
     found = sweep.producer(node.inputs[0], Reshape)
     if found is None or node.is_dynamic or found[0].is_dynamic:
         return None
@@ -103,7 +103,7 @@ def merge_slices(node: Node, layer: StridedSlice, sweep: Sweep) -> Replacement:
 
 @rewrites(Pad)
 def merge_pads(node: Node, layer: Pad, sweep: Sweep) -> Replacement:
-    """Padding twice with one value, or with the edge, is padding once. Mirrors do not add up."""
+    """Padding twice with one value, or with the edge, is padding once. Reflections differ."""
     if (found := sweep.producer(node.inputs[0], Pad)) is None:
         return None
     source, first = found
@@ -120,8 +120,10 @@ def merge_casts(node: Node, layer: Cast, sweep: Sweep) -> Replacement:
     if (found := sweep.producer(node.inputs[0], Cast)) is None:
         return None
     original, middle = found[0].inputs[0], node.inputs[0]
-    code = original.info.quantization
-    if (code and code.per_channel) or not _keeps_values(original.dtype, middle.dtype):
+    quantization = original.info.quantization
+    if (quantization and quantization.per_channel) or not _keeps_values(
+        original.dtype, middle.dtype
+    ):
         return None
     # An integer too large for another integer type wraps around, but as a float it would not.
     if middle.dtype.is_float and not (original.dtype.is_float or layer.to.is_float):

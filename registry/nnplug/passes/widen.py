@@ -11,7 +11,7 @@ from nnplug_spec import Cast, DataType, Dequantize, Graph, Node, StandIn, Tensor
 
 
 def widened(node: Node) -> Node | None:
-    """Return the node on float32 tensors, or None if it has no narrow ones or is about types."""
+    """Return the node on float32 tensors, or None for a Cast, StandIn or no narrow tensor."""
     return _widened(node, _Float32Tensors()) if _can_widen(node) else None
 
 

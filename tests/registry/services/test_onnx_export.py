@@ -23,13 +23,16 @@ from nnplug_spec import (
     FullyConnected,
     Fused,
     GraphBuilder,
+    Lstm,
     Quantization,
     Reduce,
     ReduceOperation,
+    Softmax,
     StandIn,
     SubgraphView,
     TensorInfo,
 )
+from support.ort import OnnxRuntime
 
 RELU, SUB = Activation(ActivationFunction.RELU), ElementwiseBinary(BinaryOperation.SUB)
 
@@ -154,3 +157,29 @@ def test_making_an_exporter_does_not_import_onnx():
         "sys.exit('onnx' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "arrays", "expected"),
+    [
+        (Softmax(beta=4), [[30000, 20000]], [1, 0]),
+        (FullyConnected(), [[[[300, 300]]], [[200, 100]], [-60000]], [[[30000]]]),
+        (ElementwiseBinary(BinaryOperation.FLOOR_DIV), [[3074], [3]], [1024]),
+    ],
+)
+def test_a_float16_layer_rounds_once_however_many_operators_it_becomes(layer, arrays, expected):
+    builder = GraphBuilder()
+    feeds = {f"input_{i}": np.float16(array) for i, array in enumerate(arrays)}
+    inputs = [builder.input(name, x.shape, DataType.FLOAT16) for name, x in feeds.items()]
+    (y,) = OnnxRuntime(exported(whole(builder, builder.add(layer, *inputs)))).run(feeds).values()
+    assert (y.dtype, y.tolist()) == (np.float16, expected)
+
+
+def test_a_float16_lstm_that_clips_its_cell_is_unrolled_in_float32():
+    builder = GraphBuilder()
+    shapes = [(1, 1, 1), (4, 1), (4, 1), (4,), (1, 1), (1, 1)]
+    inputs = [builder.input(f"input_{i}", s, DataType.FLOAT16) for i, s in enumerate(shapes)]
+    _, _, cell = builder.add_many(Lstm(cell_clip=0.5), *inputs)
+    feeds = {x.name: np.ones(x.shape, np.float16) for x in inputs}
+    (y,) = OnnxRuntime(exported(whole(builder, cell))).run(feeds).values()
+    assert (y.dtype, y.item()) == (np.float16, 0.5)

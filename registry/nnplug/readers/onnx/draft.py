@@ -35,7 +35,7 @@ from nnplug_spec import (
 
 
 @frozen(eq=False)
-class Entry:
+class PendingNode:
     """A layer that may become a node."""
 
     layer: Layer
@@ -56,9 +56,9 @@ class Draft:
         self.builder = builder
         self._probe = builder.probe
         self._labels: dict[Tensor, str] = {}
-        self._entries: list[Entry] = []
-        self._producers: dict[Tensor, Entry] = {}
-        self._results: set[Entry] = set()
+        self._entries: list[PendingNode] = []
+        self._producers: dict[Tensor, PendingNode] = {}
+        self._results: set[PendingNode] = set()
         self._sources = {t: frozenset([t]) for t in inputs if not t.is_constant}
         self._names = {tensor.name: 0 for tensor in inputs}
         self._layers = self._operators = 0
@@ -93,7 +93,7 @@ class Draft:
         if is_foldable(layer, inputs):
             with self.builder.operator(origin):
                 return self.builder.append(Node(name, layer, inputs, outputs))
-        entry = Entry(layer, tuple(inputs), tuple(outputs), origin)
+        entry = PendingNode(layer, tuple(inputs), tuple(outputs), origin)
         if (elements := self._follow_elements(entry)) is not None:
             if all(element is not None for element in elements.flat):
                 return (self.builder.constant(elements.astype(outputs[0].dtype.numpy), name=name),)
@@ -106,16 +106,16 @@ class Draft:
         return entry.outputs
 
     def count_operator(self) -> None:
-        """Keep loops and functions from multiplying, without end, operators that add no layer."""
+        """Count operators against the limit too, since a loop may repeat one that adds no layer."""
         self._operators += 1
         require_within(self.builder.limits, "layers", self._operators, "the model, written out,")
 
     def reserve(self, info: TensorInfo, what: str) -> None:
-        """Check a tensor's size. An empty axis does not excuse the others' lengths."""
+        """Check a tensor's size against the limits. An empty axis counts as 1."""
         elements = math.prod(max(length, 1) for length in info.shape)
         self.builder.reserve(elements * info.dtype.numpy.itemsize, what)
 
-    def producer(self, tensor: Tensor) -> Entry | None:
+    def producer(self, tensor: Tensor) -> PendingNode | None:
         """The layer that writes a tensor, unless that is an input or a constant."""
         return self._producers.get(tensor)
 
@@ -130,15 +130,15 @@ class Draft:
         self._labels.setdefault(tensor, name)
 
     @contextlib.contextmanager
-    def watch(self) -> Iterator[list[Entry]]:
+    def watch(self) -> Iterator[list[PendingNode]]:
         """Give a list that, after the block, holds the layers that were added in it."""
         start = len(self._entries)
-        added: list[Entry] = []
+        added: list[PendingNode] = []
         yield added
         added += self._entries[start:]
 
     def value(self, tensor: Tensor) -> Array:
-        """Return a value that the translation cannot do without."""
+        """Return a value that translation needs, or raise the error that asks the host for it."""
         if tensor.value is not None:
             return tensor.value
         if self._probe is None:
@@ -146,9 +146,9 @@ class Draft:
         return self._probed(self._probe, tensor).require_value()
 
     def known(self, tensor: Tensor) -> Array | None:
-        """Return a value that layers could also read as they run, if it is worth a plan of its own.
+        """Return the value if it is constant or worth specialising on, and else None.
 
-        That holds for small integer inputs, such as a size or a rate. Anything else is data.
+        Small integer inputs, such as a size or a rate, change rarely, so each value gets a plan.
         """
         if self._probe:
             return self.value(tensor)
@@ -200,7 +200,7 @@ class Draft:
         sources = self._sources.get(tensor, ())
         return probe.constant(tensor, sources, lambda written: self._producers[written].node)
 
-    def _record(self, entry: Entry) -> None:
+    def _record(self, entry: PendingNode) -> None:
         self._entries.append(entry)
         sources = frozenset().union(*(self._sources.get(t, ()) for t in entry.inputs))
         for tensor in entry.outputs:
@@ -209,8 +209,8 @@ class Draft:
         if any(t.info.is_dynamic or t in self._from_dynamic for t in entry.inputs):
             self._from_dynamic.update(entry.outputs)
 
-    def _follow_elements(self, entry: Entry) -> Array | None:
-        """Carry partly known shapes through the layers with which models take them apart."""
+    def _follow_elements(self, entry: PendingNode) -> Array | None:
+        """Propagate a partly known shape tensor through slicing, gathering and concatenation."""
         layer, inputs, info = entry.layer, entry.inputs, entry.outputs[0].info
         if not info.dtype.is_integer or not 0 < info.size <= MAX_RANK:
             return None

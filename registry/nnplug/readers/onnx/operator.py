@@ -32,11 +32,11 @@ from nnplug_spec import (
 _Input = TypeVar("_Input")
 
 _LAYERS_PER_STEP: Final = 20
-"""What a step is taken to cost, so that an endless loop is refused long before its layers are."""
+"""The assumed size of a loop's step, so that an endless loop hits the layer limit early."""
 
 
 class Lazy(abc.ABC):
-    """A tensor whose layers depend on who reads it, so that none is added until someone does."""
+    """A value whose layers are added only when it is read, as they depend on the reader."""
 
     @abc.abstractmethod
     def plain(self) -> Tensor:
@@ -44,7 +44,7 @@ class Lazy(abc.ABC):
 
 
 @frozen(eq=False)
-class Narrow(Lazy):
+class UnsupportedConstant(Lazy):
     """A constant of a type that layers do not have, such as int4. It can still be dequantized."""
 
     value: Array
@@ -161,7 +161,7 @@ class Operator(Composer):
         return self.draft.value(tensor).item()
 
     def lengths(self, shape: Tensor) -> list[int | None]:
-        """Return the numbers in a shape, with None for each that only running will tell."""
+        """Return the numbers in a shape, with None for each that is known only at run time."""
         require(
             shape.dtype.is_integer and not shape.info.is_dynamic and shape.info.size <= MAX_RANK,
             f"a shape must be a short list of integers, not {shape.info}",
@@ -170,7 +170,7 @@ class Operator(Composer):
         return list((self.draft.elements(shape) if known is None else known.astype(object)).flat)
 
     def reserve_steps(self, count: int) -> None:
-        """Check the length of a loop before it is written out."""
+        """Check the length of a loop before it is unrolled."""
         what = f'"{self.name}", written out for {count:,} steps,'
         require_within(self.builder.limits, "layers", count * _LAYERS_PER_STEP, what)
 
@@ -183,7 +183,7 @@ class Operator(Composer):
         return self.emit_many(layer, *(tensor for tensor in inputs if tensor is not None))
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         """Report whatever goes wrong inside as a fault of this node.
 
         A damaged file can hold any attribute and any shape. The usual mistakes have messages of
@@ -192,13 +192,13 @@ class Operator(Composer):
         try:
             with np.errstate(all="ignore"):
                 yield
-        except _FAULTS as error:
+        except _READING_ERRORS as error:
             raise self.builder.refusal(
                 f'cannot read the node "{self.name}" ({self.node.operator}): {error}'
             ) from error
 
 
-_FAULTS: Final = (
+_READING_ERRORS: Final = (
     LayerValidationError,
     ArithmeticError,
     AttributeError,

@@ -99,7 +99,7 @@ class OnnxFunction:
 
 
 def domain_name(domain: str | bytes) -> str:
-    """Return a domain's one spelling."""
+    """Return a domain's canonical name."""
     return text(domain) or STANDARD
 
 

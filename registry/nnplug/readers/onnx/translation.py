@@ -15,8 +15,8 @@ from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import (
     TRANSLATORS,
-    Narrow,
     Operator,
+    UnsupportedConstant,
     Value,
     as_tensors,
     filled,
@@ -79,7 +79,7 @@ class Translation:
         try:
             return self.draft.builder.constant(value, name=name)
         except LayerValidationError:
-            return Narrow(value)
+            return UnsupportedConstant(value)
 
     def _node(self, scope: Scope, graph: OnnxGraph, node: OnnxNode) -> None:
         self.draft.count_operator()
@@ -101,7 +101,7 @@ class Translation:
             tracker=scope.tracker or RoundingTracker(),
         )
         results: Sequence[Value]
-        with op.blamed():
+        with op.reporting_errors():
             if schema:
                 schema.check(node, given)
             match choose_reading(node, opset, self.functions):
@@ -114,7 +114,7 @@ class Translation:
                 case Reading.FUNCTION_BODY if schema:
                     results = self._expand(scope, op, schema, given, inputs)
                 case _:
-                    results = self._leave_to_plugin(op, graph, inputs)
+                    results = self._as_stand_in(op, graph, inputs)
             require(
                 not any(node.outputs[len(results) :]),
                 f"it has {len(node.outputs)} outputs, but gives {len(results)}",
@@ -127,7 +127,7 @@ class Translation:
         self, scope: Scope, node: OnnxNode, name: str, results: Sequence[Value]
     ) -> None:
         for index, (output, value) in enumerate(zip(node.outputs, results, strict=False)):
-            result = value.tensor if isinstance(value, quantized.Coded) else value
+            result = value.tensor if isinstance(value, quantized.QuantizedValue) else value
             if isinstance(result, Tensor) and output:
                 self.draft.label(result, scope.prefix + output)
             if isinstance(result, Tensor) and index == 0:
@@ -172,9 +172,7 @@ class Translation:
         )
         return self.graph(scope, body, filled(inputs, len(body.inputs)))
 
-    def _leave_to_plugin(
-        self, op: Operator, graph: OnnxGraph, inputs: Sequence[Value]
-    ) -> list[Value]:
+    def _as_stand_in(self, op: Operator, graph: OnnxGraph, inputs: Sequence[Value]) -> list[Value]:
         problem = obstacle(graph, op.node, op.opset)
         require(not problem, f"it needs {op.node.operator}, which is not supported: {problem}")
         infos = []

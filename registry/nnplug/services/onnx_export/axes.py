@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnplug.services.onnx_export.spelling import spell
+from nnplug.services.onnx_export.dispatch import to_onnx
 from nnplug.services.onnx_export.writer import Value, Writer, int64
 from nnplug_spec import (
     ArgMinMax,
@@ -27,27 +27,27 @@ from nnplug_spec import (
 )
 
 
-@spell.register
+@to_onnx.register
 def _reshape(layer: Reshape, node: Node, op: Writer) -> Value:
     return op.reshape(op.real(node.inputs[0]), layer.shape)
 
 
-@spell.register
+@to_onnx.register
 def _transpose(layer: Transpose, node: Node, op: Writer) -> Value:
     return op.transpose(op.real(node.inputs[0]), layer.permutation)
 
 
-@spell.register
+@to_onnx.register
 def _broadcast_to(layer: BroadcastTo, node: Node, op: Writer) -> Value:
     return op("Expand", op.real(node.inputs[0]), int64(layer.shape))
 
 
-@spell.register
+@to_onnx.register
 def _concat(layer: Concat, node: Node, op: Writer) -> Value:
     return op("Concat", *map(op.real, node.inputs), axis=layer.axis)
 
 
-@spell.register
+@to_onnx.register
 def _splitter(layer: Splitter, node: Node, op: Writer) -> Sequence[Value]:
     source, views = node.inputs[0], layer.views
     for axis, whole in enumerate(source.shape):
@@ -58,7 +58,7 @@ def _splitter(layer: Splitter, node: Node, op: Writer) -> Sequence[Value]:
     return [_slice(op.real(source), source.shape, box, op) for box in views.slices]
 
 
-@spell.register
+@to_onnx.register
 def _strided_slice(layer: StridedSlice, node: Node, op: Writer) -> Value:
     return _slice(op.real(node.inputs[0]), node.inputs[0].shape, layer.slices, op)
 
@@ -74,7 +74,7 @@ def _slice(x: Value, shape: Shape, slices: Sequence[slice], op: Writer) -> Value
     return op("Slice", x, *map(int64, zip(*rows, strict=True))) if rows else x
 
 
-@spell.register
+@to_onnx.register
 def _pad(layer: Pad, node: Node, op: Writer) -> Value:
     x, axes = op.real(node.inputs[0]), list(zip(node.inputs[0].shape, layer.padding, strict=True))
     if not any(map(any, layer.padding)):
@@ -93,7 +93,7 @@ def _pad(layer: Pad, node: Node, op: Writer) -> Value:
     return x
 
 
-@spell.register
+@to_onnx.register
 def _gather(layer: Gather, node: Node, op: Writer) -> Value:
     x, indices = map(op.real, node.inputs)
     # ONNX makes an index out of range an error, where the contract clamps it.
@@ -103,29 +103,29 @@ def _gather(layer: Gather, node: Node, op: Writer) -> Value:
     return op("Gather", x, int64(np.clip(indices.array, -length, length - 1)), axis=layer.axis)
 
 
-@spell.register
+@to_onnx.register
 def _softmax(layer: Softmax, node: Node, op: Writer) -> Value:
     x = op.real(node.inputs[0])
     return op("Softmax", x if layer.beta == 1 else op("Mul", x, layer.beta), axis=layer.axis)
 
 
-@spell.register
+@to_onnx.register
 def _log_softmax(layer: LogSoftmax, node: Node, op: Writer) -> Value:
     return op("LogSoftmax", op.real(node.inputs[0]), axis=layer.axis)
 
 
-@spell.register
+@to_onnx.register
 def _layer_normalization(layer: LayerNormalization, node: Node, op: Writer) -> Value:
     return op("LayerNormalization", *map(op.real, node.inputs), axis=-1, epsilon=layer.epsilon)
 
 
-@spell.register
+@to_onnx.register
 def _reduce(layer: Reduce, node: Node, op: Writer) -> Value:
     kind = f"Reduce{layer.operation.name.title()}"
     return op(kind, op.real(node.inputs[0]), int64(layer.axes), keepdims=layer.keep_dims)
 
 
-@spell.register
+@to_onnx.register
 def _arg_min_max(layer: ArgMinMax, node: Node, op: Writer) -> Value:
     x = op.real(node.inputs[0])
     x = op.cast(x, np.uint8) if x.dtype == bool else x

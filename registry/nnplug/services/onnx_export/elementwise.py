@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.services.onnx_export.spelling import spell
+from nnplug.services.onnx_export.dispatch import to_onnx
 from nnplug.services.onnx_export.writer import Value, Writer
 from nnplug_spec import (
     Activation,
@@ -39,7 +39,7 @@ def _operator(name: str) -> str:
     return name.title().replace("_", "")
 
 
-@spell.register
+@to_onnx.register
 def _activation(layer: Activation, node: Node, op: Writer) -> Value:
     x, kind = op.real(node.inputs[0]), _operator(layer.function.name)
     match layer.function:
@@ -56,7 +56,7 @@ def _activation(layer: Activation, node: Node, op: Writer) -> Value:
     return op(kind, x)
 
 
-@spell.register
+@to_onnx.register
 def _arithmetic(layer: ElementwiseUnary | ElementwiseBinary, node: Node, op: Writer) -> Value:
     y = _unary(layer, node, op) if isinstance(layer, ElementwiseUnary) else _binary(layer, node, op)
     if node.output.dtype.is_quantized and layer.operation in _MAY_GIVE_NAN:
@@ -106,7 +106,7 @@ def _binary(layer: ElementwiseBinary, node: Node, op: Writer) -> Value:
 
 
 def _divide_integers(operation: BinaryOperation, a: Value, b: Value, op: Writer) -> Value:
-    """Divide by 1 in place of 0 or -1, on which processors trap, and put the result right."""
+    """Divide by 1 in place of 0 or -1, on which processors trap, then correct the result."""
     traps = (0, -1) if b.dtype.kind == "i" else (0,)
     factor = None
     if b.array is None or np.isin(b.array, traps).any():
@@ -124,7 +124,7 @@ def _divide_integers(operation: BinaryOperation, a: Value, b: Value, op: Writer)
     return op("Mul", quotient, factor) if factor else quotient
 
 
-@spell.register
+@to_onnx.register
 def _comparison(layer: Comparison, node: Node, op: Writer) -> Value:
     a, b = (op.cast(x, np.uint8) if x.dtype == bool else x for x in map(op.real, node.inputs))
     if layer.operation is ComparisonOperation.NOT_EQUAL:
@@ -132,18 +132,18 @@ def _comparison(layer: Comparison, node: Node, op: Writer) -> Value:
     return op(_operator(layer.operation.name), a, b, gives=bool)
 
 
-@spell.register
+@to_onnx.register
 def _select(layer: Select, node: Node, op: Writer) -> Value:
     condition, a, b = map(op.real, node.inputs)
     return op("Where", condition, a, b, gives=a.dtype)
 
 
-@spell.register
+@to_onnx.register
 def _cast(layer: Cast, node: Node, op: Writer) -> Value:
     return op.cast(op.stored(node.inputs[0]), layer.to.numpy)
 
 
-@spell.register
+@to_onnx.register
 def _quantize(layer: Quantize, node: Node, op: Writer) -> Value:
     x = op.real(node.inputs[0])
     if layer.rounding is Rounding.HALF_TO_EVEN:
@@ -155,6 +155,6 @@ def _quantize(layer: Quantize, node: Node, op: Writer) -> Value:
     return op("Mul", op("Mul", steps, op("Sign", x)), scales)
 
 
-@spell.register
+@to_onnx.register
 def _dequantize(layer: Dequantize, node: Node, op: Writer) -> Value:
     return op.real(node.inputs[0])

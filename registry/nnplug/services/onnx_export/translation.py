@@ -6,7 +6,7 @@ import onnx
 
 # Importing a family of layers registers its forms.
 from nnplug.services.onnx_export import axes, elementwise, weighted  # noqa: F401
-from nnplug.services.onnx_export.spelling import spell, write
+from nnplug.services.onnx_export.dispatch import to_onnx, write
 from nnplug.services.onnx_export.writer import (
     OPSET,
     ExportError,
@@ -33,7 +33,7 @@ def translate(subgraph: SubgraphView) -> Writer:
     return op
 
 
-@spell.register
+@to_onnx.register
 def _fused(layer: Fused, node: Node, op: Writer) -> Sequence[Value]:
     op.define_all(layer.subgraph.inputs, [op.stored(tensor) for tensor in node.inputs])
     for part in layer.subgraph.nodes:
@@ -41,7 +41,7 @@ def _fused(layer: Fused, node: Node, op: Writer) -> Sequence[Value]:
     return [op.stored(tensor) for tensor in layer.subgraph.outputs]
 
 
-@spell.register
+@to_onnx.register
 def _stand_in(layer: StandIn, node: Node, op: Writer) -> Sequence[Value]:
     if layer.domain != "ai.onnx":
         raise ExportError(f"it belongs to the domain {layer.domain}")
@@ -61,7 +61,7 @@ def _stand_in(layer: StandIn, node: Node, op: Writer) -> Sequence[Value]:
 
 
 def _meaning(schema: onnx.defs.OpSchema) -> object:
-    """All of a definition but its types, which are all that most new versions change."""
+    """A definition without its types, since most new versions only add types."""
     ports = [port.name for port in (*schema.inputs, *schema.outputs)]
     attributes = {n: (a.description, a.default_value) for n, a in schema.attributes.items()}
     return schema.doc or schema.since_version, ports, attributes

@@ -9,7 +9,7 @@ import numpy as np
 from nnplug.graphs.precision import NARROW_FLOATS
 from nnplug.passes.lowering import lower
 from nnplug.passes.reordering import TOWARDS
-from nnplug.services.onnx_export.spelling import spell, spell_in_float32, write
+from nnplug.services.onnx_export.dispatch import to_onnx, to_onnx_in_float32, write
 from nnplug.services.onnx_export.writer import ExportError, Value, Writer, int64
 from nnplug_spec import (
     Array,
@@ -47,7 +47,7 @@ def _bias(node: Node, op: Writer) -> Value:
     return op("Mul", op.cast(op.stored(bias), np.float32), scales)
 
 
-@spell.register
+@to_onnx.register
 def _fully_connected(layer: FullyConnected, node: Node, op: Writer) -> Value:
     x, weights, _ = node.inputs
     if x.info.rank == 2:
@@ -62,18 +62,18 @@ def _fully_connected(layer: FullyConnected, node: Node, op: Writer) -> Value:
     return op.reshape(op.stored(node.output), node.output.shape)
 
 
-@spell.register
+@to_onnx.register
 def _batch_mat_mul(layer: BatchMatMul, node: Node, op: Writer) -> Value:
     return op("MatMul", *map(op.real, node.inputs))
 
 
-@spell.register
+@to_onnx.register
 def _lstm(layer: Lstm, node: Node, op: Writer) -> Value | Sequence[Value]:
     x, weights, recurrent_weights, bias, hidden, cell = node.inputs
     if x.dtype.is_quantized:
         raise ExportError("ONNX has nothing that rounds at each step as TFLite's integer LSTM does")
     if layer.cell_clip > 0 and x.dtype in NARROW_FLOATS:
-        return spell_in_float32(node, op)
+        return to_onnx_in_float32(node, op)
     # ONNX's `clip` bounds the gates, not the cell state, so such a layer is unrolled.
     if layer.cell_clip > 0 and (steps := lower(node)):
         for step in steps:
@@ -116,7 +116,7 @@ def _window(layer: WindowLayer) -> dict[str, Any]:
     return {**window, **dilations, "pads": (top, left, bottom, right)}
 
 
-@spell.register
+@to_onnx.register
 def _convolution(layer: Convolution2d | DepthwiseConvolution2d, node: Node, op: Writer) -> Value:
     if isinstance(layer, Convolution2d):
         groups, order = layer.groups, (0, 3, 1, 2)
@@ -126,7 +126,7 @@ def _convolution(layer: Convolution2d | DepthwiseConvolution2d, node: Node, op: 
     return _result(layer, node, op, op("Conv", *operands, group=groups, **_window(layer)))
 
 
-@spell.register
+@to_onnx.register
 def _transpose_convolution(layer: TransposeConvolution2d, node: Node, op: Writer) -> Value:
     x, groups, window = _image(layer, node, op), layer.groups, _window(layer)
     filters, height, width, channels = node.inputs[1].shape
@@ -144,7 +144,7 @@ def _transpose_convolution(layer: TransposeConvolution2d, node: Node, op: Writer
     return _result(layer, node, op, y)
 
 
-@spell.register
+@to_onnx.register
 def _pooling(layer: Pooling2d, node: Node, op: Writer) -> Value:
     x, kind = _image(layer, node, op), f"{layer.algorithm.name.title()}Pool"
     size = layer.data_layout.split(node.inputs[0].shape)[1:3]
@@ -157,7 +157,7 @@ def _pooling(layer: Pooling2d, node: Node, op: Writer) -> Value:
     return _result(layer, node, op, y)
 
 
-@spell.register
+@to_onnx.register
 def _resize(layer: Resize, node: Node, op: Writer) -> Value:
     x, coordinates = _image(layer, node, op), layer.coordinates
     batch, height, width, channels = layer.data_layout.split(node.inputs[0].shape)

@@ -1,4 +1,4 @@
-"""An ONNX graph in the making. Weights stay views of the originals until it is serialised."""
+"""Builds an ONNX graph. Weights stay views of the originals until it is serialised."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _NARROW_NAMES: Final = {dtype.value for dtype in NARROW_FLOATS}
 _EXACT_OPERATORS: Final = {
     *("Clip", "Concat", "Gather", "Max", "Min", "Pad", "Reshape", "Slice", "Transpose", "Where")
 }
-"""Those of the operators that layers are spelt in that commute with rounding."""
+"""The operators that commute with rounding, among those that the export writes."""
 
 
 class ExportError(Error):
@@ -143,25 +143,29 @@ class Writer:
 
     def real(self, tensor: Tensor, permutation: Shape | None = None) -> Value:
         """The numbers that the tensor stands for, with its axes in this order."""
-        value, code = self.stored(tensor), tensor.info.quantization
+        value, quantization = self.stored(tensor), tensor.info.quantization
         if permutation is not None:
             value = self.transpose(value, permutation)
-            if code is not None and code.axis is not None:
-                code = Quantization(code.scales, code.zero_points, permutation.index(code.axis))
-        return value if code is None else self.dequantize(value, code)
+            if quantization is not None and quantization.axis is not None:
+                quantization = Quantization(
+                    quantization.scales,
+                    quantization.zero_points,
+                    permutation.index(quantization.axis),
+                )
+        return value if quantization is None else self.dequantize(value, quantization)
 
-    def dequantize(self, value: Value, code: Quantization) -> Value:
+    def dequantize(self, value: Value, quantization: Quantization) -> Value:
         """Turn stored integers into float32."""
-        operands, axis = _code_operands(code, value.dtype)
+        operands, axis = _quantization_operands(quantization, value.dtype)
         # Engines rewrite a QDQ group's constants in place, so no two groups share one.
         value = value if value.array is None else Value(value.dtype, value.array)
         return self("DequantizeLinear", value, *operands, gives=np.float32, **axis)
 
     def define(self, tensor: Tensor, value: Value) -> None:
         """Say what a layer's output holds. Real numbers are quantized if the tensor is."""
-        dtype, code = tensor.dtype.numpy, tensor.info.quantization
-        if code is not None and value.dtype != dtype:
-            operands, axis = _code_operands(code, dtype)
+        dtype, quantization = tensor.dtype.numpy, tensor.info.quantization
+        if quantization is not None and value.dtype != dtype:
+            operands, axis = _quantization_operands(quantization, dtype)
             real = self.cast(value, np.float32)
             value = self("QuantizeLinear", real, *operands, gives=dtype, **axis)
         self._values[tensor] = self.cast(value, dtype)
@@ -217,11 +221,13 @@ class Writer:
         return {value: value.array for value in read if value and value.array is not None}
 
 
-def _code_operands(code: Quantization, dtype: DTypeLike) -> tuple[list[Array], dict[str, Any]]:
-    shape = (len(code.scales),) if code.per_channel else ()
-    scales = np.asarray(code.scales, np.float32).reshape(shape)
-    zero_points = np.resize(np.asarray(code.zero_points, dtype), scales.size).reshape(shape)
-    return [scales, zero_points], {"axis": code.axis} if code.per_channel else {}
+def _quantization_operands(
+    quantization: Quantization, dtype: DTypeLike
+) -> tuple[list[Array], dict[str, Any]]:
+    shape = (len(quantization.scales),) if quantization.per_channel else ()
+    scales = np.asarray(quantization.scales, np.float32).reshape(shape)
+    zero_points = np.resize(np.asarray(quantization.zero_points, dtype), scales.size).reshape(shape)
+    return [scales, zero_points], {"axis": quantization.axis} if quantization.per_channel else {}
 
 
 @functools.cache

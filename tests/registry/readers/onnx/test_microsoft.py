@@ -131,7 +131,7 @@ def test_rotary_embedding_turns_pairs(x, settings, positions, interleaved):
 )
 @pytest.mark.parametrize(
     ("tokens", "held", "lasts"),
-    [(3, 0, [2, 2]), (3, 0, [2, 1]), (1, 5, [5, 3]), (3, 4, [6]), (1, 9, [4, 2])],
+    [(3, 0, [2, 2]), (1, 5, [5, 3]), (3, 4, [6]), (1, 9, [4, 2])],
 )
 def test_group_query_attention_keeps_each_items_cache(tokens, held, lasts, settings):
     batch = len(lasts)
@@ -140,6 +140,12 @@ def test_group_query_attention_keeps_each_items_cache(tokens, held, lasts, setti
     constants = [np.int32(max(lasts) + 1), *TURNS]
     settings = {"outputs": 3, "num_heads": 4, "kv_num_heads": 2, **settings}
     check("GroupQueryAttention", [*inputs, np.int32(lasts)], constants, **settings)
+
+
+def test_group_query_attention_hides_a_short_prompts_padding():
+    inputs = [noise(2, 3, 16, seed=seed) for seed in range(3)]
+    constants = [None, None, np.int32([2, 1]), np.int32(3)]
+    check("GroupQueryAttention", inputs, constants, outputs=3, num_heads=1, kv_num_heads=1)
 
 
 @pytest.mark.parametrize(("tokens", "held"), [(3, 0), (1, 2)])

@@ -1,4 +1,4 @@
-"""Branches and loops. A graph has neither, so a branch is chosen and a loop is written out."""
+"""Branches and loops. A graph has neither, so a branch is chosen and a loop is unrolled."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nnplug.errors import ModelError
 from nnplug.graphs.probe import ValueNeededError
 from nnplug.graphs.shapes import normalize_axis
 from nnplug.graphs.stand_ins import STANDARD
-from nnplug.readers.onnx.draft import Entry
+from nnplug.readers.onnx.draft import PendingNode
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
 from nnplug.readers.onnx.structure import OnnxGraph
@@ -42,7 +42,7 @@ def branch(op: Operator, condition: Tensor) -> tuple[Value, ...]:
         return tuple(op.call(branches[not known.item()], []))
     # Running both branches and keeping the results of one lets one plan serve every input.
     if (results := _speculate(op, branches)) is not None:
-        return tuple(_either(op, op.reshape(condition, ()), a, b) for a, b in results)
+        return tuple(_select_result(op, op.reshape(condition, ()), a, b) for a, b in results)
     return tuple(op.call(branches[not op.scalar(condition)], []))
 
 
@@ -61,7 +61,7 @@ def _speculate(op: Operator, branches: Sequence[OnnxGraph]) -> list[tuple[Tensor
     return pairs
 
 
-def _may_fail(entry: Entry) -> bool:
+def _may_fail(entry: PendingNode) -> bool:
     """Whether some data can make the layer raise an error, as an empty axis does ArgMax."""
     layer, inputs = entry.layer, entry.inputs
     is_dynamic = any(x.info.is_dynamic for x in inputs)
@@ -77,7 +77,7 @@ def _may_fail(entry: Entry) -> bool:
     return is_dynamic and not isinstance(layer, LogSoftmax | Reduce | Softmax | Transpose)
 
 
-def _either(op: Operator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _select_result(op: Operator, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if a.shape == b.shape and not a.info.is_dynamic:
         return op.select(condition, a, b)
     # Shapes may differ, so lay both tensors end to end and cut the right one out.

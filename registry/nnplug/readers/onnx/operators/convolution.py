@@ -79,21 +79,21 @@ def transpose_convolution(
                 else evolve(window, before=0, after=excess)
             )
         windows[axis] = evolve(window, after=window.after - extra)
-    return _spread_out(op, x, weights, bias, windows)
+    return _convolve_transposed(op, x, weights, bias, windows)
 
 
 def _spread(window: Window) -> int:
     return (window.length - 1) * window.stride + window.extent
 
 
-def _spread_out(
+def _convolve_transposed(
     op: Operator, x: Tensor, weights: Tensor, bias: Tensor | None, windows: Sequence[Window]
 ) -> Tensor:
     if len(windows) == 1:
         weights = _reshape_weights(
             op, weights, with_length(weights.shape, 2, 1, weights.shape[2]), 1
         )
-        y = _spread_out(op, op.unsqueeze(x, 2), weights, bias, [Window(), *windows])
+        y = _convolve_transposed(op, op.unsqueeze(x, 2), weights, bias, [Window(), *windows])
         return op.squeeze(y, 2)
     (channels, each, *kernel), groups = weights.shape, op.get("group", 1)
     if len(windows) > 2:
@@ -105,7 +105,9 @@ def _spread_out(
             op, x, np.where(reach % depth.stride, -1, reach // depth.stride)
         )
         weights = op.reshape(op.move_axis(weights, 2, 1), (channels * kernel[0], each, *kernel[1:]))
-        return _batch_as_depth(op, _spread_out(op, planes, weights, bias, windows[1:]), x, count)
+        return _batch_as_depth(
+            op, _convolve_transposed(op, planes, weights, bias, windows[1:]), x, count
+        )
     uncropped = x.info.with_shape((x.shape[0], max(groups, 0) * each, *map(_spread, windows)))
     op.reserve(uncropped, "the uncropped result")
     require(groups > 0 and channels % groups == 0, f"{channels} channels are not {groups} groups")
@@ -163,7 +165,7 @@ def columns_to_image(op: Operator, x: Tensor, image: Tensor, block: Tensor) -> T
         evolve(spread, after=_spread(spread) - window.before - window.length)
         for spread, window in zip(spreads, windows, strict=True)
     ]
-    y = _spread_out(op, blocks, weights, None, spreads)
+    y = _convolve_transposed(op, blocks, weights, None, spreads)
     return op.reshape(y, (batch, channels, *y.shape[2:]))
 
 

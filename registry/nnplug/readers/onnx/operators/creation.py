@@ -8,7 +8,7 @@ import numpy as np
 from nnplug.graphs import compositions
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.limits import require
-from nnplug.readers.onnx.operator import Narrow, Operator, Value, translates
+from nnplug.readers.onnx.operator import Operator, UnsupportedConstant, Value, translates
 from nnplug.readers.onnx.operators.movement import expand
 from nnplug.readers.onnx.tensors import ELEMENT_TYPES, data_type
 from nnplug_spec import (
@@ -39,7 +39,7 @@ def constant(op: Operator) -> Value:
     try:
         return op.builder.constant(value, name=op.node.outputs[0])
     except LayerValidationError:
-        return Narrow(value)
+        return UnsupportedConstant(value)
 
 
 @translates("ConstantOfShape")

@@ -23,14 +23,14 @@ from nnplug_spec.layers.base import broadcast
 
 def as_bias(op: Operator, x: Tensor, weights: Tensor, bias: Tensor | None, count: int) -> Tensor:
     """Return the bias of a layer with `count` outputs, in the form that goes with its input."""
-    x_code, weights_code = x.info.quantization, weights.info.quantization
-    if x_code is None or weights_code is None:
+    x_quantization, weights_quantization = x.info.quantization, weights.info.quantization
+    if x_quantization is None or weights_quantization is None:
         return op.zeros((count,), x.dtype) if bias is None else bias
     if bias is None:
         return op.zeros((count,), DataType.SIGNED32)
     require(bias.is_constant, "a quantized layer's bias must be a constant")
     real = op.draft.exact_biases.get(bias, bias.info.dequantize(bias.require_value()))
-    steps = np.rint(real / (x_code.scale * np.array(weights_code.scales)))
+    steps = np.rint(real / (x_quantization.scale * np.array(weights_quantization.scales)))
     require(_has_headroom(steps, weights), "the bias could overflow a 32-bit accumulator")
     return op.constant(steps, DataType.SIGNED32)
 

@@ -140,4 +140,6 @@ def local_response_normalization(op: Operator, x: Tensor) -> Tensor:
 @translates("MeanVarianceNormalization")
 def mean_variance_normalization(op: Operator, x: Tensor) -> Tensor:
     mean, variance = _moments(op, x, op["axes"], keep=True)
-    return op.div(op.sub(x, mean), op.add(op.unary(UnaryOperation.SQRT, variance), 1e-9))
+    return op.div(
+        op.sub(x, mean), op.add(op.unary(UnaryOperation.SQRT, variance), op.get("epsilon", 1e-9))
+    )

@@ -40,8 +40,8 @@ def max_pool(op: Operator, x: Tensor) -> tuple[Tensor, ...]:
 @translates("AveragePool", takes=Takes.QUANTIZED)
 def average_pool(op: Operator, x: Tensor) -> Tensor:
     windows = _windows(op, x)
-    # Does what `ceil_mode` adds count as padding? Not to the frameworks that write these files,
-    # but it does to ONNX's reference, which is left to decide for dilations: they have none.
+    # Frameworks do not count what `ceil_mode` adds as padding, but ONNX's reference does. Only the
+    # reference has dilated average pooling, so it is followed for dilated windows.
     all_counts = op.get("count_overhang") or any(window.dilation > 1 for window in windows)
     is_padded = any(window.before or window.after for window in windows)
     counted = bool(op.get("count_include_pad")) and (is_padded or all_counts)

@@ -18,9 +18,9 @@ from nnplug.graphs.stand_ins import STANDARD
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import (
     TRANSLATORS,
-    Narrow,
     Operator,
     Takes,
+    UnsupportedConstant,
     Value,
     as_tensor,
     as_tensors,
@@ -29,7 +29,7 @@ from nnplug.readers.onnx.operator import (
 )
 from nnplug.readers.onnx.operators.convolution import convolution
 from nnplug.readers.onnx.operators.linear import matmul
-from nnplug.readers.onnx.quantized import Coded, Deferred, apply, requantize, shifted
+from nnplug.readers.onnx.quantized import PendingResult, QuantizedValue, apply, requantize, shifted
 from nnplug.readers.onnx.tensors import data_type
 from nnplug_spec import (
     ActivationFunction,
@@ -62,12 +62,12 @@ def quantize(op: Operator, x: Value, scale: Value, zero_point: Value = None) -> 
     dtype = zero.dtype if zero else data_type(op.get("output_dtype") or TensorProto.UINT8)
     require(dtype.is_integer, f"it cannot quantize to {dtype.name}")
     axis = op.get("axis", 1)
-    if step.info.size == 1 and (code := _int8_code(op, dtype, step, zero, 0)):
-        if isinstance(x, Deferred) and (result := x.coded(code)):
-            return Coded(op, result, dtype)
-        real = x.tensor if isinstance(x, Coded) and x.dtype.is_float else as_tensor(x)
+    if step.info.size == 1 and (quantization := _int8_quantization(op, dtype, step, zero, 0)):
+        if isinstance(x, PendingResult) and (result := x.quantized(quantization)):
+            return QuantizedValue(op, result, dtype)
+        real = x.tensor if isinstance(x, QuantizedValue) and x.dtype.is_float else as_tensor(x)
         if not real.dtype.is_integer:
-            return Coded(op, requantize(op, real, code), dtype)
+            return QuantizedValue(op, requantize(op, real, quantization), dtype)
     real = as_tensor(x)
     precision = data_type(op["precision"]) if op.get("precision") else step.dtype
     steps = op.div(op.cast(real, precision), _spread(op, op.cast(step, precision), real, axis))
@@ -79,7 +79,7 @@ def quantize(op: Operator, x: Value, scale: Value, zero_point: Value = None) -> 
 
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize(op: Operator, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Quantize to the uint8 code that just covers the tensor's range and 0."""
+    """Quantize to uint8, with the smallest scale that covers the tensor's range and 0."""
     axes = range(x.info.rank)
     low = op.binary(BinaryOperation.MINIMUM, op.reduce(ReduceOperation.MIN, x, axes), 0)
     high = op.binary(BinaryOperation.MAXIMUM, op.reduce(ReduceOperation.MAX, x, axes), 0)
@@ -111,32 +111,34 @@ def dequantize(
     """Return the real numbers that stored ones stand for."""
     # Each number of a type narrower than a byte is a float32 too.
     x, zero_point = (
-        op.constant(value.value, DataType.FLOAT32) if isinstance(value, Narrow) else value
+        op.constant(value.value, DataType.FLOAT32)
+        if isinstance(value, UnsupportedConstant)
+        else value
         for value in (x, zero_point)
     )
     step, (zero,) = as_tensor(scale), as_tensors([zero_point])
     dtype = dtype or step.dtype
     if (
-        isinstance(x, Coded)
+        isinstance(x, QuantizedValue)
         and step.info.size == 1
-        and (code := _int8_code(op, x.dtype, step, zero, 0))
+        and (quantization := _int8_quantization(op, x.dtype, step, zero, 0))
     ):
-        return Coded(op, _recoded(op, x.tensor, code), dtype)
+        return QuantizedValue(op, _relabelled(op, x.tensor, quantization), dtype)
     stored = as_tensor(x)
     if step.info.size == 1 or stored.is_constant:
         along = normalize_axis(axis, stored.info.rank) if step.info.size > 1 else 0
-        if code := _int8_code(op, stored.dtype, step, zero, along):
-            return Coded(op, _as_int8(op, stored, code), dtype)
+        if quantization := _int8_quantization(op, stored.dtype, step, zero, along):
+            return QuantizedValue(op, _as_int8(op, stored, quantization), dtype)
     steps = op.cast(stored, DataType.FLOAT32)
     if zero is not None:
         steps = op.sub(steps, _spread(op, op.cast(zero, DataType.FLOAT32), stored, axis))
     return op.cast(op.mul(steps, _spread(op, op.cast(step, DataType.FLOAT32), stored, axis)), dtype)
 
 
-def _int8_code(
+def _int8_quantization(
     op: Operator, dtype: DataType, scale: Tensor, zero_point: Tensor | None, axis: int
 ) -> Quantization | None:
-    """Return the code that gives the same real numbers from int8, if a tensor can carry it."""
+    """Return the equivalent int8 quantization, or None if a tensor cannot carry it."""
     zeros = np.zeros((), np.int8) if zero_point is None else zero_point.value
     if dtype not in _OFFSETS or op.get("block_size") or scale.value is None or zeros is None:
         return None
@@ -146,19 +148,25 @@ def _int8_code(
     return Quantization(scales, zeros.astype(np.int64) - _OFFSETS[dtype], axis)
 
 
-def _recoded(op: Operator, x: Tensor, code: Quantization) -> Tensor:
-    """Keep the stored numbers, and let them stand for others."""
-    return x if x.info.quantization == code else op.emit(Cast(DataType.QASYMM_S8, code), x)
+def _relabelled(op: Operator, x: Tensor, quantization: Quantization) -> Tensor:
+    """Give the tensor another quantization, without changing its stored integers."""
+    return (
+        x
+        if x.info.quantization == quantization
+        else op.emit(Cast(DataType.QASYMM_S8, quantization), x)
+    )
 
 
-def _as_int8(op: Operator, stored: Tensor, code: Quantization) -> Tensor:
+def _as_int8(op: Operator, stored: Tensor, quantization: Quantization) -> Tensor:
     offset = _OFFSETS[stored.dtype]
     if stored.value is not None:
         value = (stored.value ^ offset).view(np.int8) if offset else stored.value
-        return op.builder.constant(value, code, name=stored.name)
+        return op.builder.constant(value, quantization, name=stored.name)
     if not offset:
-        return _recoded(op, stored, code)
-    return requantize(op, op.emit(Cast(DataType.QASYMM_U8, shifted(code, offset)), stored), code)
+        return _relabelled(op, stored, quantization)
+    return requantize(
+        op, op.emit(Cast(DataType.QASYMM_U8, shifted(quantization, offset)), stored), quantization
+    )
 
 
 def _spread(op: Operator, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -174,7 +182,7 @@ def _spread(op: Operator, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return op.unsqueeze(parameter, *range(1, x.info.rank - normalize_axis(axis, x.info.rank)))
 
 
-def between_codes(
+def apply_and_quantize(
     op: Operator,
     name: str,
     inputs: Sequence[Value],
@@ -208,7 +216,7 @@ def quantized_convolution(op: Operator, *inputs: Value) -> Value:
         dequantize(op, weights, scale, zero, axis=0, dtype=DataType.FLOAT32),
         dequantize_bias(op, bias, x_scale, scale),
     ]
-    return between_codes(op, "Conv", real, y_scale, y_zero)
+    return apply_and_quantize(op, "Conv", real, y_scale, y_zero)
 
 
 @translates("QLinearMatMul", takes=Takes.VALUES)
@@ -218,7 +226,7 @@ def quantized_matmul(op: Operator, *inputs: Value) -> Value:
         dequantize(op, a, a_scale, a_zero, axis=-2, dtype=DataType.FLOAT32),
         dequantize(op, b, b_scale, b_zero, axis=-1, dtype=DataType.FLOAT32),
     ]
-    return between_codes(op, "MatMul", real, op.widen(as_tensor(y_scale)), y_zero)
+    return apply_and_quantize(op, "MatMul", real, op.widen(as_tensor(y_scale)), y_zero)
 
 
 def _centred(op: Operator, x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:

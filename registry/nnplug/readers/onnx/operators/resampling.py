@@ -119,7 +119,7 @@ def _resized_axes(
     lengths = [x.shape[axis] for axis in along]
     counts: Sequence[int]
     if sizes is not None:
-        # A dynamic batch passes through, as the one size that running alone would tell.
+        # A size that is known only at run time must be a dynamic length that stays unchanged.
         stated = op.lengths(sizes) if x.info.is_dynamic else op.integers(sizes) or []
         require(len(stated) == len(along), f"it has {len(stated)} sizes for {len(along)} axes")
         counts = [DYNAMIC if count is None else count for count in stated]

@@ -75,7 +75,7 @@ def sliding_windows(op: Operator, x: Tensor, kernel: Sequence[int]) -> list[Wind
         windows = [
             w.padded(max(n - w.length, 0), mode) for w, n in zip(windows, reaches, strict=True)
         ]
-    # A backend may build the padded image, which long strides keep the result from revealing.
+    # A backend may allocate the padded image, which with long strides far exceeds the result.
     padded = (*x.shape[:2], *(w.before + w.length + w.after for w in windows))
     op.reserve(x.info.with_shape(padded), "the padded input")
     return windows

@@ -4,7 +4,7 @@ import numpy as np
 
 from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.onnx.limits import require
-from nnplug.readers.onnx.operator import Narrow, Operator, Value, as_tensor, filled
+from nnplug.readers.onnx.operator import Operator, UnsupportedConstant, Value, as_tensor, filled
 from nnplug.readers.onnx.operators.linear import dense
 from nnplug.readers.onnx.operators.microsoft.registration import (
     require_only,
@@ -15,7 +15,7 @@ from nnplug_spec import Array, DataType, Tensor
 
 
 def _stored(value: Value) -> Array:
-    array = value.value if isinstance(value, Narrow | Tensor) else None
+    array = value.value if isinstance(value, UnsupportedConstant | Tensor) else None
     require(array is not None, "its weights, scales and zero points must be constants")
     return np.asarray(array)
 

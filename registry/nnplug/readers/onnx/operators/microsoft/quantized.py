@@ -9,9 +9,13 @@ from nnplug.readers.onnx.operators.linear import gemm
 from nnplug.readers.onnx.operators.microsoft.attention import self_attention
 from nnplug.readers.onnx.operators.microsoft.fused import embedded
 from nnplug.readers.onnx.operators.microsoft.registration import translates, translates_values
-from nnplug.readers.onnx.operators.quantization import between_codes, dequantize, dequantize_bias
+from nnplug.readers.onnx.operators.quantization import (
+    apply_and_quantize,
+    dequantize,
+    dequantize_bias,
+)
 from nnplug.readers.onnx.operators.recurrent import recurrent
-from nnplug.readers.onnx.quantized import Coded
+from nnplug.readers.onnx.quantized import QuantizedValue
 from nnplug_spec import DataType, Tensor
 
 translates_values("QuantizeLinear")(quantization.quantize)
@@ -26,20 +30,20 @@ def _zero_point(op: Operator, given: Value, x: Value) -> Value:
     """Where the output has no zero point, it has the input's type."""
     if given is not None:
         return given
-    return op.constant(0, x.dtype if isinstance(x, Coded) else as_tensor(x).dtype)
+    return op.constant(0, x.dtype if isinstance(x, QuantizedValue) else as_tensor(x).dtype)
 
 
 @translates_values("QLinearAdd", "QLinearMul")
 def quantized_binary(op: Operator, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = filled(inputs, 8)
     real = [dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero)]
-    return between_codes(op, _standard_name(op), real, scale, _zero_point(op, zero, a))
+    return apply_and_quantize(op, _standard_name(op), real, scale, _zero_point(op, zero, a))
 
 
 @translates_values("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax")
 def quantized_unary(op: Operator, *inputs: Value) -> Value:
     x, x_scale, x_zero, scale, zero = filled(inputs, 5)
-    return between_codes(
+    return apply_and_quantize(
         op,
         _standard_name(op),
         [dequantize(op, x, x_scale, x_zero)],
@@ -60,14 +64,16 @@ def quantized_pool(op: Operator, *inputs: Value) -> Value:
 @translates_values("QLinearConcat")
 def quantized_concat(op: Operator, scale: Value, zero: Value, *inputs: Value) -> Value:
     triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
-    return between_codes(op, "Concat", [dequantize(op, *triple) for triple in triples], scale, zero)
+    return apply_and_quantize(
+        op, "Concat", [dequantize(op, *triple) for triple in triples], scale, zero
+    )
 
 
 @translates_values("QLinearWhere")
 def quantized_where(op: Operator, condition: Value, *inputs: Value) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     real = [condition, dequantize(op, a, a_scale, a_zero), dequantize(op, b, b_scale, b_zero)]
-    return between_codes(op, "Where", real, scale, zero)
+    return apply_and_quantize(op, "Where", real, scale, zero)
 
 
 @translates_values("QGemm")
@@ -82,7 +88,7 @@ def quantized_gemm(op: Operator, *inputs: Value) -> Value:
     attributes = {**op.attributes, "beta": op.get("alpha", 1.0)}
     if scale is None:
         return gemm(evolve(op, attributes=attributes), *map(as_tensor, filter(None, real)))
-    return between_codes(op, "Gemm", real, scale, zero, attributes=attributes)
+    return apply_and_quantize(op, "Gemm", real, scale, zero, attributes=attributes)
 
 
 @translates("MatMulIntegerToFloat")

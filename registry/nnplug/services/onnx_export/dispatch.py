@@ -9,7 +9,7 @@ from nnplug_spec import Fused, Layer, Node
 
 
 @singledispatch
-def spell(layer: Layer, node: Node, op: Writer) -> Value | Sequence[Value]:
+def to_onnx(layer: Layer, node: Node, op: Writer) -> Value | Sequence[Value]:
     """Add a node's operators, and return its outputs.
 
     They work on real numbers, between `op.real` and the quantizing that follows. That is the QDQ
@@ -21,18 +21,18 @@ def spell(layer: Layer, node: Node, op: Writer) -> Value | Sequence[Value]:
 def write(node: Node, op: Writer) -> None:
     """Add a node's operators, in float32 if several of them would round to a narrow float."""
     start = op.mark()
-    values = spell(node.layer, node, op)
+    values = to_onnx(node.layer, node, op)
     # A fusion's layers are operators in their own right, and each has been through here.
     if not isinstance(node.layer, Fused) and op.count_narrow_roundings(start) > 1:
         op.truncate(start)
-        values = spell_in_float32(node, op)
+        values = to_onnx_in_float32(node, op)
     op.define_all(node.outputs, values)
 
 
-def spell_in_float32(node: Node, op: Writer) -> Value | Sequence[Value]:
+def to_onnx_in_float32(node: Node, op: Writer) -> Value | Sequence[Value]:
     """Add the operators of a node's widened form, and return its float32 outputs."""
     wide = widened(node) or node
     for narrow, tensor in zip(node.inputs, wide.inputs, strict=True):
         if not tensor.is_constant:
             op.define(tensor, op.stored(narrow))
-    return spell(wide.layer, wide, op)
+    return to_onnx(wide.layer, wide, op)
