@@ -1,4 +1,4 @@
-"""The one vocabulary in which readers and passes add layers, so that quantization reads like a formula."""
+"""The one vocabulary in which readers and passes add layers, so that code reads like a formula."""
 
 import functools
 import math

@@ -6,7 +6,7 @@ weights alive.
 
 import functools
 import graphlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 import onnx
@@ -87,6 +87,13 @@ class OnnxGraph:
         read = {*self.outputs, *(name for node in self.nodes for name in node.reads)}
         written = (name for node in self.nodes for name in node.outputs)
         return frozenset(read.difference(self.inputs, self.constants, written))
+
+    def walk(self) -> Iterator[tuple["OnnxGraph", OnnxNode]]:
+        """Give every node, those of subgraphs too, with the graph that it is in."""
+        for node in self.nodes:
+            yield self, node
+            for graph in node.subgraphs:
+                yield from graph.walk()
 
 
 @frozen(eq=False)
