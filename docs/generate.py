@@ -5,7 +5,6 @@ from pathlib import Path
 import nnplug
 from nnplug.readers import tflite
 from nnplug.readers.onnx import survey
-from nnplug.runtime import registry_of
 from nnplug_spec import LAYER_TYPES, DataType
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -28,9 +27,7 @@ def kinds(dtypes: set[DataType]) -> str:
 
 def layers() -> str:
     with nnplug.Runtime() as runtime:
-        declared = [
-            registry_of(runtime).declaration(registry_of(runtime).entry(id)) for id in BACKENDS
-        ]
+        declared = [runtime._registry.declaration(runtime._registry.entry(id)) for id in BACKENDS]
     rows = [
         [f"`{layer.__name__}`"]
         + [

@@ -32,25 +32,37 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from nnplug.errors import BackendError, InputError, ModelError, PlanningError
+    from nnplug.errors import (
+        BackendError,
+        BackendUnavailableWarning,
+        InputError,
+        ModelError,
+        PlanningError,
+    )
     from nnplug.execution.buffers import ImportedBuffer
     from nnplug.execution.context import Outputs
     from nnplug.execution.deferred import Transfer
+    from nnplug.graphs.signature import TensorSpec
     from nnplug.limits import Limits
     from nnplug.network import Network
     from nnplug.plan import MemoryUse, Plan
-    from nnplug.planning.blueprint import Edge, PlannedLayer
+    from nnplug.plan.blueprint import Edge, PlannedLayer
     from nnplug.planning.settings import Optimizations
     from nnplug.plugins.factory_registry import TensorHandleFactoryRegistry
     from nnplug.plugins.registry import BackendInfo, BackendStatus
     from nnplug.portable import PortableNetwork
-    from nnplug.readers.model import TensorSpec
-    from nnplug.runtime import BackendUnavailableWarning, Runtime, load
+    from nnplug.runtime import Runtime, load
     from nnplug_spec import API_VERSION, BackendUnavailableError, Error
 else:
     # Every pytest run beside nnplug imports this package for its plugin, so names load on use.
     _HOMES = {
-        ".errors": ("BackendError", "InputError", "ModelError", "PlanningError"),
+        ".errors": (
+            "BackendError",
+            "BackendUnavailableWarning",
+            "InputError",
+            "ModelError",
+            "PlanningError",
+        ),
         ".execution.buffers": ("ImportedBuffer",),
         ".execution.context": ("Outputs",),
         ".execution.deferred": ("Transfer",),
@@ -58,12 +70,12 @@ else:
         ".limits": ("Limits",),
         ".network": ("Network",),
         ".plan": ("MemoryUse", "Plan"),
-        ".planning.blueprint": ("Edge", "PlannedLayer"),
+        ".plan.blueprint": ("Edge", "PlannedLayer"),
         ".planning.settings": ("Optimizations",),
         ".portable": ("PortableNetwork",),
-        ".readers.model": ("TensorSpec",),
+        ".graphs.signature": ("TensorSpec",),
         ".plugins.registry": ("BackendInfo", "BackendStatus"),
-        ".runtime": ("BackendUnavailableWarning", "Runtime", "load"),
+        ".runtime": ("Runtime", "load"),
         "nnplug_spec": ("API_VERSION", "BackendUnavailableError", "Error"),
     }
 

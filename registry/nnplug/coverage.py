@@ -9,11 +9,11 @@ import attrs
 from attrs import frozen
 
 from nnplug.graphs.work import count_operations
-from nnplug.network import Network, settings_of
+from nnplug.network import Network
 from nnplug.output.documents import document
 from nnplug.passes.layout import with_layout
 from nnplug.plan import Plan
-from nnplug.planning.blueprint import PlannedLayer
+from nnplug.plan.blueprint import PlannedLayer
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Accepted, DataLayout, DataType, Error, ILayerSupport, Node, Supports
 
@@ -140,7 +140,7 @@ def measure_plans(plans: Mapping[str, tuple[Backend, Plan]]) -> CoverageReport:
 
 
 def _backend_of(network: Network, backend_id: str, name: str) -> Backend:
-    for backend in settings_of(network).backends:
+    for backend in network._loaded.settings.backends:
         if backend.id.lower() == backend_id.lower():
             return backend
     raise Error(f'"{name}" was not loaded with {backend_id}, or {backend_id} is unavailable.')

@@ -17,6 +17,10 @@ class InputError(Error):
     """What was passed to a network does not fit it."""
 
 
+class BackendUnavailableWarning(UserWarning):
+    """A backend that was asked for, or the default one, cannot work. Its layers run elsewhere."""
+
+
 class PlanningError(Error):
     """The chosen backends cannot run the model between them."""
 

@@ -1,30 +1,18 @@
-"""A loaded model."""
+"""A model placed on backends, as its user holds it."""
 
-import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from nnplug.errors import InputError
-from nnplug.execution.buffers import (
-    Buffer,
-    ImportedBuffer,
-    as_buffer,
-    gather_inputs,
-    memory_of,
-    on_host,
-    require_known,
-)
-from nnplug.execution.context import ExecutionContext, Outputs
-from nnplug.execution.plan_cache import PlanCache
-from nnplug.execution.pool import ContextPool, PoolClosedError
-from nnplug.graphs.probe import ValueNeededError
+from nnplug.execution.buffers import Buffer, ImportedBuffer, as_buffer, gather_inputs, memory_of
+from nnplug.execution.context import Outputs
+from nnplug.execution.loaded import LoadedModel
+from nnplug.execution.pool import PoolClosedError
+from nnplug.graphs.signature import TensorSpec, require_known
 from nnplug.plan import Plan
-from nnplug.planning.settings import Settings
-from nnplug.readers.model import Model, TensorSpec
 from nnplug_spec import Error, IBackendInternal, Shape
 
 
@@ -35,20 +23,14 @@ class Network:
     """The inputs as the model states them."""
     outputs: tuple[TensorSpec, ...]
 
-    def __init__(
-        self, model: Model, shapes: Sequence[Shape | None], plans: PlanCache, owner: object
-    ) -> None:
-        self.inputs = model.inputs
-        self.outputs = model.outputs
-        self._shapes = shapes
-        self._plans = plans
-        self._owner = owner  # The runtime's backends must outlive this network.
-        self._states = model.states
-        self._state = [state.initial for state in model.states]
-        self._state_lock = threading.Lock()
-        self._exact = [(spec.name, spec.static_shape, spec.dtype.numpy) for spec in model.inputs]
-        self._finalizer = weakref.finalize(self, plans.close)
-        self._on_close = contextlib.ExitStack()
+    def __init__(self, loaded: LoadedModel, runtime: object, close: Callable[[], None]) -> None:
+        self.inputs = loaded.inputs
+        self.outputs = loaded.outputs
+        self._loaded = loaded
+        self._runtime = runtime  # Its backends must outlive this network.
+        self._close = close
+        self._exact = [(spec.name, spec.static_shape, spec.dtype.numpy) for spec in loaded.inputs]
+        weakref.finalize(self, loaded.close)
 
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> Outputs:
         """Return the outputs by name, in arrays that no later run touches.
@@ -58,30 +40,29 @@ class Network:
                 host, pyopencl arrays, or `ImportedBuffer`s. They are never written.
             outputs: Buffers of those same kinds, to write some outputs into.
         """
-        buffers, pool = self._as_expected(inputs), self._plans.latest
-        if buffers is None or pool is None or not self._plans.is_fixed:
-            buffers = gather_inputs(self.inputs, inputs)
-            pool = self._pool_for(buffers)
-        given = self._gather_outputs(outputs, pool.plan) if outputs is not None else {}
-        while True:
-            try:
-                if not self._states:
-                    return pool.run(buffers, given)
-                with self._state_lock:
-                    results = pool.run([*buffers, *self._state], given)
-                    self._state = [results.pop(state.output) for state in self._states]
-                    return results
-            except PoolClosedError:
-                pool = self._pool_for(buffers)
+        loaded = self._loaded
+        with loaded.activity:
+            buffers, pool = self._as_expected(inputs), loaded.plans.latest
+            if buffers is None or pool is None or not loaded.is_fixed:
+                buffers = gather_inputs(self.inputs, inputs)
+                pool = loaded.pool_for(buffers)
+            given = self._gather_outputs(outputs, pool.plan) if outputs is not None else {}
+            while True:
+                try:
+                    return loaded.run(pool, buffers, given)
+                except PoolClosedError:
+                    pool = loaded.pool_for(buffers)
 
     @property
     def plan(self) -> Plan:
         """The plan of the last run, or else the one for the shapes known at load."""
-        return (self._plans.latest or self._first_pool(bind=False)).plan
+        with self._loaded.activity:
+            return self._loaded.current_pool(bind=False).plan
 
     def plan_for(self, inputs: Mapping[str, Any]) -> Plan:
         """Return the plan that a run on these inputs would use, and run nothing."""
-        return self._pool_for(gather_inputs(self.inputs, inputs), bind=False).plan
+        with self._loaded.activity:
+            return self._loaded.pool_for(gather_inputs(self.inputs, inputs), bind=False).plan
 
     def import_buffer(self, name: str, buffer: Any) -> ImportedBuffer:
         """Import a buffer once, to pass for this input or output in many runs.
@@ -92,20 +73,21 @@ class Network:
         specs = {spec.name: spec for spec in self.outputs + self.inputs}
         require_known(list(specs.values()), {name: buffer}, "input or output")
         imported = ImportedBuffer(memory_of(as_buffer(buffer, specs[name], "buffer")))
-        pool = self._plans.latest or self._first_pool(bind=True)
-        ends = pool.blueprint.inputs + pool.blueprint.outputs
-        end = next(end for end in ends if end.name == name)
-        _require_shape("buffer for", name, imported, end.tensor.shape)
-        with pool.borrow() as context:
-            transfer = context.try_import(name, imported)
+        with self._loaded.activity:
+            pool = self._loaded.current_pool(bind=True)
+            ends = pool.blueprint.inputs + pool.blueprint.outputs
+            end = next(end for end in ends if end.name == name)
+            _require_shape("buffer for", name, imported, end.tensor.shape)
+            with pool.borrow() as context:
+                transfer = context.try_import(name, imported)
         if not transfer.imported:
             raise InputError(f'the buffer for "{name}" cannot be imported: {transfer.reason}.')
         return imported
 
     def backend(self, id: str) -> IBackendInternal:
         """Return one of the backends that this network was loaded with, to reach its device."""
-        self._plans.require_open()
-        backends = {backend.id.lower(): backend for backend in self._plans.settings.backends}
+        self._loaded.plans.require_open()
+        backends = {backend.id.lower(): backend for backend in self._loaded.settings.backends}
         if id.lower() not in backends:
             names = ", ".join(backend.id for backend in backends.values())
             raise Error(f'this network has no backend "{id}", only {names}.')
@@ -113,13 +95,15 @@ class Network:
 
     def reset_state(self) -> None:
         """Put the model's variables back to how they were at load."""
-        with self._state_lock:
-            self._state = [state.initial for state in self._states]
+        self._loaded.reset_state()
 
     def close(self) -> None:
-        """Wait for runs in progress and release everything. Results stay valid."""
-        with self._on_close:
-            self._finalizer()
+        """Wait for runs in progress and release everything. Results stay valid.
+
+        Called from a signal handler that has interrupted a run, it returns at once, and the network
+        closes as that run ends.
+        """
+        self._loaded.activity.when_idle(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -148,23 +132,6 @@ class Network:
             buffers.append(array)
         return buffers
 
-    def _pool_for(self, buffers: Sequence[Buffer], *, bind: bool = True) -> ContextPool:
-        by_name = {spec.name: buffer for spec, buffer in zip(self.inputs, buffers, strict=True)}
-        shapes = [tuple(buffer.shape) for buffer in buffers]
-        return self._plans.pool(shapes, lambda name: on_host(by_name[name]), bind=bind)
-
-    def _first_pool(self, *, bind: bool) -> ContextPool:
-        for spec, shape in zip(self.inputs, self._shapes, strict=True):
-            if shape is None:
-                raise InputError(
-                    f'there is no plan yet: the input "{spec.name}" is {spec}. Give its shape '
-                    "at load, or run the network first."
-                )
-        try:
-            return self._plans.pool([s for s in self._shapes if s is not None], None, bind=bind)
-        except ValueNeededError as error:
-            raise InputError(f"there is no plan yet: {error}. Run the network first.") from None
-
     def _gather_outputs(self, outputs: Mapping[str, Any], plan: Plan) -> dict[str, Buffer]:
         if not isinstance(outputs, Mapping):
             raise InputError('outputs takes buffers by name: run(inputs, {"OUTPUT": array}).')
@@ -180,43 +147,6 @@ class Network:
             if isinstance(memory := memory_of(buffer), np.ndarray) and not memory.flags.writeable:
                 raise InputError(f'the buffer for the output "{spec.name}" is read-only.')
         return buffers
-
-
-def deciding_inputs(network: Network) -> tuple[str, ...]:
-    """The inputs on whose values the network's plans are specialised, as far as runs have shown."""
-    return tuple(network._plans.deciding)
-
-
-def settings_of(network: Network) -> Settings:
-    """The backends and switches that the network is planned with."""
-    return network._plans.settings
-
-
-def has_state(network: Network) -> bool:
-    """Whether a run depends on the runs before it."""
-    return bool(network._states)
-
-
-def close_with(network: Network, close: Callable[[], None]) -> None:
-    """Have something else closed when the network is."""
-    network._on_close.callback(close)
-
-
-def prepare(network: Network) -> None:
-    """Plan and bind now if the shapes are known, so that faults and compiling come at load."""
-    if None not in network._shapes:
-        with contextlib.suppress(ValueNeededError):
-            network._plans.pool([s for s in network._shapes if s is not None], None, bind=True)
-
-
-@contextlib.contextmanager
-def side_context(
-    network: Network, inputs: Mapping[str, Any], *, profiled: bool
-) -> Iterator[tuple[ExecutionContext, list[Buffer]]]:
-    """Lend a context and the buffers to run it on, for tools. The state does not advance."""
-    buffers = gather_inputs(network.inputs, inputs)
-    with network._pool_for(buffers).borrow(profiled=profiled) as context:
-        yield context, [*buffers, *network._state]
 
 
 def _require_shape(role: str, name: str, buffer: Buffer, shape: Shape) -> None:

@@ -12,9 +12,11 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-import nnplug
 from nnplug.errors import InputError
+from nnplug.network import Network
 from nnplug.readers import read_model
+from nnplug.runtime import load
+from nnplug_spec import Error
 
 __all__ = [
     "Backend",
@@ -30,7 +32,7 @@ __all__ = [
 class BackendRep(base.BackendRep):
     """A loaded model. `network` is the `nnplug.Network` behind it."""
 
-    def __init__(self, network: nnplug.Network) -> None:
+    def __init__(self, network: Network) -> None:
         self.network = network
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -54,7 +56,7 @@ class Backend(base.Backend):
         """Whether the model can be read. Placing its layers may still fail."""
         try:
             read_model(model.SerializeToString(), limits=kwargs.get("limits"))
-        except nnplug.Error:
+        except Error:
             return False
         return cls.supports_device(device)
 
@@ -65,7 +67,7 @@ class Backend(base.Backend):
             raise InputError(f'the device must be "CPU", not {device!r}. Choose with backends=.')
         # ONNX's test runner passes its tolerances here too.
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
-        return BackendRep(nnplug.load(model.SerializeToString(), **options))
+        return BackendRep(load(model.SerializeToString(), **options))
 
     @classmethod
     def run_model(

@@ -11,7 +11,7 @@ from typing import Any
 from nnplug.arguments import require_load_arguments
 from nnplug.errors import ModelError
 from nnplug.execution.context import Outputs
-from nnplug.network import Network, has_state
+from nnplug.network import Network
 from nnplug.runtime import load
 
 # A scheduler unpickles a task's arguments afresh as it pleases, so what has been loaded must be
@@ -64,7 +64,7 @@ class PortableNetwork:
         with _loading:
             if key not in _loaded:
                 network = load(self._model, self._backends, **self._arguments)
-                if has_state(network):
+                if network._loaded.states:
                     network.close()
                     raise ModelError("a model with variables cannot travel. Load it in each task.")
                 _loaded[key] = network

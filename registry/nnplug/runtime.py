@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Self, SupportsIndex, Unpack
+from typing import ClassVar, Self, SupportsIndex, Unpack
 
 from attrs import evolve
 
@@ -18,28 +17,22 @@ from nnplug.arguments import (
     require_load_arguments,
     require_names,
 )
-from nnplug.errors import PlanningError
-from nnplug.execution.plan_cache import PlanCache
+from nnplug.execution.activity import Activity
+from nnplug.execution.loaded import LoadedModel
+from nnplug.graphs.signature import known_shapes
 from nnplug.limits import Limits
-from nnplug.network import Network, close_with, prepare
-from nnplug.planning.settings import Optimizations, Settings
-from nnplug.plugins.backend import Backend
+from nnplug.network import Network
+from nnplug.planning.preferences import BackendChoice
+from nnplug.planning.settings import Optimizations
 from nnplug.plugins.discovery import discover, with_plugin_path
-from nnplug.plugins.reference import Reference
-from nnplug.plugins.registry import BackendInfo, BackendRegistry, Entry, parse_options
+from nnplug.plugins.registry import BackendInfo, BackendRegistry
 from nnplug.readers import ModelSource, read_model
-from nnplug.readers.specialize import known_shapes
 from nnplug.services.cache import CompileCache
-from nnplug_spec import BackendUnavailableError, Error
+from nnplug_spec import Error
 
-DEFAULT_BACKEND = "OpenCL"
 DEFAULT_REFERENCE = "CpuRef"
 
 Folders = Iterable[str | os.PathLike[str]]
-
-
-class BackendUnavailableWarning(UserWarning):
-    """A backend that was asked for cannot work on this machine, so its layers run elsewhere."""
 
 
 class Runtime:
@@ -55,6 +48,9 @@ class Runtime:
             cache folder.
     """
 
+    _serves_one: ClassVar[bool] = False
+    """Whether it closes with the network that it loads."""
+
     def __init__(
         self,
         *,
@@ -66,10 +62,11 @@ class Runtime:
         if isinstance(plugin_folders, str | os.PathLike):
             plugin_folders = [plugin_folders]
         cache = CompileCache(None if cache_folder is None else Path(cache_folder))
-        self._registry = BackendRegistry(discover(with_plugin_path(plugin_folders)), cache)
-        self._reference_id = reference
-        self._plans: weakref.WeakSet[PlanCache] = weakref.WeakSet()
-        self._finalizer = weakref.finalize(self, _close, self._plans, self._registry)
+        sources = discover(with_plugin_path(plugin_folders))
+        self._registry = BackendRegistry(sources, cache, reference)
+        self._activity = Activity()
+        self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
+        self._finalizer = weakref.finalize(self, _close, self._models, self._registry)
         for plugin in plugins if isinstance(plugins, Iterable) else [plugins]:
             self.register(plugin)
 
@@ -84,7 +81,7 @@ class Runtime:
 
     def backends(self) -> list[BackendInfo]:
         """Report on every backend. Those that pass the version check are imported and created."""
-        self._require_open()
+        self._registry.require_open()
         return [self._registry.status(entry) for entry in self._registry.entries]
 
     def load(
@@ -121,7 +118,7 @@ class Runtime:
             max_contexts: How many runs of one plan may be in progress. By default, one a core.
             progress: Called with the steps done and their total, while workloads are made.
         """
-        self._require_open()
+        self._registry.require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
             raise Error("max_plans and max_contexts must be at least 1.")
         require_names("shapes", shapes, '{"INPUT": (1, 3, 224, 224)}')
@@ -129,32 +126,29 @@ class Runtime:
         require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
         require_kind("optimizations", optimizations, Optimizations)
         require_kind("limits", limits, Limits)
-        chosen = self._by_entry(options or {})
-        reference = Reference(self._backend(self._reference_id, chosen))
-        settings = self._settings(backend_ids(backends), pins or {}, strict, chosen, reference)
+        choice = BackendChoice(self._registry, options or {})
         settings = evolve(
-            settings, optimizations=optimizations or Optimizations(), limits=limits or Limits()
-        )
-        read = read_model(model, signature, settings.limits)
-        plans = PlanCache(
-            read,
-            settings,
-            reference.fold,
+            choice.settings(backend_ids(backends), pins or {}, strict),
+            optimizations=optimizations or Optimizations(),
+            limits=limits or Limits(),
             max_plans=max_plans,
             max_contexts=max_contexts or max(os.cpu_count() or 1, 2),
             progress=progress,
         )
-        network = Network(read, known_shapes(read.inputs, shapes or {}), plans, owner=self)
-        self._plans.add(plans)
-        del read
-        with _closing_on_error(network):
-            if not lazy:
-                prepare(network)
+        read = read_model(model, signature, settings.limits)
+        known = known_shapes(read.inputs, shapes or {})
+        loaded = LoadedModel(read, known, settings, choice.reference, self._activity)
+        del read  # The loaded model lets go of it once no other plan can come.
+        self._models.add(loaded)
+        network = Network(loaded, self, self.close if self._serves_one else loaded.close)
+        if not lazy:
+            with _closing_on_error(network):
+                loaded.prepare()
         return network
 
     def close(self) -> None:
         """Close the networks, then the backends."""
-        self._finalizer()
+        self._activity.when_idle(self._finalizer)
 
     def __enter__(self) -> Self:
         return self
@@ -162,55 +156,11 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _require_open(self) -> None:
-        if not self._finalizer.alive:
-            raise Error("the runtime is closed.")
 
-    def _by_entry(self, options: Options) -> dict[Entry, Mapping[str, object]]:
-        chosen = {
-            self._registry.entry(backend_id): values for backend_id, values in options.items()
-        }
-        for entry, values in chosen.items():
-            # A slip is worth an error even where the backend then gets no layer.
-            with contextlib.suppress(BackendUnavailableError):
-                parse_options(self._registry.declaration(entry), values)
-        return chosen
+class _OwnRuntime(Runtime):
+    """The runtime that `load` makes for one network."""
 
-    def _backend(self, backend_id: str, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
-        entry = self._registry.entry(backend_id)
-        try:
-            return self._registry.backend(entry, options.get(entry))
-        except BackendUnavailableError as error:
-            raise BackendUnavailableError(f"{entry.id} is unavailable: {error}") from error
-
-    def _settings(
-        self,
-        backends: list[str] | None,
-        pins: Mapping[str, str],
-        strict: bool,
-        options: Mapping[Entry, Mapping[str, object]],
-        reference: Reference,
-    ) -> Settings:
-        preferred, unavailable = [], {}
-        for backend_id in [DEFAULT_BACKEND] if backends is None else backends:
-            try:
-                preferred.append(self._backend(backend_id, options))
-            except BackendUnavailableError as error:
-                if backends is not None:
-                    if strict:
-                        raise
-                    warnings.warn(str(error), BackendUnavailableWarning, stacklevel=3)
-                unavailable[self._registry.entry(backend_id).id] = f"unavailable: {error.__cause__}"
-        if backends is None and not preferred:
-            preferred.append(reference.backend)
-        if strict and not preferred and not pins:
-            raise PlanningError("strict mode needs at least one backend. Name one.")
-        return Settings(
-            preferred=tuple(dict.fromkeys(preferred)),
-            last_resort=None if strict else reference.backend,
-            pins={key: self._backend(backend_id, options) for key, backend_id in pins.items()},
-            unavailable=unavailable,
-        )
+    _serves_one = True
 
 
 def load(
@@ -227,22 +177,9 @@ def load(
     `pins`, `strict` and `options`, are those of `Runtime.load`.
     """
     require_load_arguments(arguments)
-    runtime = Runtime(plugins=plugins, plugin_folders=plugin_folders)
+    runtime = _OwnRuntime(plugins=plugins, plugin_folders=plugin_folders)
     with _closing_on_error(runtime):
-        network = runtime.load(model, backends, **arguments)
-    close_with(network, runtime.close)
-    return network
-
-
-def registry_of(runtime: Runtime) -> BackendRegistry:
-    """The runtime's entries and backends, for the host's own tools."""
-    return runtime._registry
-
-
-def reference_of(runtime: Runtime) -> Reference:
-    """The runtime's reference backend, ready to compute single layers."""
-    runtime._require_open()
-    return Reference(runtime._backend(runtime._reference_id, {}))
+        return runtime.load(model, backends, **arguments)
 
 
 @contextlib.contextmanager
@@ -256,8 +193,8 @@ def _closing_on_error(resource: Network | Runtime) -> Iterator[None]:
         raise
 
 
-def _close(plans: Iterable[PlanCache], registry: BackendRegistry) -> None:
+def _close(models: Iterable[LoadedModel], registry: BackendRegistry) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(registry.close)
-        for cache in list(plans):
-            stack.callback(cache.close)
+        for model in list(models):
+            stack.callback(model.close)

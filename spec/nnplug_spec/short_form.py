@@ -224,7 +224,11 @@ def _storable(result: Array, dtype: DataType) -> Array:
     stored = dtype.numpy
     if result.dtype == stored:
         return result
-    if result.dtype.kind == "f" and stored.kind in "iub":
+    if result.dtype == object:  # As `np.frompyfunc` gives.
+        result = np.array(result.tolist())
+    if result.dtype.kind not in "biufc" and result.dtype.name != "bfloat16":
+        raise Error(f"it returned an array of {result.dtype}, not of numbers")
+    if result.dtype.kind not in "biu" and stored.kind in "iub":
         raise Error(f"it returned {result.dtype} for an output of {stored}")
     # Plain integers wrap by definition, and quantized ones saturate.
     if dtype.is_quantized and (strays := result[result != result.astype(stored)]).size:

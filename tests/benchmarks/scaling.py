@@ -9,7 +9,6 @@ import numpy as np
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.runtime import registry_of
 
 _PLUGIN = """
 from nnplug_spec import ArrayBackend, Softmax
@@ -70,12 +69,8 @@ def _plugins(count):
 
     def work():
         with nnplug.Runtime(plugin_folders=[folder.name]) as runtime:
-            ours = [
-                entry for entry in registry_of(runtime).entries if entry.id.startswith("scaling")
-            ]
-            assert [registry_of(runtime).status(entry).status for entry in ours] == [
-                "ready"
-            ] * count
+            ours = [entry for entry in runtime._registry.entries if entry.id.startswith("scaling")]
+            assert [runtime._registry.status(entry).status for entry in ours] == ["ready"] * count
 
     return work
 

@@ -9,7 +9,8 @@ import nnplug
 import nnplug.plugins.discovery
 import nnplug.runtime
 import nnplug_spec as spec
-from nnplug.readers.model import GraphModel, TensorSpec
+from nnplug.graphs.model import GraphModel
+from nnplug.graphs.signature import TensorSpec
 from support.mocks import compute
 
 RELU = spec.Activation(spec.ActivationFunction.RELU)
@@ -18,6 +19,16 @@ ADD = spec.ElementwiseBinary(spec.BinaryOperation.ADD)
 SUB = spec.ElementwiseBinary(spec.BinaryOperation.SUB)
 
 AS_WRITTEN = nnplug.Optimizations(simplify=False)
+
+
+@functools.cache
+def _runtime():
+    return nnplug.Runtime()
+
+
+def reference_backend():
+    """CpuRef, ready to compute single layers."""
+    return _runtime()._registry.reference()
 
 
 def chain(*layers, shape=(2, 8)):

@@ -23,13 +23,13 @@ from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
 from nnplug.graphs.stand_ins import is_random
 from nnplug.limits import Limits
-from nnplug.network import Network, settings_of, side_context
+from nnplug.network import Network
 from nnplug.plan import Plan
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
 from nnplug.readers.seeded import seeded_inputs
-from nnplug.runtime import Runtime, reference_of
+from nnplug.runtime import Runtime
 from nnplug_spec import Accepted, Array, BackendUnavailableError, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape
 
@@ -85,7 +85,7 @@ def diff(
     }
     with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
-        for id, reason in settings_of(network).unavailable.items():
+        for id, reason in network._loaded.settings.unavailable.items():
             raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
@@ -106,10 +106,10 @@ def _as_read(
     arguments: Mapping[str, Any],
 ) -> tuple[Graph, dict[str, Array]]:
     """Return the graph before any backend has adapted it, and its inputs, the state included."""
-    ids = [reference_of(runtime).backend.id, *network.plan_for(inputs).backends]
+    ids = [runtime._registry.reference().backend.id, *network.plan_for(inputs).backends]
     with (
         runtime.load(model, ids, **arguments) as plain,
-        side_context(plain, inputs, profiled=False) as (context, buffers),
+        plain._loaded.borrow_context(inputs, profiled=False) as (context, buffers),
     ):
         graph = context.plan.graph
         nodes = [layer for node in graph.nodes for layer in members(node)]
@@ -125,7 +125,7 @@ class _Search:
         self._runtime = runtime
         self._network = network
         self._float_tolerance = float_tolerance
-        self._oracle = Oracle(reference_of(runtime), float_tolerance)
+        self._oracle = Oracle(runtime._registry.reference(), float_tolerance)
         self._actual: _Values = {}
         """Each tensor between units, as the backends computed it."""
         self._expected: _Values = {}
@@ -140,7 +140,7 @@ class _Search:
 
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
-        settings, units = recording_units(settings_of(self._network))
+        settings, units = recording_units(self._network._loaded.settings)
         with GuardedContext(graph, settings) as guarded:
             guarded.execute(feed, POISONS[0])
             placed = guarded.plan.graph
@@ -185,7 +185,7 @@ class _Search:
         """Raise if no unit was compared. Note each backend of which none was."""
         reference = self._oracle.reference.backend
         compared = {unit.backend for unit in self._results if unit.verdict != "skipped"}
-        for id in (b.id for b in settings_of(self._network).backends if b is not reference):
+        for id in (b.id for b in self._network._loaded.settings.backends if b is not reference):
             if id not in plan.backends:
                 reasons = (layer.declined[id] for layer in plan.layers if id in layer.declined)
                 self._notes.append(f"{id} takes no layer: {next(reasons, 'it is offered none')}.")

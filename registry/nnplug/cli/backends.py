@@ -15,7 +15,6 @@ from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import POSITIVE
 from nnplug.output.wording import printable
 from nnplug.plugins.registry import BackendStatus
-from nnplug.runtime import registry_of
 from nnplug_spec import API_VERSION, Error
 
 _STYLES: dict[str, str] = {BackendStatus.READY: "green", BackendStatus.BROKEN: "red"}
@@ -52,7 +51,7 @@ def command(
     """
     if as_markdown and (backend_id is None or cli.json):
         raise click.UsageError("--markdown needs the ID of one backend, and no --json.")
-    registry = registry_of(cli.runtime)
+    registry = cli.runtime._registry
     entries = registry.entries
     if backend_id is not None:
         key = registry.entry(backend_id).id.lower()

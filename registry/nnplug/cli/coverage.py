@@ -14,7 +14,6 @@ from nnplug.coverage import CoverageReport, measure_plans
 from nnplug.output.wording import counted, printable
 from nnplug.plan import Plan
 from nnplug.readers import read_model
-from nnplug.runtime import registry_of
 from nnplug_spec import Error
 
 _MOST_GAPS = 10
@@ -43,7 +42,7 @@ def command(
     It plans with ID first, and runs nothing. With several models, a --shape or an --input goes to
     those that have an input of that name.
     """
-    registry = registry_of(cli.runtime)
+    registry = cli.runtime._registry
     entry = registry.entry(backend_id)
     own = next((o for id, o in options.options.items() if registry.entry(id) is entry), None)
     backend = registry.backend(entry, own)  # Loading would only warn if it is unavailable.

@@ -14,9 +14,10 @@ from nnplug.cli.plan_view import PlanView
 from nnplug.cli.report.backend import describe_entry
 from nnplug.cli.terminal import heading, table
 from nnplug.network import Network
+from nnplug.planning.preferences import DEFAULT_BACKEND
 from nnplug.plugins.registry import BackendStatus, Entry
 from nnplug.profiling import time_runs
-from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE, registry_of
+from nnplug.runtime import DEFAULT_REFERENCE
 from nnplug_spec import Array
 
 _TIMED_RUNS = 50
@@ -42,9 +43,9 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     inputs = {demo.INPUT: image[None, None]}
     (toy,) = runtime.register(demo.toy_backend())
     named = [
-        registry_of(runtime).entry(id.strip()) for id in (backends or "").split(",") if id.strip()
+        runtime._registry.entry(id.strip()) for id in (backends or "").split(",") if id.strip()
     ]
-    reports = [_report(cli, entry, entry in named) for entry in registry_of(runtime).entries]
+    reports = [_report(cli, entry, entry in named) for entry in runtime._registry.entries]
     ready = [report["id"] for report in reports if report["status"] == BackendStatus.READY]
     cli.print(heading("Backends"))
     cli.print(status_table(reports))
@@ -93,7 +94,7 @@ def _report(cli: Invocation, entry: Entry, is_named: bool) -> dict[str, Any]:
     advice = f"not loaded. Try it: nnplug demo --backends {entry.id}"
     report = describe_entry(entry) | {"status": "installed", "reason": advice}
     if is_named or entry.refusal or entry.source is None or entry.source.project == "nnplug":
-        found = registry_of(cli.runtime).status(entry)
+        found = cli.runtime._registry.status(entry)
         report |= {"status": found.status, "reason": found.reason, "device": found.device or None}
         report["description"] = (entry.declaration and entry.declaration.description) or None
     return report

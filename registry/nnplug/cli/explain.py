@@ -20,10 +20,8 @@ from nnplug.cli.report import summary
 from nnplug.cli.report.page import render_page
 from nnplug.cli.terminal import heading
 from nnplug.cli.values import OutputFile
-from nnplug.network import deciding_inputs
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable
-from nnplug.plan import blueprint_of
 
 
 @subcommand("explain")
@@ -57,7 +55,7 @@ def command(
         with writing(html) as file:
             file.write(render_page(plan, model.name, assumptions).encode())
     if cli.json:
-        shares = [attrs.asdict(share) for share in summary.shares(blueprint_of(plan))]
+        shares = [attrs.asdict(share) for share in summary.shares(plan._blueprint)]
         about = {"model": model, "assumptions": assumptions, "backends": shares}
         cli.emit({**about, **plan.to_dict(), "html": html})
     else:
@@ -78,7 +76,7 @@ def _assumptions(loaded: Loaded) -> Iterator[str]:
         if feed.shape_is_assumed:
             shape = ",".join(map(str, feed.array.shape))
             yield f'the shape of "{feed.name}" is open. Assumed --shape {feed.name}={shape}'
-        if feed.is_made_up and feed.name in deciding_inputs(loaded.network):
+        if feed.is_made_up and feed.name in loaded.network._loaded.deciding:
             values = ",".join(map(str, feed.array.ravel().tolist()))
             flag = f"--input {feed.name}={values}"
             yield f'the value of "{feed.name}" decides the plan. Assumed {flag}'

@@ -11,7 +11,7 @@ from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
 from nnplug.errors import ModelError
-from nnplug.network import Network, deciding_inputs, side_context
+from nnplug.network import Network
 from nnplug.plan import Plan
 from nnplug_spec import Array, Error, LayerValidationError
 
@@ -65,7 +65,7 @@ def load_network(
         with _noting_assumptions(network, feeds):
             plan = network.plan_for(arrays)
         if bind:
-            with side_context(network, arrays, profiled=False):
+            with network._loaded.borrow_context(arrays, profiled=False):
                 pass
     used = {id.lower() for id in plan.backends}.union(
         id.lower() for layer in plan.layers for id in layer.declined
@@ -75,7 +75,7 @@ def load_network(
             cli.warn(f"{id} is offered no layer, so its --option has no effect. See --backends.")
     for feed in feeds if report else ():
         cli.note(f'input "{feed.name}": {feed.story}')
-        if feed.is_made_up and feed.name in deciding_inputs(network):
+        if feed.is_made_up and feed.name in network._loaded.deciding:
             cli.warn(
                 f'the value of "{feed.name}" decides what runs. Set it: --input {feed.name}=...'
             )
@@ -105,7 +105,7 @@ def _noting_assumptions(network: Network, feeds: list[Feed]) -> Iterator[None]:
                     f'The shape of "{feed.name}" was {"assumed to be " * feed.shape_is_assumed}'
                     f"{shape}. If the model needs another, give it with --shape {feed.name}=..."
                 )
-            if feed.is_made_up and feed.name in deciding_inputs(network):
+            if feed.is_made_up and feed.name in network._loaded.deciding:
                 error.add_note(
                     f'The value of "{feed.name}" decides the plan, and was made up. '
                     f"Give the real one with --input {feed.name}=..."

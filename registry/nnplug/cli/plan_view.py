@@ -11,8 +11,8 @@ from rich.text import Text
 from nnplug.cli.report import summary
 from nnplug.cli.terminal import Name, table
 from nnplug.output.wording import counted, printable, shortened, size
-from nnplug.plan import Plan, blueprint_of
-from nnplug.planning.blueprint import PlannedLayer
+from nnplug.plan import Plan
+from nnplug.plan.blueprint import PlannedLayer
 from nnplug_spec import EdgeStrategy
 
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan")
@@ -32,7 +32,7 @@ class PlanView:
     """
 
     def __init__(self, plan: Plan, *, wide: bool = False) -> None:
-        self._plan = blueprint_of(plan)
+        self._plan = plan._blueprint
         self._describe = plan.to_dict
         self._wide = wide
         self._colours = {id: _COLOURS[i % len(_COLOURS)] for i, id in enumerate(plan.backends)}

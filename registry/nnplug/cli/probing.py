@@ -18,9 +18,9 @@ from nnplug.cli.report.backend import (
 from nnplug.errors import BackendError
 from nnplug.isolation import Worker, WorkerError
 from nnplug.output.documents import plain
-from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.plugins.registry import BackendStatus, Entry
-from nnplug.runtime import Runtime, registry_of
+from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 
 DEFAULT_TIMEOUT = 20.0
@@ -71,7 +71,7 @@ class _ProbeService:
 
     def __init__(self, id: str, folders: Sequence[str], options: Mapping[str, object]) -> None:
         self._runtime = Runtime(plugin_folders=folders)
-        self._registry = registry_of(self._runtime)
+        self._registry = self._runtime._registry
         self._entry, self._options = self._registry.entry(id), options
 
     def run(self, stage: str) -> object:
@@ -85,7 +85,8 @@ class _ProbeService:
             status, reason = self._entry.refusal or broken
             trace = "".join(traceback.format_exception(error))
             return {"status": status, "reason": reason, "traceback": trace}
-        except PLUGIN_FAULTS as error:
+        except BaseException as error:
+            raise_if_interrupt(error)
             if self._options and type(error) is Error:
                 raise  # A bad option is the user's mistake, and says nothing of the plugin.
             return {"status": BackendStatus.BROKEN, "reason": describe(error)}

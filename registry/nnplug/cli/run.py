@@ -23,8 +23,8 @@ from nnplug.cli.options import (
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH, OutputFile
 from nnplug.errors import InputError
+from nnplug.graphs.signature import TensorSpec
 from nnplug.output.wording import counted, printable, shortened
-from nnplug.readers.model import TensorSpec
 from nnplug_spec import Array, TensorInfo
 
 _DEFAULT_TOP = 5

@@ -9,7 +9,7 @@ from nnplug.isolation import heartbeat
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.plugins.backend import Backend
-from nnplug.runtime import Runtime, reference_of, registry_of
+from nnplug.runtime import Runtime
 from nnplug_spec import Accepted, Fusion, Maybe, Supports, Tensor
 
 
@@ -31,9 +31,9 @@ class BackendUnderTest:
 
     def _open(self) -> None:
         self.runtime = self._open_runtime()
-        registry = registry_of(self.runtime)
+        registry = self.runtime._registry
         self.backend: Backend = registry.backend(registry.entry(self._id), self._options)
-        self.oracle = Oracle(reference_of(self.runtime), self._float_tolerance)
+        self.oracle = Oracle(self.runtime._registry.reference(), self._float_tolerance)
 
     def reopen(self) -> None:
         """Close the runtime with whatever it holds, and start another."""

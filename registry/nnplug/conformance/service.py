@@ -25,8 +25,8 @@ from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases
 from nnplug.conformance.request import Effort, Request
 from nnplug.conformance.running.factories import probes_for, untried
 from nnplug.conformance.running.runner import run_case
-from nnplug.plugins.backend import PLUGIN_FAULTS, describe
 from nnplug.plugins.factory_registry import BackendFactories
+from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.runtime import Runtime
 from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
 
@@ -159,5 +159,6 @@ def _imported(plugin: object) -> object:
         return plugin
     try:
         return importlib.metadata.EntryPoint("", plugin, "").load()
-    except PLUGIN_FAULTS as error:
+    except BaseException as error:
+        raise_if_interrupt(error)
         raise Error(f'cannot import the plugin "{plugin}": {describe(error)}') from error

@@ -17,7 +17,7 @@ from nnplug.conformance.running.shrinking import shrink
 from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
 from nnplug.isolation import Worker, WorkerError
-from nnplug.runtime import Runtime, reference_of
+from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 
 _ENOUGH_FAILURES: Final = dict.fromkeys(Kind, 8) | {Kind.HANG: 1, Kind.CRASH: 2}
@@ -153,7 +153,9 @@ class Session:
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
-            case, finding = shrink(case, finding, self.run, Oracle(reference_of(runtime)), budget)
+            case, finding = shrink(
+                case, finding, self.run, Oracle(runtime._registry.reference()), budget
+            )
         request, path = self.request, None
         if request.reproducers is not None:
             saved = Reproducer(

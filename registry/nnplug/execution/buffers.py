@@ -7,11 +7,11 @@ import numpy as np
 from attrs import frozen
 
 from nnplug.errors import InputError
-from nnplug.readers.model import TensorSpec
+from nnplug.graphs.signature import TensorSpec, require_known
 from nnplug_spec import Array, Shape
-from nnplug_spec.errors import did_you_mean
 
-_DLPACK_CPU = 1
+_DLPACK_HOST = (1, 3, 11, 13)
+"""Plain memory, that pinned by CUDA or ROCm, and CUDA's managed memory: numpy reads all four."""
 
 
 @runtime_checkable
@@ -105,17 +105,6 @@ def gather_inputs(specs: Sequence[TensorSpec], given: Mapping[str, object]) -> l
     return [as_buffer(given[spec.name], spec, "input") for spec in specs]
 
 
-def require_known(specs: Sequence[TensorSpec], given: Mapping[str, object], role: str) -> None:
-    """Raise for a name that the model does not have."""
-    names = [spec.name for spec in specs]
-    for name in given:
-        if name not in names:
-            raise InputError(
-                f'the model has no {role} "{name}".{did_you_mean(str(name), names)} '
-                f"Its {role}s: {', '.join(f'{spec.name} {spec}' for spec in specs) or 'none'}."
-            )
-
-
 def _borrow(value: Any, spec: TensorSpec, role: str) -> Buffer | None:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
@@ -123,7 +112,7 @@ def _borrow(value: Any, spec: TensorSpec, role: str) -> Buffer | None:
         return value
     try:
         if hasattr(value, "__dlpack__"):
-            if value.__dlpack_device__()[0] != _DLPACK_CPU:
+            if value.__dlpack_device__()[0] not in _DLPACK_HOST:
                 raise BufferError("it is on a device. Move it to the CPU first")
             return np.from_dlpack(value)
         view = memoryview(value)

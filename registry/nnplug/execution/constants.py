@@ -10,8 +10,9 @@ import numpy as np
 
 from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
-from nnplug.plugins.backend import Backend, expect
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories, is_import_only, is_reachable
+from nnplug.plugins.guard import expect
 from nnplug_spec import (
     Array,
     FactoryId,

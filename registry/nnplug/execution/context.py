@@ -8,15 +8,18 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from nnplug.errors import InputError, within_memory
+from nnplug.execution.bounds import RunBudget
 from nnplug.execution.buffers import Buffer, may_overlap, memory_of, on_host, store
 from nnplug.execution.constants import Constants
 from nnplug.execution.deferred import Port, Transfer
 from nnplug.execution.handles import HandleTable, release
-from nnplug.planning.blueprint import Blueprint
-from nnplug.planning.ends import End
-from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
-from nnplug.plugins.backend import Backend, Guard, expect, is_fault
+from nnplug.limits import Limits
+from nnplug.plan.blueprint import Blueprint
+from nnplug.plan.routes import End
+from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap, Wait
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories
+from nnplug.plugins.guard import Guard, expect, is_fault
 from nnplug_spec import (
     Array,
     Error,
@@ -49,6 +52,7 @@ class ExecutionContext:
         plan: Blueprint,
         backends: Sequence[Backend],
         constants: Constants,
+        limits: Limits,
         *,
         profiled: bool = False,
         progress: Callable[[int, int], None] | None = None,
@@ -62,10 +66,11 @@ class ExecutionContext:
         """One for each of `steps`."""
         self._backends = {backend.id: backend for backend in backends}
         self._constants = constants
+        self._budget = RunBudget(plan, limits) if plan.is_dynamic else None
         self._factories: dict[Backend, IWorkloadFactory] = {}
         self._rebinds: dict[Node, Callable[[], None]] = {}
         self._legacy_constants: dict[tuple[Tensor, Backend], ITensorHandle] = {}
-        self._guards: list[Guard] = []
+        self._guards: list[Guard | None] = []
         self._inputs: list[tuple[int, Port]] = []
         self._outputs: list[tuple[str, Port]] = []
         self._parking: list[Port] = []
@@ -191,12 +196,24 @@ class ExecutionContext:
         self._no_results: dict[str, Any] = dict.fromkeys(end.name for end in plan.outputs)
         self._echoes = [(end.name, self._echo(end.tensor)) for end in plan.outputs if not end.slot]
 
-    def _bind_step(self, step: Step) -> tuple[Call, Guard] | None:
+    def _bind_step(self, step: Step) -> tuple[Call, Guard | None] | None:
+        """Return the call, and its guard unless it names the culprit itself."""
         table = self.table
         match step:
             case Execute(node, backend_id):
                 backend = self._backends[backend_id]
-                return self._workload(node, backend).execute, backend.guard("execute", node)
+                guard, info = backend.guard("execute", node), self._info(node, backend)
+                execute = self._workload(info, backend).execute
+                if self._budget is None or not node.is_dynamic:
+                    return execute, guard
+                wait = functools.partial(_guarded, guard, self._factories[backend].synchronize)
+                charge = functools.partial(self._budget.charge, info, wait)
+
+                def within_limits() -> None:
+                    charge()
+                    _guarded(guard, execute)
+
+                return within_limits, None
             case Wait(backend_id):
                 backend = self._backends[backend_id]
                 factory = self._factories[backend]
@@ -209,7 +226,7 @@ class ExecutionContext:
             case Unmap(slot):
                 return lambda: table.handles[slot].unmap(), table.guard(slot, "unmap")
 
-    def _workload(self, node: Node, backend: Backend) -> IWorkload:
+    def _info(self, node: Node, backend: Backend) -> WorkloadInfo:
         handles = self.table.handles
         variable = [tensor for tensor in node.inputs + node.outputs if not tensor.is_constant]
         slots = {tensor: self.plan.slot(tensor, backend.id) for tensor in variable}
@@ -226,7 +243,10 @@ class ExecutionContext:
 
         scratch = handles[self.plan.scratch[node]] if node in self.plan.scratch else None
         prepared, lock = self._constants.prepared[node], self._constants.lock
-        info = WorkloadInfo(node, handle, scratch, shared=prepared, lock=lock)
+        return WorkloadInfo(node, handle, scratch, shared=prepared, lock=lock)
+
+    def _workload(self, info: WorkloadInfo, backend: Backend) -> IWorkload:
+        node = info.node
         with backend.guard("create_workload", node):
             workload = expect(self._factories[backend].create_workload(node.layer, info), IWorkload)
         self.workloads[node] = workload

@@ -11,8 +11,7 @@ from attrs import frozen
 
 from nnplug.execution.buffers import Buffer, ImportedBuffer, memory_of, on_host, store
 from nnplug.execution.handles import HandleTable, Tree, aligned_array
-from nnplug.planning.edges import Slot
-from nnplug.planning.ends import End
+from nnplug.plan.routes import End, Slot
 from nnplug.plugins.factory_registry import is_copyable, needs_mapping
 from nnplug_spec import HOST_FACTORY_ID, Array, ITensorHandleFactory, MemorySource
 

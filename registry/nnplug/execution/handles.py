@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from attrs import define, field
 
-from nnplug.planning.blueprint import Blueprint
-from nnplug.planning.edges import Slot
-from nnplug.planning.memory import Arena
-from nnplug.planning.storage import Alias, Import, SubTensor
-from nnplug.plugins.backend import Backend, Guard, expect
+from nnplug.plan.arenas import Arena
+from nnplug.plan.blueprint import Blueprint
+from nnplug.plan.routes import Slot
+from nnplug.plan.storage import Alias, Import, SubTensor
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import (
     BackendFactories,
     is_copyable,
     is_import_only,
     needs_mapping,
 )
+from nnplug.plugins.guard import Guard, expect
 from nnplug_spec import (
     LEGACY_FACTORY_ID,
     Array,

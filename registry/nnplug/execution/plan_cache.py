@@ -1,49 +1,23 @@
-"""The plans of one network: one for each specialisation, within a bound."""
+"""The plans that one network keeps, and what its backends are told about them."""
 
 import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 
-from nnplug.errors import InputError, within_memory
 from nnplug.execution.pool import ContextPool
-from nnplug.graphs.folding import Evaluate
-from nnplug.graphs.probe import ValueNeededError
-from nnplug.passes.rewriting import run_passes
-from nnplug.passes.simplify import simplify
-from nnplug.planning.planner import make_plan
-from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
-from nnplug.readers.model import Model
-from nnplug.readers.specialize import check_shapes, specialize
-from nnplug_spec import Array, Error, Shape
+from nnplug_spec import Error
 
 _network_ids = itertools.count(1)
 
 
 class PlanCache:
-    """Plans on demand and keeps the most recently used. It owns all that a network holds."""
+    """Keeps the most recently used plans, each with its pool of execution contexts."""
 
-    def __init__(
-        self,
-        model: Model,
-        settings: Settings,
-        evaluate: Evaluate,
-        *,
-        max_plans: int,
-        max_contexts: int,
-        progress: Callable[[int, int], None] | None,
-    ) -> None:
-        self._model: Model | None = model
-        self._inputs = model.inputs
-        self.settings = settings
-        self._evaluate = evaluate
+    def __init__(self, max_plans: int) -> None:
         self._max_plans = max_plans
-        self._max_contexts = max_contexts
-        self._progress = progress
-        self.deciding: list[str] = []
-        """The inputs whose values have been found to decide the structure."""
         self._pools: OrderedDict[Hashable, ContextPool] = OrderedDict()
         # Two locks, so that a slow compile holds up no run whose plan is ready.
         self._lock = threading.Lock()
@@ -55,28 +29,23 @@ class PlanCache:
         self.latest: ContextPool | None = None
         """The pool last bound or run. Another thread may close it at any time."""
 
-    def pool(
-        self, shapes: Sequence[Shape], value_of: Callable[[str], Array] | None, *, bind: bool
-    ) -> ContextPool:
-        """Return the pool for inputs of these shapes.
-
-        `value_of` gives the value of an input that decides the structure. Without it, such a model
-        raises `ValueNeededError`.
-        """
-        pool = self._find(shapes, self._values(value_of))
+    def get(self, key: Hashable, make: Callable[[], ContextPool], *, bind: bool) -> ContextPool:
+        """Return the pool under this key, making it if need be. `bind` gives it a context."""
+        pool = self._find(key)
         if pool is None or (bind and not pool.is_loaded):
             with self._building:
-                pool = self._find_or_add(shapes, value_of)
+                pool = self._find(key) or self._add(key, make())
                 if bind and not pool.is_loaded:
                     self._load(pool)
         if bind:
             self.latest = pool
         return pool
 
-    @property
-    def is_fixed(self) -> bool:
-        """Whether `latest` serves every input of the right shape, and no other plan can come."""
-        return self._model is None
+    def drop(self, backend: Backend) -> None:
+        """Close the plans that use this backend."""
+        with self._building:
+            for key in [key for key, pool in list(self._pools.items()) if backend in pool.backends]:
+                self._evict(key)
 
     def require_open(self) -> None:
         """Raise if the network is closed."""
@@ -87,7 +56,7 @@ class PlanCache:
         """Release every plan, between the backends' two unload calls."""
         with self._building, contextlib.ExitStack() as stack:
             with self._lock:
-                self._closed, self.latest, self._model = True, None, None
+                self._closed, self.latest = True, None
             for backend in self._told:
                 stack.callback(self._tell, backend, "after_unload_network")
             for pool in self._pools.values():
@@ -97,14 +66,7 @@ class PlanCache:
             self._told = []
             self._pools.clear()
 
-    def _values(self, value_of: Callable[[str], Array] | None) -> dict[str, Array]:
-        deciding = tuple(self.deciding)
-        if deciding and value_of is None:
-            raise ValueNeededError(deciding)
-        return {name: value_of(name) for name in deciding if value_of}
-
-    def _find(self, shapes: Sequence[Shape], values: Mapping[str, Array]) -> ContextPool | None:
-        key = _key(shapes, values)
+    def _find(self, key: Hashable) -> ContextPool | None:
         with self._lock:
             self.require_open()
             if key not in self._pools:
@@ -112,49 +74,20 @@ class PlanCache:
             self._pools.move_to_end(key)
             return self._pools[key]
 
-    def _find_or_add(
-        self, shapes: Sequence[Shape], value_of: Callable[[str], Array] | None
-    ) -> ContextPool:
-        while (pool := self._find(shapes, values := self._values(value_of))) is None:
-            try:
-                self._add(shapes, values)
-            except ValueNeededError as needed:
-                if not (more := [name for name in needed.inputs if name not in values]):
-                    raise
-                if state := set(more).difference(spec.name for spec in self._inputs):
-                    raise InputError(f"the state {min(state)} decides the structure") from None
-                self.deciding += more
+    def _add(self, key: Hashable, pool: ContextPool) -> ContextPool:
+        with self._lock:
+            self._pools[key] = pool
+            oldest = next(iter(self._pools))
+        if len(self._pools) > self._max_plans:
+            self._evict(oldest)
         return pool
 
-    @within_memory("planning the model")
-    def _add(self, shapes: Sequence[Shape], values: Mapping[str, Array]) -> None:
-        check_shapes(self._inputs, {s.name: n for s, n in zip(self._inputs, shapes, strict=True)})
-        assert self._model is not None, "a fixed network has a plan for the only valid shapes"
-        graph = specialize(
-            self._model,
-            shapes,
-            values,
-            self._evaluate,
-            self.settings.limits,
-            self.settings.is_claimed,
-        )
-        if self.settings.optimizations.simplify:
-            graph = simplify(graph, self._evaluate)
-        else:
-            # Dead layers go even so, since a backend may count on each part having a result.
-            graph = run_passes(graph, ())
-        blueprint, backends = make_plan(graph, self.settings)
-        pool = ContextPool(blueprint, backends, self._max_contexts, self._progress)
+    def _evict(self, key: Hashable) -> None:
         with self._lock:
-            self._pools[_key(shapes, values)] = pool
-            is_full = len(self._pools) > self._max_plans
-            evicted = self._pools.popitem(last=False)[1] if is_full else None
-            if evicted is self.latest:
+            pool = self._pools.pop(key)
+            if pool is self.latest:
                 self.latest = None
-        if evicted:
-            evicted.close()
-        if not values and all(spec.static_shape is not None for spec in self._inputs):
-            self._model = None  # Its weights may be a second copy of the plan's.
+        pool.close()
 
     def _load(self, pool: ContextPool) -> None:
         for backend in pool.backends:
@@ -172,7 +105,3 @@ class PlanCache:
     def _tell(self, backend: Backend, event: str) -> None:
         with backend.guard(event):
             getattr(backend.context, event)(self._id)
-
-
-def _key(shapes: Sequence[Shape], values: Mapping[str, Array]) -> Hashable:
-    return *shapes, *((value.dtype.str, value.tobytes()) for value in values.values())

@@ -8,7 +8,8 @@ from nnplug.execution.buffers import Buffer
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.plan import Plan
-from nnplug.planning.blueprint import Blueprint
+from nnplug.plan.blueprint import Blueprint
+from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Error
 
@@ -21,18 +22,14 @@ class ContextPool:
     """Binds contexts as concurrent runs need them, up to a bound. Further runs wait their turn."""
 
     def __init__(
-        self,
-        blueprint: Blueprint,
-        backends: Sequence[Backend],
-        limit: int,
-        progress: Callable[[int, int], None] | None,
+        self, blueprint: Blueprint, backends: Sequence[Backend], settings: Settings
     ) -> None:
         self.blueprint = blueprint
         self.plan = Plan(blueprint)
         self.backends = backends
         self.is_loaded = False
-        self._limit = limit
-        self._progress = progress
+        self._limit = settings.max_contexts
+        self._settings = settings
         self._constants = Constants(backends)
         self._idle: list[ExecutionContext] = []
         self._busy: dict[object, ExecutionContext | None] = {}
@@ -91,8 +88,9 @@ class ContextPool:
                     self.blueprint,
                     self.backends,
                     self._constants,
+                    self._settings.limits,
                     profiled=profiled,
-                    progress=self._progress,
+                    progress=self._settings.progress,
                 )
         return context
 

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from nnplug.errors import BackendError
 from nnplug.isolation.messages import Channel
-from nnplug.plugins.backend import PLUGIN_FAULTS
+from nnplug.plugins.guard import raise_if_interrupt
 from nnplug_spec import BackendUnavailableError, Error
 
 _HEARTBEAT_SECONDS: Final = 0.05
@@ -71,7 +71,8 @@ def serve(channel: Channel, create: Callable[[], object]) -> None:
 def _answer(channel: Channel, function: Callable[..., object], *arguments: Any) -> None:
     try:
         answer = channel.encode("result", function(*arguments))
-    except PLUGIN_FAULTS as error:
+    except BaseException as error:
+        raise_if_interrupt(error)
         answer = channel.encode("error", *_describe(error))
     channel.write(answer)
 

@@ -2,28 +2,12 @@
 
 from collections.abc import Mapping
 
-from attrs import frozen
-
-from nnplug.planning.edges import Route, Slot
+from nnplug.plan.routes import End, Route, Slot
+from nnplug.plan.storage import Import, Storage
 from nnplug.planning.placement import Placement
 from nnplug.planning.settings import Optimizations
-from nnplug.planning.storage import Import, Storage
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable, needs_mapping
-from nnplug_spec import CapabilityClass, FactoryId, ITensorHandleFactory, Tensor
-
-
-@frozen
-class End:
-    """An input or output of the network. Its slot's factory is the fallback."""
-
-    name: str
-    tensor: Tensor
-    slot: Slot | None
-    """None if no layer reads this input, or writes this output."""
-    importers: tuple[FactoryId, ...] = ()
-    """The factories that may take the caller's buffer for the slot's whole tree."""
-    obstacle: str = ""
-    """Why there are none."""
+from nnplug_spec import CapabilityClass, ITensorHandleFactory, Tensor
 
 
 class EndPlanner:

@@ -4,49 +4,12 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
-from attrs import frozen
-
-from nnplug.planning.edges import Slot
+from nnplug.plan.arenas import Arena, MemoryPlan
+from nnplug.plan.routes import Slot
+from nnplug.plan.storage import Storage
 from nnplug.planning.packing import LowestFit, NoReuse, extent, lower_bound, validate
-from nnplug.planning.storage import Storage
 from nnplug.plugins.factory_registry import BackendFactories, is_pooled
 from nnplug_spec import FactoryId, MemBlock
-
-
-@frozen
-class Arena:
-    """One block of a factory's memory, and where each root slot lies in it."""
-
-    factory: FactoryId
-    size: int
-    lower_bound: int
-    alignment: int
-    blocks: Mapping[Slot, MemBlock]
-    offsets: Mapping[Slot, int]
-
-
-@frozen
-class MemoryPlan:
-    """The working memory of one execution context. Constants are not part of it."""
-
-    arenas: tuple[Arena, ...]
-    unpooled: tuple[Slot, ...]
-    """Roots that allocate for themselves: Legacy, dynamic, or of a factory with no allocator."""
-
-    @property
-    def arena_bytes(self) -> int:
-        """The arenas' total size."""
-        return sum(arena.size for arena in self.arenas)
-
-    @property
-    def lower_bound_bytes(self) -> int:
-        """The most bytes live at once in each arena, added up."""
-        return sum(arena.lower_bound for arena in self.arenas)
-
-    @property
-    def unpooled_bytes(self) -> int:
-        """The bytes outside the arenas, as far as they are known before a run."""
-        return sum(slot.tensor.info.nbytes for slot in self.unpooled)
 
 
 def plan_memory(

@@ -1,5 +1,6 @@
 """Packing blocks into one arena, from their lifetimes and sizes alone."""
 
+import bisect
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -25,11 +26,16 @@ def validate(blocks: Sequence[MemBlock], offsets: Sequence[int], alignment: int)
     for offset in offsets:
         if offset < 0 or offset % alignment:
             raise Error(f"it gave the offset {offset}, which is not a multiple of {alignment}")
-    for a, b in _live_together(blocks):
-        if max(offsets[a], offsets[b]) < min(
-            offsets[a] + blocks[a].size, offsets[b] + blocks[b].size
-        ):
-            raise Error(f"it lets {blocks[a]} at {offsets[a]} overlap {blocks[b]} at {offsets[b]}")
+    live: list[tuple[int, int]] = []  # Offsets and blocks. None overlap, so neighbours suffice.
+    for index, starts in _events(blocks):
+        at = bisect.bisect_left(live, (offsets[index], index))
+        if not starts:
+            del live[at]
+            continue
+        live.insert(at, (offsets[index], index))
+        for (low, a), (high, b) in itertools.pairwise(live[max(at - 1, 0) : at + 2]):
+            if low + blocks[a].size > high:
+                raise Error(f"it lets {blocks[a]} at {low} overlap {blocks[b]} at {high}")
 
 
 class NoReuse(IMemoryOptimizerStrategy):
@@ -45,6 +51,9 @@ class LowestFit(IMemoryOptimizerStrategy):
 
     The problem is NP-hard, and no one order suits every network. Each fixed order is therefore
     mended a few times, by moving the block that sticks out furthest to the front.
+
+    That work grows with the pairs of blocks that are live together. Where those are very many, as
+    with a thousand inputs, one sweep through the steps places them instead.
     """
 
     _ORDERS: tuple[Callable[[MemBlock], tuple[int, int]], ...] = (
@@ -55,13 +64,18 @@ class LowestFit(IMemoryOptimizerStrategy):
     )
     _REPAIRS = 24
     _PLACEMENTS = 40_000  # Fewer repairs on larger graphs keep planning linear in time.
+    _PAIRS_PER_BLOCK = 100
 
     def optimize(self, blocks: Sequence[MemBlock], alignment: int) -> Sequence[int]:
+        padded = [MemBlock(_round_up(b.size, alignment), b.start, b.end) for b in blocks]
+        most = self._PAIRS_PER_BLOCK * len(blocks)
+        pairs = list(itertools.islice(_live_together(blocks), most + 1))
+        if len(pairs) > most:
+            return _best_fit(padded)
         rivals: list[list[int]] = [[] for _ in blocks]
-        for a, b in _live_together(blocks):
+        for a, b in pairs:
             rivals[a].append(b)
             rivals[b].append(a)
-        padded = [MemBlock(_round_up(b.size, alignment), b.start, b.end) for b in blocks]
         sizes = [block.size for block in padded]
         good_enough = lower_bound(padded) * 1.01
         orders = [sorted(range(len(blocks)), key=lambda i: key(blocks[i])) for key in self._ORDERS]
@@ -89,6 +103,57 @@ def _place(order: list[int], sizes: list[int], rivals: list[list[int]]) -> list[
             offset = max(offset, start + size)
         offsets[block] = offset
     return offsets
+
+
+def _best_fit(blocks: Sequence[MemBlock]) -> list[int]:
+    """Allocate and free in the order of the steps, as `malloc` would, into the tightest gap."""
+    offsets = [0] * len(blocks)
+    gaps = _Gaps(sum(block.size for block in blocks))
+    for index, starts in _events(blocks):
+        if starts:
+            offsets[index] = gaps.take(blocks[index].size)
+        else:
+            gaps.give_back(offsets[index], offsets[index] + blocks[index].size)
+    return offsets
+
+
+class _Gaps:
+    """The free stretches of an arena. Neighbours merge."""
+
+    def __init__(self, size: int) -> None:
+        self._by_size: list[tuple[int, int]] = []
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self.give_back(0, size)
+
+    def take(self, size: int) -> int:
+        room, start = self._by_size[bisect.bisect_left(self._by_size, (size, 0))]
+        self._remove(start)
+        if room > size:
+            self.give_back(start + size, start + room)
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._remove(start)
+        if end in self._end_of:
+            end = self._remove(end)
+        self._end_of[start], self._start_of[end] = end, start
+        bisect.insort(self._by_size, (end - start, start))
+
+    def _remove(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]
+        return end
+
+
+def _events(blocks: Sequence[MemBlock]) -> list[tuple[int, bool]]:
+    """Each start and end of a block that has bytes, in order. In one step the largest go first."""
+    events = [(b.start, True, -b.size, i) for i, b in enumerate(blocks) if b.size]
+    events += [(b.end + 1, False, 0, i) for i, b in enumerate(blocks) if b.size]
+    return [(index, starts) for _, starts, _, index in sorted(events)]
 
 
 def _live_together(blocks: Sequence[MemBlock]) -> Iterator[tuple[int, int]]:

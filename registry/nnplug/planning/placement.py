@@ -31,6 +31,11 @@ class Placement:
     """By layer name: why each better backend did not get it."""
     notes: Mapping[str, str]
 
+    @property
+    def used(self) -> list[Backend]:
+        """The backends that have layers, in order of first use."""
+        return list(dict.fromkeys(self.backends[node] for node in self.graph.nodes))
+
 
 def members(node: Node) -> Iterator[Node]:
     """The model's layers that a node runs: itself, unless it is a substitute for several."""

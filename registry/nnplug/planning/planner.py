@@ -1,30 +1,25 @@
-"""The planning stages, in order."""
+"""From placed layers to a plan: handles, views, ends, steps and arenas, in that order."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from nnplug.graphs.work import count_operations
-from nnplug.limits import require_within
-from nnplug.planning.blueprint import Blueprint, Edge, PlannedLayer
-from nnplug.planning.edges import Route, Router, Slot
-from nnplug.planning.ends import End, EndPlanner
+from nnplug.plan.blueprint import Blueprint, Edge, PlannedLayer
+from nnplug.plan.routes import End, Route, Slot
+from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap
+from nnplug.planning.edges import Router
+from nnplug.planning.ends import EndPlanner
 from nnplug.planning.memory import plan_memory
-from nnplug.planning.placement import Placement, members, place
-from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, schedule
-from nnplug.planning.settings import Settings
+from nnplug.planning.placement import Placement, members
+from nnplug.planning.schedule import schedule
+from nnplug.planning.settings import Optimizations
 from nnplug.planning.views import share_storage
-from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug_spec import Cast, DataType, EdgeStrategy, Graph, Node, Tensor, TensorInfo, Transpose
 
 
-def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend]]:
-    """Return the plan for a graph, and the backends that it uses."""
-    switches = settings.optimizations
-    require_within(settings.limits, "operations", sum(map(count_operations, graph.nodes)), "a run")
-    placement = place(graph, settings)
-    placed = placement.graph
-    backends = list(dict.fromkeys(placement.backends[node] for node in placed.nodes))
+def lay_out(placement: Placement, switches: Optimizations, own_names: Set[str]) -> Blueprint:
+    """Return the plan. A layer whose name is not in `own_names` was added by the host."""
+    placed, backends = placement.graph, placement.used
     registry = BackendFactories(backends)
     ids = {node: backend.id for node, backend in placement.backends.items()}
     router = Router(placed, ids, {b.id: b.preferences for b in backends}, registry, switches)
@@ -34,8 +29,8 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
     steps = schedule(placement, routes, storage, views, registry)
     scratch = dict(_scratch(placement, views, router))
     uses = _uses(steps, inputs, outputs, routes, scratch)
-    layers = tuple(_layers(placement, views, {node.name for node in graph.nodes}))
-    plan = Blueprint(
+    layers = tuple(_layers(placement, views, own_names))
+    return Blueprint(
         graph=placed,
         layers=layers,
         edges=tuple(_edges(placed, layers, routes)),
@@ -47,9 +42,6 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
         steps=steps,
         memory=plan_memory(uses, storage, registry, reuse=switches.reuse),
     )
-    working = plan.memory.arena_bytes + plan.memory.unpooled_bytes
-    require_within(settings.limits, "memory_bytes", working, "a run")
-    return plan, backends
 
 
 def _scratch(placement: Placement, views: Set[Node], router: Router) -> Iterator[tuple[Node, Slot]]:

@@ -6,55 +6,13 @@ backends are ever at work together, and bytes can be shared or reused with no fu
 
 import itertools
 from collections.abc import Mapping, Set
-from typing import TypeAlias
 
-from attrs import frozen
-
-from nnplug.planning.edges import Route, Slot
+from nnplug.plan.routes import Route, Slot
+from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap, Wait
+from nnplug.plan.storage import Import, Storage
 from nnplug.planning.placement import Placement
-from nnplug.planning.storage import Import, Storage
 from nnplug.plugins.factory_registry import BackendFactories, needs_mapping
 from nnplug_spec import EdgeStrategy, MemorySource, Node, Tensor
-
-
-@frozen
-class Execute:
-    """Run a node's workload."""
-
-    node: Node
-    backend: str
-
-
-@frozen
-class Copy:
-    """Copy a tensor into another backend's memory."""
-
-    source: Slot
-    target: Slot
-
-
-@frozen
-class Wait:
-    """Wait until a backend has finished."""
-
-    backend: str
-
-
-@frozen
-class Map:
-    """Take a slot's bytes from its backend, because another is about to touch them."""
-
-    slot: Slot
-
-
-@frozen
-class Unmap:
-    """Give them back."""
-
-    slot: Slot
-
-
-Step: TypeAlias = Execute | Copy | Wait | Map | Unmap
 
 
 def schedule(

@@ -1,8 +1,9 @@
 """What the caller decides about a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from nnplug.limits import Limits
 from nnplug.plugins.backend import Backend
@@ -41,6 +42,20 @@ class Settings:
     """Backends that were asked for and cannot work here, with the reasons."""
     optimizations: Optimizations = field(factory=Optimizations)
     limits: Limits = field(factory=Limits)
+    dispensable: Backend | None = None
+    """The default backend, which the caller did not name. If it fails, loading goes on without."""
+    max_plans: int = 16
+    max_contexts: int = 2
+    progress: Callable[[int, int], None] | None = None
+
+    def without(self, backend: Backend, reason: str) -> Self:
+        """Return these settings, with the dispensable backend counted as unavailable."""
+        return evolve(
+            self,
+            preferred=tuple(other for other in self.preferred if other is not backend),
+            unavailable={**self.unavailable, backend.id: reason},
+            dispensable=None,
+        )
 
     @property
     def backends(self) -> list[Backend]:

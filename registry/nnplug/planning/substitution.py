@@ -5,7 +5,8 @@ from collections import Counter
 from attrs import evolve, frozen
 
 from nnplug.planning.partition import in_running_order
-from nnplug.plugins.backend import Backend, expect
+from nnplug.plugins.backend import Backend
+from nnplug.plugins.guard import expect
 from nnplug_spec import (
     Error,
     Graph,

@@ -4,10 +4,10 @@ import math
 import operator
 from collections.abc import Mapping
 
-from nnplug.planning.edges import Route, Slot
+from nnplug.plan.routes import Route, Slot
+from nnplug.plan.storage import Alias, Import, Storage, SubTensor
 from nnplug.planning.placement import Placement
 from nnplug.planning.settings import Optimizations
-from nnplug.planning.storage import Alias, Import, Storage, SubTensor
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable
 from nnplug_spec import (
     Accepted,

@@ -1,19 +1,16 @@
-"""A created backend, and the guard that stands around each call into it."""
+"""A created backend, as the host holds it."""
 
 from collections.abc import Callable, Mapping
-from types import TracebackType
-from typing import Any, TypeGuard, TypeVar
+from typing import Any
 
-from attrs import frozen
-
-from nnplug.errors import BackendError
 from nnplug.plugins.deprecations import warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
-from nnplug.plugins.hooks import code_identity
+from nnplug.plugins.guard import Guard, expect, raise_if_interrupt
+from nnplug.plugins.importing import code_identity
+from nnplug.plugins.version_gate import gate_for
 from nnplug.services.cache import CompileCache
 from nnplug.services.onnx_export import OnnxExporter
 from nnplug_spec import (
-    API_VERSION,
     Accepted,
     BackendCapabilities,
     BackendDeclaration,
@@ -28,57 +25,6 @@ from nnplug_spec import (
     ILayerSupport,
     Node,
 )
-
-_T = TypeVar("_T")
-
-PLUGIN_FAULTS = (Exception, SystemExit)
-"""What a plugin may raise without ending the process. Ctrl-C is not among them."""
-
-
-def is_fault(error: BaseException | None) -> TypeGuard[BaseException]:
-    """Whether this is a plugin's fault that has no name on it yet. A Rust panic is one too."""
-    is_plugins = isinstance(error, PLUGIN_FAULTS) or type(error).__name__ == "PanicException"
-    return is_plugins and not isinstance(error, BackendError)
-
-
-def describe(error: BaseException) -> str:
-    """Put an exception in words. Our own errors need no class name."""
-    if isinstance(error, SystemExit):
-        return f"it called exit({error.code!r})"
-    return (
-        str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}".strip(": ")
-    )
-
-
-def expect(value: object, kind: type[_T]) -> _T:
-    """Return what a plugin returned, if it is of the type that the contract asks for."""
-    if not isinstance(value, kind):
-        raise Error(f"it gave {value!r:.80}, not an instance of {kind.__name__}")
-    return value
-
-
-@frozen
-class Guard:
-    """A `with` block that turns whatever a plugin raises into an error that names it."""
-
-    backend: str
-    provider: str | None
-    call: str
-    node: Node | None = None
-
-    def blame(self, error: BaseException) -> BackendError:
-        """Return the error to raise for this one."""
-        layer = str(self.node) if self.node else None
-        return BackendError(describe(error), self.backend, self.provider, self.call, layer)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if is_fault(error):
-            raise self.blame(error) from error
 
 
 class _NoCache(ICompileCache):
@@ -101,13 +47,7 @@ class Backend:
         self.source = source
         self.provider = source.provider if source else None
         self.options = options
-        self._refuse_novelty: Callable[[Node], Declined | None] | None = None
-        if declaration.api_version < API_VERSION:
-            from nnplug.plugins.version_gate import (
-                novelties_since,  # Only older plugins pay for it.
-            )
-
-            self._refuse_novelty = novelties_since(declaration.api_version).refusal
+        self._gate = gate_for(declaration.api_version)
         setup = BackendSetup(
             declaration=declaration,
             options=options,
@@ -121,21 +61,25 @@ class Backend:
             self.instance = expect(declaration.create(setup), IBackendInternal)
         except BackendUnavailableError:
             raise
-        except PLUGIN_FAULTS as error:
+        except BaseException as error:
+            raise_if_interrupt(error)
             raise self.guard("create").blame(error) from error
         try:
-            self._interview()
+            self._read_properties()
         except BaseException:
             self.close()
             raise
 
-    def _interview(self) -> None:
+    def _read_properties(self) -> None:
         backend = self.instance
         with self.guard("create"):
             if not hasattr(backend, "setup"):
                 raise Error("its constructor must call super().__init__(setup)")
             if (backend.id, backend.api_version) != (self.id, self.declaration.api_version):
-                raise Error(f"it calls itself {backend.id} {backend.api_version}, against its word")
+                raise Error(
+                    f"the backend reports {backend.id} {backend.api_version}, but its declaration "
+                    f"says {self.id} {self.declaration.api_version}"
+                )
         with self.guard("layer_support"):
             self.layer_support = expect(backend.layer_support, ILayerSupport)
             self.rules = tuple(self.layer_support.rules)
@@ -160,7 +104,7 @@ class Backend:
 
     def judge(self, node: Node, support: ILayerSupport | None = None) -> Accepted | Declined:
         """Ask the backend's layer support, or one rule of its own, about a node."""
-        if self._refuse_novelty and (refusal := self._refuse_novelty(node)) is not None:
+        if (refusal := self._gate.refusal(node)) is not None:
             return refusal
         if not self.capabilities.dynamic_shapes:
             if node.is_dynamic:

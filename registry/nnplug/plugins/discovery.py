@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug_spec import API_VERSION, BackendVersion, DeclarationError, Error
 from nnplug_spec.declaration import validate_backend_id
@@ -28,9 +28,11 @@ class PluginSource:
     folder: Path | None = None
     """The project folder, for a plugin that is not installed."""
     damage: str | None = None
-    """Why the folder's entry points could not be read. The id is then the folder's name."""
+    """Why the entry points could not be read. The id is then the project's name."""
     editable: bool = False
     """Whether its code can change while its version does not."""
+    owner: importlib.metadata.Distribution | None = field(default=None, eq=False, repr=False)
+    """The installed distribution, whose records say which files are the plugin's."""
 
     @property
     def api_version(self) -> BackendVersion | None:
@@ -85,9 +87,11 @@ def discover(folders: Iterable[Path] = ()) -> list[PluginSource]:
     for project, sources in zip(projects, offers, strict=True):
         if project in unique_folders:
             _require_plugin(project, sources)
-    for sources in [*offers, *_installed()]:
+    for sources in [*offers, *map(_read_installed, importlib.metadata.distributions())]:
         if sources:
-            found.setdefault(sources[0].project, sources)
+            earlier = found.setdefault(sources[0].project, sources)
+            if earlier[0].damage and not earlier[0].folder:  # What an interrupted upgrade leaves.
+                found[sources[0].project] = sources
     return [source for sources in found.values() for source in sources]
 
 
@@ -102,20 +106,42 @@ def _require_plugin(project: Path, sources: list[PluginSource]) -> None:
         raise Error(sources[0].damage)
 
 
-def _installed() -> Iterator[list[PluginSource]]:
-    for distribution in importlib.metadata.distributions():
-        try:
-            points = [p for p in distribution.entry_points if _is_ours(p.group)]
-        except (TypeError, ValueError):
-            continue  # A stranger's damaged entry_points.txt must not hide the other plugins.
-        if points:
-            name, version = distribution.name or "unnamed", distribution.version or ""
-            origin = distribution.read_text("direct_url.json") or ""
-            editable = re.search(r'"editable":\s*true', origin) is not None
-            yield [
-                PluginSource(p.name, p.group, p.value, name, version, editable=editable)
-                for p in points
-            ]
+def _read_installed(distribution: importlib.metadata.Distribution) -> list[PluginSource]:
+    """Return a distribution's entry points. No damage to its metadata hides or stops others."""
+    try:
+        points = [point for point in distribution.entry_points if _is_ours(point.group)]
+    except Exception as error:
+        text = error.object if isinstance(error, UnicodeDecodeError) else _text(distribution)
+        name = _identity(distribution)[0]
+        if not name or GROUP_PREFIX not in str(text):
+            return []
+        damage = f"its entry_points.txt cannot be read ({error}). Reinstall it."
+        return [PluginSource(name, "", "", name, "", damage=damage)]
+    if not points:
+        return []
+    name, version, editable = _identity(distribution)
+    name = name or re.split(r"[.:]", points[0].value)[0]
+    return [
+        PluginSource(p.name, p.group, p.value, name, version, editable=editable, owner=distribution)
+        for p in points
+    ]
+
+
+def _text(distribution: importlib.metadata.Distribution) -> str | None:
+    try:
+        return distribution.read_text("entry_points.txt")
+    except OSError:
+        return None
+
+
+def _identity(distribution: importlib.metadata.Distribution) -> tuple[str, str, bool]:
+    """The name, the version, and whether the code can change while the version does not."""
+    try:
+        origin = distribution.read_text("direct_url.json") or ""
+        name, version = distribution.name or "", distribution.version or ""
+    except Exception:
+        return "", "", True
+    return name, version, not version or re.search(r'"editable":\s*true', origin) is not None
 
 
 def _is_ours(group: str) -> bool:

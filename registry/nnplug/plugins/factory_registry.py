@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterable
 
-from nnplug.plugins.backend import Backend, Guard, expect
+from nnplug.plugins.backend import Backend
+from nnplug.plugins.guard import Guard, expect
 from nnplug_spec import (
     DEFERRED_FACTORY_ID,
     LEGACY_FACTORY_ID,

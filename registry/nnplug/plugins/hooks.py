@@ -1,23 +1,17 @@
-"""Importing one plugin and calling its hook.
+"""Calling a plugin's hook, and checking what it declares.
 
 Each plugin gets a pluggy manager to itself, so none can wrap, hide or break another's answer.
 """
 
-import contextlib
 import importlib
 import importlib.machinery
 import importlib.metadata
 import inspect
-import re
-import sys
-import weakref
-from collections.abc import Iterator
-from pathlib import Path
-from types import ModuleType
 
 import pluggy
 
 from nnplug.plugins.discovery import PluginSource
+from nnplug.plugins.importing import code_identity, load_target, own_modules
 from nnplug_spec import (
     ArrayBackend,
     BackendDeclaration,
@@ -30,9 +24,6 @@ from nnplug_spec.errors import did_you_mean
 
 _HOOK = hooks.nnplug_backends.__name__
 
-# A module keeps running the code that it was imported with, whatever becomes of its files.
-_state_at_import: weakref.WeakKeyDictionary[ModuleType, object] = weakref.WeakKeyDictionary()
-
 
 def load_declaration(source: PluginSource, api_version: BackendVersion) -> BackendDeclaration:
     """Import the plugin and return the declaration that its entry point promises."""
@@ -40,8 +31,8 @@ def load_declaration(source: PluginSource, api_version: BackendVersion) -> Backe
     if not point.pattern.match(source.target):
         raise DeclarationError(f'its entry point "{source.target}" does not name a module.')
     attribute_to(point.module, source.id)
-    with _importable(source.folder, point.module.partition(".")[0]):
-        declared = call_hook(point.load(), source.id, api_version)
+    with own_modules(source):
+        declared = call_hook(load_target(source, point), source.id, api_version)
     code_identity(source)
     stale = "Make them agree" + ("." if source.folder else ", then reinstall the plugin.")
     matches = [declaration for declaration in declared if declaration.id == source.id]
@@ -54,23 +45,6 @@ def load_declaration(source: PluginSource, api_version: BackendVersion) -> Backe
             + stale
         )
     return matches[0]
-
-
-def code_identity(source: PluginSource) -> str:
-    """Name the loaded plugin's code: its version, and its files' state while they can be edited."""
-    package = sys.modules.get(re.split(r"[.:\s]", source.target)[0])
-    if not source.editable or package is None:
-        return source.provider
-    if package not in _state_at_import:
-        files = [
-            path for root in getattr(package, "__path__", ()) for path in Path(root).rglob("*")
-        ]
-        _state_at_import[package] = [
-            (str(path), path.stat().st_size, path.stat().st_mtime_ns)
-            for path in sorted(files or [Path(package.__file__ or "")])
-            if path.is_file() and path.suffix != ".pyc"
-        ]
-    return f"{source.provider} {_state_at_import[package]}"
 
 
 def call_hook(
@@ -132,24 +106,3 @@ def _validate_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
                     f'{_HOOK} takes "{parameter}" as a {parameter.kind.description} argument, '
                     "which pluggy never passes. Make it a plain argument."
                 )
-
-
-@contextlib.contextmanager
-def _importable(folder: Path | None, package: str) -> Iterator[None]:
-    """Put a project folder on the import path, for as long as its plugin is being imported."""
-    if folder is None:
-        yield
-        return
-    roots = [str(root) for root in (folder / "src", folder) if root.is_dir()]
-    importlib.invalidate_caches()
-    wanted = importlib.machinery.PathFinder.find_spec(package, roots)
-    loaded = getattr(sys.modules.get(package), "__file__", None)
-    if wanted and wanted.origin and loaded and Path(loaded).resolve() != Path(wanted.origin):
-        raise DeclarationError(f'the module "{package}" is already imported from {loaded}.')
-    sys.path[:0] = roots
-    try:
-        yield
-    finally:
-        for root in roots:
-            with contextlib.suppress(ValueError):
-                sys.path.remove(root)

@@ -9,9 +9,11 @@ from typing import Any
 from attrs import define, frozen
 
 from nnplug.errors import BackendError
-from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, describe
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.discovery import PluginSource
+from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.plugins.hooks import call_hook, load_declaration
+from nnplug.plugins.reference import Reference
 from nnplug.services.cache import CompileCache
 from nnplug_spec import (
     API_VERSION,
@@ -70,8 +72,12 @@ class Entry:
 class BackendRegistry:
     """Maps ids, in any letter case, to backends. A plugin is imported when first asked for."""
 
-    def __init__(self, sources: Iterable[PluginSource], cache: CompileCache) -> None:
+    def __init__(
+        self, sources: Iterable[PluginSource], cache: CompileCache, reference: str
+    ) -> None:
+        self._reference_id = reference
         self._cache = cache
+        self._closed = False
         self._lock = threading.RLock()
         self._instances: dict[tuple[Entry, tuple[Any, ...]], Backend] = {}
         by_id: dict[str, list[PluginSource]] = {}
@@ -93,7 +99,8 @@ class BackendRegistry:
                 declarations = call_hook(plugin, backend_id, _UNSTATED_VERSION)
             except Error:
                 raise
-            except PLUGIN_FAULTS as error:
+            except BaseException as error:
+                raise_if_interrupt(error)
                 name = backend_id or getattr(plugin, "__name__", type(plugin).__name__)
                 raise BackendError(describe(error), name, call="nnplug_backends") from error
         with self._lock:
@@ -127,7 +134,8 @@ class BackendRegistry:
                     entry.declaration = load_declaration(entry.source, entry.api_version)
                 except BackendUnavailableError as error:
                     entry.refusal = BackendStatus.UNAVAILABLE, str(error)
-                except PLUGIN_FAULTS as error:
+                except BaseException as error:
+                    raise_if_interrupt(error)
                     entry.refusal, cause = (BackendStatus.BROKEN, describe(error)), error
             if entry.declaration:
                 return entry.declaration
@@ -143,9 +151,22 @@ class BackendRegistry:
         values = parse_options(declaration, options or {})
         key = entry, tuple(values.values())
         with self._lock:
+            self.require_open()
             if key not in self._instances:
                 self._instances[key] = Backend(declaration, entry.source, values, self._cache)
             return self._instances[key]
+
+    def named(self, backend_id: str, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
+        """Return the instance that an id means, with such of the options as are for it."""
+        entry = self.entry(backend_id)
+        try:
+            return self.backend(entry, options.get(entry))
+        except BackendUnavailableError as error:
+            raise BackendUnavailableError(f"{entry.id} is unavailable: {error}") from error
+
+    def reference(self, options: Mapping[Entry, Mapping[str, object]] | None = None) -> Reference:
+        """Return the reference backend, ready to compute single layers."""
+        return Reference(self.named(self._reference_id, options or {}))
 
     def status(self, entry: Entry) -> BackendInfo:
         """Try to create the backend, and say how that went."""
@@ -161,9 +182,15 @@ class BackendRegistry:
             )
         return BackendInfo(entry.id, entry.api_version, entry.provider, status, reason, device)
 
+    def require_open(self) -> None:
+        """Raise if the registry's runtime is closed."""
+        if self._closed:
+            raise Error("the runtime is closed.")
+
     def close(self) -> None:
         """Close every instance, even if one of them fails to."""
         with self._lock, contextlib.ExitStack() as stack:
+            self._closed = True
             for backend in self._instances.values():
                 stack.callback(backend.close)
             self._instances = {}

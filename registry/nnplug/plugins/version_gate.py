@@ -3,22 +3,64 @@
 import enum
 import functools
 import inspect
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
+from importlib import resources
 from typing import Any
 
 import attrs
 
 import nnplug_spec
-from nnplug.versioning.catalogue import snapshot_path
-from nnplug.versioning.dump import default_of, spell
-from nnplug.versioning.snapshot import Snapshot
 from nnplug_spec import API_VERSION, BackendVersion, Declined, Node
+from nnplug_spec.constraints import show
+
+
+class VersionGate:
+    """The classes and members that one version lacks, each with the version that brought it."""
+
+    def __init__(self, version: BackendVersion, arrivals: Mapping[str, BackendVersion]) -> None:
+        self._version = version
+        self.arrivals = arrivals
+
+    def refusal(self, node: Node) -> Declined | None:
+        """Decline a node that holds any of them. A new field at its default changes nothing."""
+        values = (node.layer, *(tensor.info for tensor in node.inputs + node.outputs))
+        for path, shown in self._found_in(values) if self.arrivals else ():
+            return Declined(
+                f"{shown} arrived in API {self.arrivals[path].dotted}, and the plugin was "
+                f"written for {self._version.dotted}"
+            )
+        return None
+
+    def _found_in(self, value: object) -> Iterator[tuple[str, str]]:
+        kind = type(value)
+        if kind.__name__ in self.arrivals:
+            yield kind.__name__, kind.__name__
+        elif isinstance(value, enum.Enum):
+            if (path := f"{kind.__name__}.{value.name}") in self.arrivals:
+                yield path, path
+        elif isinstance(value, tuple | list):
+            for item in value:
+                if not isinstance(item, int | float):
+                    yield from self._found_in(item)
+        elif attrs.has(kind):
+            for field in attrs.fields(kind):
+                path, held = f"{kind.__name__}.{field.name}", getattr(value, field.name)
+                if path not in self.arrivals:
+                    yield from self._found_in(held)
+                elif held != _default(field):
+                    yield path, f"{path} (here {show(held):.40})"
 
 
 @functools.cache
-def novelties_since(version: BackendVersion) -> "Novelties":
-    """Return what this host has and that version had not."""
-    return Novelties(Snapshot.read(snapshot_path(API_VERSION)), version)
+def gate_for(version: BackendVersion) -> VersionGate:
+    """Return the gate for plugins of this version, from the contract's own snapshot."""
+    if version >= API_VERSION:
+        return VersionGate(version, {})
+    snapshot = resources.files(nnplug_spec) / "snapshots" / f"{API_VERSION.dotted}.json"
+    symbols = json.loads(snapshot.read_bytes())["symbols"]
+    since = {path: BackendVersion.parse(symbol["since"]) for path, symbol in symbols.items()}
+    return VersionGate(version, {path: when for path, when in since.items() if when > version})
 
 
 def member_of(instance: object, name: str, version: BackendVersion) -> Any:
@@ -27,52 +69,14 @@ def member_of(instance: object, name: str, version: BackendVersion) -> Any:
     If the member arrived later, whatever the plugin has under that name means something else, so
     the contract's default is read. `python -m nnplug.api check` refuses any other way to it.
     """
-    if version < API_VERSION:
-        for cls in type(instance).__mro__:
-            is_contract = vars(nnplug_spec).get(cls.__name__) is cls
-            if is_contract and f"{cls.__name__}.{name}" in novelties_since(version):
-                default = inspect.getattr_static(cls, name)
-                return default.__get__(instance, cls) if hasattr(default, "__get__") else default
+    for cls in type(instance).__mro__:
+        is_contract = vars(nnplug_spec).get(cls.__name__) is cls
+        if is_contract and f"{cls.__name__}.{name}" in gate_for(version).arrivals:
+            default = inspect.getattr_static(cls, name)
+            return default.__get__(instance, cls) if hasattr(default, "__get__") else default
     return getattr(instance, name)
 
 
-class Novelties:
-    """The classes and members that one older version has never heard of."""
-
-    def __init__(self, snapshot: Snapshot, known: BackendVersion) -> None:
-        self._known = known
-        self._arrivals = {
-            path: symbol.since for path, symbol in snapshot.symbols.items() if symbol.since > known
-        }
-
-    def __contains__(self, path: str) -> bool:
-        return path in self._arrivals
-
-    def refusal(self, node: Node) -> Declined | None:
-        """Decline a node that holds any of them. A new field at its default changes nothing."""
-        values = (node.layer, *(tensor.info for tensor in node.inputs + node.outputs))
-        for path, shown in self._in(values):
-            return Declined(
-                f"{shown} arrived in API {self._arrivals[path].dotted}, and the plugin was "
-                f"written for {self._known.dotted}"
-            )
-        return None
-
-    def _in(self, value: object) -> Iterator[tuple[str, str]]:
-        kind = type(value)
-        if kind.__name__ in self._arrivals:
-            yield kind.__name__, kind.__name__
-        elif isinstance(value, enum.Enum):
-            if (path := f"{kind.__name__}.{value.name}") in self._arrivals:
-                yield path, path
-        elif isinstance(value, tuple | list):
-            for item in value:
-                if not isinstance(item, int | float):
-                    yield from self._in(item)
-        elif attrs.has(kind):
-            for field in attrs.fields(kind):
-                path, held = f"{kind.__name__}.{field.name}", getattr(value, field.name)
-                if path not in self._arrivals:
-                    yield from self._in(held)
-                elif spell(held) != default_of(field):
-                    yield path, f"{path} (here {spell(held):.40})"
+def _default(field: Any) -> object:
+    default = field.default.factory() if hasattr(field.default, "factory") else field.default
+    return field.converter(default) if field.converter and default is not attrs.NOTHING else default

@@ -10,9 +10,9 @@ from typing import Any
 
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
-from nnplug.network import Network, side_context
-from nnplug.planning.schedule import Execute, Step, Wait
-from nnplug.plugins.backend import Guard
+from nnplug.network import Network
+from nnplug.plan.steps import Execute, Step, Wait
+from nnplug.plugins.guard import Guard
 from nnplug.profiling.results import Profile, summarize
 from nnplug.profiling.samples import Run, Sample, TimedStep
 from nnplug_spec import Error
@@ -24,7 +24,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
     """Time each step of some runs, after one to warm up. The model's state does not advance."""
     if runs < 1:
         raise Error("runs must be at least 1.")
-    with side_context(network, inputs, profiled=True) as (context, buffers):
+    with network._loaded.borrow_context(inputs, profiled=True) as (context, buffers):
         context.run(buffers, {})
         recorder = _Recorder(context)
         timed = tuple(recorder.run(buffers) for _ in range(runs))

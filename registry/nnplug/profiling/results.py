@@ -9,8 +9,8 @@ import attrs
 from attrs import field, frozen
 
 from nnplug.output.documents import plain
+from nnplug.plan.steps import Copy, Execute, Wait
 from nnplug.planning.placement import members
-from nnplug.planning.schedule import Copy, Execute, Wait
 from nnplug.profiling.samples import Run, TimedStep
 from nnplug.profiling.trace import chrome_trace
 

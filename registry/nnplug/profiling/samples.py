@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from attrs import frozen
 
-from nnplug.planning.schedule import Step
+from nnplug.plan.steps import Step
 
 
 @frozen

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from nnplug.network import Network, side_context
+from nnplug.network import Network
 from nnplug_spec import Error
 
 _FEWEST_RUNS = 5
@@ -67,7 +67,7 @@ def time_runs(
     if (runs is not None and runs < 1) or warmup < 0 or not 0 <= seconds < math.inf:
         raise Error("runs must be at least 1, and seconds and warmup finite and at least 0.")
     samples: list[float] = []
-    with side_context(network, inputs, profiled=False) as (context, buffers):
+    with network._loaded.borrow_context(inputs, profiled=False) as (context, buffers):
         for _ in range(warmup):
             context.run(buffers, {})
         end = time.perf_counter()

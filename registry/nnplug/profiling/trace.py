@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug.planning.placement import members
-from nnplug.planning.schedule import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug.profiling.samples import Run, TimedStep
 
 Event = dict[str, Any]

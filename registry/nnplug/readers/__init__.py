@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nnplug.errors import ModelError, within_memory
+from nnplug.graphs.model import GraphModel, Model
 from nnplug.limits import Limits, require_within
-from nnplug.readers.model import GraphModel, Model
 from nnplug_spec import Graph
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | Model

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnplug.errors import InputError
+from nnplug.graphs.signature import TensorSpec, check_shapes, known_shapes
 from nnplug.limits import Limits, require_within
-from nnplug.readers.model import TensorSpec
-from nnplug.readers.specialize import check_shapes, known_shapes
 from nnplug_spec import Array, DataType, Shape
 
 # A multiple of the strides that image networks have, and a length that text models accept.

@@ -1,20 +1,15 @@
 """From a model with symbolic shapes to a graph with static ones."""
 
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import SupportsIndex
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nnplug.errors import InputError, ModelError
-from nnplug.execution.buffers import require_known
+from nnplug.errors import ModelError
 from nnplug.graphs.folding import Evaluate, FoldingBuilder
+from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ProbeNeededError
 from nnplug.limits import Limits, require_within
-from nnplug.readers.model import Model, TensorSpec
 from nnplug_spec import Array, Graph, Node, Shape, Tensor, TensorInfo
-
-_FREE = "?"
 
 
 def specialize(
@@ -64,61 +59,3 @@ def _translate(
     if missing := [name for name in names if name not in outputs]:
         raise ModelError(f'nothing writes the output "{missing[0]}"')
     return builder.build({name: outputs[name] for name in names})
-
-
-def check_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """Check shapes against what the model states, and return the length of each named symbol."""
-    symbols: dict[str, int] = {}
-    for spec in specs:
-        shape, stated = shapes.get(spec.name), spec.shape
-        if shape is None or stated is None:
-            continue
-        if len(shape) != len(stated) or any(
-            isinstance(wanted, int) and wanted != length
-            for wanted, length in zip(stated, shape, strict=True)
-        ):
-            raise InputError(
-                f'the input "{spec.name}" has the shape {list(shape)}, but the model takes {spec}. '
-                + _shape_remedy(shape, stated)
-            )
-        for wanted, length in zip(stated, shape, strict=True):
-            if isinstance(wanted, str) and wanted != _FREE:
-                # Exporters reuse a name for axes that need not agree, so the layers judge that.
-                symbols.setdefault(wanted, length)
-    return symbols
-
-
-def known_shapes(
-    specs: Sequence[TensorSpec], given: Mapping[str, Iterable[SupportsIndex]]
-) -> list[Shape | None]:
-    """Return each input's shape as far as the caller and the model settle it."""
-    require_known(specs, given, "input")
-    shapes = {name: _as_shape(name, lengths) for name, lengths in given.items()}
-    symbols = check_shapes(specs, shapes)
-    result: list[Shape | None] = []
-    for spec in specs:
-        lengths = [symbols.get(n) if isinstance(n, str) else n for n in spec.shape or ()]
-        settled = tuple(length for length in lengths if length is not None)
-        is_settled = spec.shape is not None and len(settled) == len(lengths)
-        result.append(shapes.get(spec.name, settled if is_settled else spec.default_shape))
-    return result
-
-
-def _as_shape(name: str, lengths: Iterable[SupportsIndex]) -> Shape:
-    try:
-        shape = tuple(map(operator.index, lengths))
-    except TypeError:
-        shape = (-1,)
-    if min(shape, default=0) < 0:
-        raise InputError(f'the shape of "{name}" must be whole numbers, not {lengths!r}.')
-    return shape
-
-
-def _shape_remedy(shape: Shape, stated: tuple[int | str, ...]) -> str:
-    if len(shape) == len(stated) - 1 and shape == stated[1:]:
-        return "Add the batch axis with x[None]."
-    if len(shape) == len(stated) == 4 and sorted(map(str, shape[1:])) == sorted(
-        map(str, stated[1:])
-    ):
-        return "Transpose it: the axes are in another order."
-    return "Resize or reshape it."

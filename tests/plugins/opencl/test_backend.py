@@ -11,7 +11,6 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.conformance import check
-from nnplug.network import side_context
 from nnplug_opencl.support import LAYER_SUPPORT
 from support.models import assert_agrees, model_path
 from support.opencl import Bench, make_backend, read
@@ -87,7 +86,7 @@ def test_a_model_split_with_the_reference_shares_every_crossing_tensor_by_addres
 
     pins, inputs = {"DepthwiseConvolution2d": "CpuRef"}, {"input_1": np.ones((1, 96, 96, 3), "f")}
     network = nnplug.load(model_path("vww_f32.tflite"), ["OpenCL"], pins=pins)
-    with network, side_context(network, inputs, profiled=False) as (context, buffers):
+    with network, network._loaded.borrow_context(inputs, profiled=False) as (context, buffers):
         context.run(buffers, {})
         plan, handles = context.plan, context.table.handles
         backend = {layer.name: layer.backend for layer in plan.layers}

@@ -9,8 +9,6 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-import nnplug
-from nnplug.runtime import reference_of
 from nnplug_ref import backend, convolution
 from nnplug_spec import (
     DYNAMIC,
@@ -46,6 +44,7 @@ from nnplug_spec import (
     UnaryOperation,
 )
 from support import litert
+from support.graphs import reference_backend
 from support.litert import noise
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -54,7 +53,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture(scope="module")
 def run():
     """Run one layer. With `dynamic`, the first axis of its first input depends on data."""
-    reference = reference_of(nnplug.Runtime())
+    reference = reference_backend()
 
     def run(layer, *arrays, dynamic=False):
         builder = GraphBuilder()
@@ -173,7 +172,7 @@ def test_adding_zeros_of_a_far_coarser_scale_changes_nothing(dtype, coarse):
     zeros = builder.constant(np.zeros_like(x), Quantization(coarse))
     total = builder.add(ElementwiseBinary(BinaryOperation.ADD), fine, zeros)
     (node,) = builder.build({"y": total}).nodes
-    np.testing.assert_array_equal(reference_of(nnplug.Runtime()).run(node, [x, zeros.value])[0], x)
+    np.testing.assert_array_equal(reference_backend().run(node, [x, zeros.value])[0], x)
 
 
 LOWEST = -(2**31)

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 import nnplug
-from nnplug.runtime import registry_of
 
 
 @pytest.fixture
@@ -15,5 +14,5 @@ def project():
 def runtime(project, tmp_path):
     """Knows the sample from its folder, has imported it, and starts with an empty cache."""
     with nnplug.Runtime(plugin_folders=[project], cache_folder=tmp_path / "cache") as runtime:
-        registry_of(runtime).declaration(registry_of(runtime).entry("SampleNpu"))
+        runtime._registry.declaration(runtime._registry.entry("SampleNpu"))
         yield runtime

@@ -12,7 +12,6 @@ from attrs import evolve
 
 import nnplug
 from nnplug.profiling import profile
-from nnplug.runtime import registry_of
 from nnplug_spec import (
     BinaryOperation,
     DataType,
@@ -62,7 +61,7 @@ def compiled(runtime, monkeypatch):
 
 
 def test_it_says_that_it_is_a_simulator(runtime):
-    status = registry_of(runtime).status(registry_of(runtime).entry("SampleNpu"))
+    status = runtime._registry.status(runtime._registry.entry("SampleNpu"))
     assert (status.status, str(status.api_version)) == ("ready", "[1.0]")
     assert "simulated" in status.device
 

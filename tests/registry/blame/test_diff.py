@@ -11,7 +11,6 @@ from nnplug.blame import diff
 from nnplug.conformance import replay
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.graphs.stand_ins import standard
-from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID
 from support.faulty.parts import declare
 from support.models import model_path
@@ -21,7 +20,7 @@ RNG = np.random.default_rng(0)
 
 def mimic(tamper=lambda node, y: y, *, compiles=False):
     """A backend that computes as the reference does, and then tampers with each result."""
-    reference = reference_of(runtime := nnplug.Runtime())
+    reference = (runtime := nnplug.Runtime())._registry.reference()
 
     class Workload(spec.IWorkload):
         def __init__(self, info):

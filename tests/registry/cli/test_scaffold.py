@@ -10,7 +10,6 @@ import pytest
 import nnplug
 from nnplug.cli.scaffold import TEMPLATES, create_project
 from nnplug.coverage import measure
-from nnplug.runtime import registry_of
 from support.cli import nnplug as cli
 from support.litert import LiteRt, noise
 from support.models import assert_agrees, model_path
@@ -88,7 +87,7 @@ def test_a_project_never_asks_an_index_for_nnplug(project):
 def test_any_id_gives_a_package_that_hides_no_other(tmp_path, backend_id, package):
     assert create_project(backend_id, tmp_path).package == package
     with nnplug.Runtime(plugin_folders=[tmp_path]) as runtime:
-        assert registry_of(runtime).status(registry_of(runtime).entry(backend_id)).status == "ready"
+        assert runtime._registry.status(runtime._registry.entry(backend_id)).status == "ready"
 
 
 def test_a_folder_s_other_files_are_left_alone(tmp_path):

@@ -8,7 +8,6 @@ import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, Kind
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.running.comparison import BIAS_LIMIT, compare, compare_bias
-from nnplug.runtime import reference_of
 from nnplug_spec import DataType, Quantization
 
 X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
@@ -17,7 +16,7 @@ X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
 @pytest.fixture(scope="module")
 def oracle():
     with nnplug.Runtime() as runtime:
-        yield Oracle(reference_of(runtime))
+        yield Oracle(runtime._registry.reference())
 
 
 def expectation(oracle, x, *layers):

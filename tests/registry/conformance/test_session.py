@@ -16,7 +16,6 @@ from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Effort, Request
 from nnplug.conformance.service import CheckService
 from nnplug.conformance.session import Session
-from nnplug.runtime import reference_of
 from support.faulty import FAULTS, ID, devices, kernels, misbehaving
 from support.faulty.parts import declare
 
@@ -166,7 +165,7 @@ def test_the_edges_of_a_rule_are_reached():
         return reference(info.node, [x])
 
     with nnplug.Runtime() as runtime:
-        reference = reference_of(runtime).run
+        reference = runtime._registry.reference().run
         (failure,) = check(ID, plugins=[backend], only="rule", effort="quick").failures
     assert "the edge was reached" in failure.message
 

@@ -5,7 +5,6 @@ import pytest
 
 import nnplug
 from nnplug.passes.simplify import simplify
-from nnplug.runtime import reference_of
 
 
 class Interpreter:
@@ -49,7 +48,7 @@ def _sample(info, rng):
 @pytest.fixture(scope="session")
 def reference():
     with nnplug.Runtime() as runtime:
-        yield Interpreter(reference_of(runtime))
+        yield Interpreter(runtime._registry.reference())
 
 
 @pytest.fixture(scope="session")

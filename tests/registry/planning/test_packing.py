@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -69,3 +70,18 @@ def test_every_models_arena_is_within_a_tenth_of_its_lower_bound(backend):
     ratios = {name: m.arena_bytes / m.lower_bound_bytes for name, m in memories.items()}
     assert len(ratios) >= 24
     assert {name: ratio for name, ratio in ratios.items() if not 1 <= ratio <= 1.1} == {}
+
+
+def test_a_crowd_of_live_blocks_is_packed_closely_without_visiting_each_pair(monkeypatch):
+    rng = np.random.default_rng(0)
+    sizes, starts = rng.integers(0, 500, 3000).tolist(), rng.integers(0, 100, 3000).tolist()
+    blocks = [MemBlock(n, at, at + 60) for n, at in zip(sizes, starts, strict=True)]
+    monkeypatch.setattr("nnplug.planning.packing._place", None)
+    offsets = LowestFit().optimize(blocks, 1)
+    for step in range(161):
+        live = [
+            (at, b.size) for at, b in zip(offsets, blocks, strict=True) if b.start <= step <= b.end
+        ]
+        taken = sorted(span for span in live if span[1])
+        assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(taken))
+    assert extent(blocks, offsets) <= 1.1 * lower_bound(blocks)

@@ -3,8 +3,16 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.runtime import reference_of
-from support.graphs import ADD, AS_WRITTEN, NEG, RELU, assert_computes, chain, placement
+from support.graphs import (
+    ADD,
+    AS_WRITTEN,
+    NEG,
+    RELU,
+    assert_computes,
+    chain,
+    placement,
+    reference_backend,
+)
 from support.mocks import mock_backend
 
 GRAPH = chain(NEG, RELU, spec.Softmax())
@@ -18,7 +26,7 @@ def load(graph, backends, *plugins, **arguments):
 
 def reference_backed(id, *rules):
     """A backend that claims these rules and computes with CpuRef."""
-    backend, reference = spec.ArrayBackend(id), reference_of(nnplug.Runtime())
+    backend, reference = spec.ArrayBackend(id), reference_backend()
     for layer, rule in rules:
         backend.implements(layer, **rule)(
             lambda layer, *inputs, info: reference.run(info.node, inputs)

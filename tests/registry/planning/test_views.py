@@ -6,8 +6,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.plan import blueprint_of
-from nnplug.planning.schedule import Execute
+from nnplug.plan.steps import Execute
 from support.graphs import (
     ADD,
     AS_WRITTEN,
@@ -39,7 +38,7 @@ def views(graph, backend, **arguments):
     with nnplug.load(graph, [id], plugins=plugins, **arguments) as network:
         assert_computes(network, graph)
         executed = {
-            step.node.name for step in blueprint_of(network.plan).steps if isinstance(step, Execute)
+            step.node.name for step in network.plan._blueprint.steps if isinstance(step, Execute)
         }
         return {node.name for node in graph.nodes} - executed
 

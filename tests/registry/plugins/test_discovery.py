@@ -9,7 +9,6 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.arguments import LoadArguments
-from nnplug.runtime import registry_of
 from support.armnn import armnn_cases
 from support.graphs import RELU, chain, placement
 from support.mocks import mock_backend
@@ -60,7 +59,7 @@ def project(tmp_path):
 
 def statuses(folder, id="Acme"):
     with nnplug.Runtime(plugin_folders=[folder]) as runtime:
-        return [registry_of(runtime).status(e) for e in registry_of(runtime).entries if e.id == id]
+        return [runtime._registry.status(e) for e in runtime._registry.entries if e.id == id]
 
 
 def test_a_plugin_is_imported_only_when_it_is_named(project, tmp_path):
@@ -219,8 +218,8 @@ def test_options_are_parsed_checked_and_given_to_the_backend():
     options = [spec.Option("cores", 1, ""), spec.Option("fast", False, "")]
     options.append(spec.Option("mode", "a", "", choices=["a", "b"]))
     with nnplug.Runtime(plugins=[mock_backend("Acme", options=options)]) as runtime:
-        backend = registry_of(runtime).backend(
-            registry_of(runtime).entry("Acme"), {"cores": "4", "fast": "on"}
+        backend = runtime._registry.backend(
+            runtime._registry.entry("Acme"), {"cores": "4", "fast": "on"}
         )
         assert backend.instance.setup.options == {"cores": 4, "fast": True, "mode": "a"}
         for bad, message in [
@@ -246,11 +245,7 @@ def test_a_damaged_project_among_others_is_listed_and_the_rest_work(project, tmp
 def test_the_cache_follows_the_code_that_was_imported_not_the_files(project, tmp_path):
     def cached(value):
         with nnplug.Runtime(plugin_folders=[tmp_path], cache_folder=tmp_path / "cache") as runtime:
-            cache = (
-                registry_of(runtime)
-                .backend(registry_of(runtime).entry("Acme"))
-                .instance.setup.cache
-            )
+            cache = runtime._registry.backend(runtime._registry.entry("Acme")).instance.setup.cache
             return cache.get_or_build("key", lambda: value)
 
     module = project(SHORT)
@@ -281,4 +276,4 @@ def test_a_named_project_must_declare_a_backend_and_its_neighbours_need_not(proj
 def test_a_plugin_with_no_entry_point_is_taken_for_one_of_api_1_0_by_later_hosts(monkeypatch):
     monkeypatch.setattr("nnplug.plugins.registry.API_VERSION", spec.BackendVersion(1, 7))
     with nnplug.Runtime(plugins=[spec.ArrayBackend("Tiny")]) as runtime:
-        assert registry_of(runtime).entry("Tiny").api_version == spec.BackendVersion(1, 0)
+        assert runtime._registry.entry("Tiny").api_version == spec.BackendVersion(1, 0)

@@ -4,8 +4,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.plan import blueprint_of
-from nnplug.planning.schedule import Map
+from nnplug.plan.steps import Map
 from support.graphs import ADD, NEG, RELU, assert_computes, chain
 from support.mocks import Backend, Factory, Memory, WorkloadFactory, mock_backend
 
@@ -196,5 +195,5 @@ def test_only_host_memory_is_mapped_to_be_shared_and_device_arrays_are_not_share
     ]
     with nnplug.load(chain(NEG, RELU), ["A", "B"], plugins=plugins, lazy=True) as network:
         assert network.plan.edges[1].strategy is strategy
-        steps = blueprint_of(network.plan).steps
+        steps = network.plan._blueprint.steps
         assert any(isinstance(step, Map) for step in steps) == is_mapped

@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 
 import nnplug
-from nnplug.runtime import registry_of
 from nnplug_spec import Activation, ActivationFunction, DataType, GraphBuilder, Swish
 
 RELU = ActivationFunction.RELU
@@ -42,6 +41,6 @@ with warnings.catch_warnings(record=True, action="always") as caught:
         "fusion": placed(runtime, "Witness", chain(tanh, Activation(RELU, gain=2.0))),
         "newer field": placed(runtime, "Several", chain(Activation(RELU, gain=2.0))),
         "dtype": placed(runtime, "Several", chain(Swish(), dtype=DataType.COMPLEX64)),
-        "best fit": registry_of(runtime).entry("Several").api_version.dotted,
+        "best fit": runtime._registry.entry("Several").api_version.dotted,
     }
 print(json.dumps(answers | {"warnings": [str(warning.message) for warning in caught]}))

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnplug.cli.feeds.feed import Preparation
 from nnplug.errors import InputError
-from nnplug.readers.model import TensorSpec
+from nnplug.graphs.signature import TensorSpec
 from nnplug_spec import Array, Shape, TensorInfo
 
 

@@ -16,11 +16,9 @@ from nnplug.cli.feeds.formats import Content, Picture, Raw, Tensors, read_file
 from nnplug.cli.feeds.media import fit_picture, fit_sound
 from nnplug.cli.feeds.wav import Sound
 from nnplug.errors import InputError
-from nnplug.execution.buffers import require_known
+from nnplug.graphs.signature import TensorSpec, check_shapes, known_shapes, require_known
 from nnplug.limits import Limits, require_within
-from nnplug.readers.model import TensorSpec
 from nnplug.readers.seeded import assumed_shape, seeded_array
-from nnplug.readers.specialize import check_shapes, known_shapes
 from nnplug_spec import Shape
 
 _ZEROS, _RANDOM = "zeros", "random"

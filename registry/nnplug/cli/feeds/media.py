@@ -10,7 +10,7 @@ from nnplug.cli.feeds.feed import Preparation
 from nnplug.cli.feeds.formats import Picture
 from nnplug.cli.feeds.wav import Sound
 from nnplug.errors import InputError
-from nnplug.readers.model import TensorSpec
+from nnplug.graphs.signature import TensorSpec
 from nnplug_spec import Array
 
 if TYPE_CHECKING:

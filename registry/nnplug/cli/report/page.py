@@ -18,9 +18,9 @@ import attrs
 from nnplug.cli.report import summary
 from nnplug.cli.report.lanes import assign_lanes
 from nnplug.output.wording import printable
-from nnplug.plan import Plan, blueprint_of
-from nnplug.planning.blueprint import Blueprint, PlannedLayer
-from nnplug.planning.schedule import Execute
+from nnplug.plan import Plan
+from nnplug.plan.blueprint import Blueprint, PlannedLayer
+from nnplug.plan.steps import Execute
 from nnplug_spec import Tensor
 from nnplug_spec.constraints import show
 
@@ -36,7 +36,7 @@ def render_page(plan: Plan, title: str, assumptions: Sequence[str] = ()) -> str:
         for kind in ("html", "css", "js")
     )
     data = _visible(
-        {"title": title, "assumptions": list(assumptions), **page_data(blueprint_of(plan))}
+        {"title": title, "assumptions": list(assumptions), **page_data(plan._blueprint)}
     )
     return string.Template(template).substitute(
         title=html.escape(printable(title)),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from attrs import frozen
 
 from nnplug.graphs.work import count_operations
-from nnplug.planning.blueprint import Blueprint, PlannedLayer
+from nnplug.plan.blueprint import Blueprint, PlannedLayer
 from nnplug_spec import LEGACY_FACTORY_ID, EdgeStrategy, Fused, Tensor
 
 

@@ -12,8 +12,9 @@ from nnplug.conformance.cases import Probe
 from nnplug.conformance.running.factory_under_test import FactoryUnderTest, require
 from nnplug.execution.handles import aligned_array, host_array
 from nnplug.planning.packing import validate
-from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import is_copyable, is_import_only, is_reachable
+from nnplug.plugins.guard import expect
 from nnplug_spec import Array, ITensorHandle, ITensorHandleFactory, Shape, Supports, TensorInfo
 
 _Test = Callable[[FactoryUnderTest], None]
@@ -267,7 +268,7 @@ def _release(tested: FactoryUnderTest) -> None:
     handle.release()
     require(not handle.has_memory, "a handle still has memory after release")
     if is_copyable(tested.factory):
-        with contextlib.suppress(*PLUGIN_FAULTS):
+        with contextlib.suppress(Exception):
             tested.read(handle)
             handle = other
         require(handle is not other, "a released handle can still be read. Any use must raise")

@@ -10,8 +10,9 @@ import numpy as np
 import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, InapplicableError, Kind
 from nnplug.execution.handles import aligned_array
-from nnplug.plugins.backend import Backend, expect
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable, is_import_only
+from nnplug.plugins.guard import expect
 from nnplug_spec import Array, DataType, ITensorHandle, Quantization, Shape, Supports, TensorInfo
 
 _SHAPES: Final = ((2, 3, 5, 7), (1,), (), (67, 33), (1, 4, 4, 16))

@@ -15,11 +15,11 @@ from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, K
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext
 from nnplug.isolation import heartbeat
-from nnplug.planning.edges import Slot
-from nnplug.planning.memory import Arena, MemoryPlan
-from nnplug.planning.planner import make_plan
+from nnplug.pipeline import make_plan
+from nnplug.plan.arenas import Arena, MemoryPlan
+from nnplug.plan.routes import Slot
+from nnplug.plan.storage import Alias, SubTensor
 from nnplug.planning.settings import Optimizations, Settings
-from nnplug.planning.storage import Alias, SubTensor
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable
 from nnplug_spec import Array, DataType, Graph, Quantization, Tensor, TensorInfo
 
@@ -66,7 +66,7 @@ class GuardedContext(ExecutionContext):
         # With no inputs or outputs, a run only walks the steps. `execute` and `read` move data.
         self._own_constants = Constants(backends)
         bare = evolve(plan, inputs=(), outputs=(), memory=memory)
-        super().__init__(bare, backends, self._own_constants)
+        super().__init__(bare, backends, self._own_constants, settings.limits)
 
     @classmethod
     def of(cls, tested: BackendUnderTest, trial: Trial, probe: Probe) -> Self:

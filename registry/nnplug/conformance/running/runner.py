@@ -16,7 +16,7 @@ from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.running.factories import try_factory
 from nnplug.conformance.running.probes import run_networks
 from nnplug.errors import BackendError, PlanningError
-from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+from nnplug.plugins.guard import describe, raise_if_interrupt
 
 _MIN_CAPACITY_BYTES: Final = 128_000
 """The bytes of tensors up to which a refusal is a failure. No rule can state a capacity."""
@@ -37,7 +37,8 @@ def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
         return failed.finding
     except InapplicableError as reason:
         return Skipped(str(reason))
-    except PLUGIN_FAULTS as error:
+    except BaseException as error:
+        raise_if_interrupt(error)
         call = error.call if isinstance(error, BackendError) else None
         is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
         is_full = (call or "").startswith(("allocat", "storing a constant"))

@@ -9,9 +9,10 @@ from google.protobuf.message import DecodeError
 
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.model import Model
+from nnplug.graphs.signature import TensorSpec
 from nnplug.graphs.stand_ins import STANDARD
 from nnplug.limits import Limits
-from nnplug.readers.model import Model, TensorSpec
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug.readers.onnx.operator import as_tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from nnplug.readers.model import Model
+from nnplug.graphs.model import Model
 from nnplug.readers.tflite import operators  # noqa: F401  Importing it fills the table.
 from nnplug.readers.tflite.model import TfliteModel
 from nnplug.readers.tflite.parsing import parse

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
-from nnplug.readers.model import Model, TensorSpec
+from nnplug.graphs.model import Model
+from nnplug.graphs.signature import TensorSpec
 from nnplug.readers.tflite.records import ModelFile, Operator, Signature, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import find_states
 from nnplug.readers.tflite.table import entry_for

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from nnplug.readers.model import State
+from nnplug.graphs.signature import State
 from nnplug.readers.tflite.constants import constant
 from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.values import Resource

@@ -17,9 +17,9 @@ from attrs import evolve
 
 import nnplug_spec
 from nnplug.isolation import Worker, WorkerError
-from nnplug.plugins.backend import PLUGIN_FAULTS, describe
 from nnplug.plugins.deprecations import subclasses, warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
+from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.plugins.hooks import load_declaration
 from nnplug.versioning.catalogue import snapshot_path
 from nnplug.versioning.compat.findings import Finding, Severity
@@ -88,7 +88,8 @@ def _import(source: PluginSource) -> Iterator[Finding]:
         except BackendUnavailableError as error:
             yield Finding(Severity.UNSEEN, "import", f"it cannot be imported here: {error}")
             return
-        except PLUGIN_FAULTS as error:
+        except BaseException as error:
+            raise_if_interrupt(error)
             frames = [
                 (frame.f_code.co_filename, line)
                 for frame, line in traceback.walk_tb(error.__traceback__)

@@ -3,7 +3,6 @@ import pytest
 import nnplug
 from nnplug.cli.report import summary
 from nnplug.cli.report.page import page_data, render_page
-from nnplug.plan import blueprint_of
 from nnplug_spec import Activation, ElementwiseBinary, GraphBuilder
 from support import hub
 from support.browser import browser_page
@@ -55,7 +54,7 @@ def show(tab, tmp_path):
 
 
 def test_a_tensor_crosses_once_however_many_layers_read_it(plan):
-    rows = [(row["kind"], row["sources"]) for row in page_data(blueprint_of(plan))["rows"]]
+    rows = [(row["kind"], row["sources"]) for row in page_data(plan._blueprint)["rows"]]
     assert rows == [
         ("input", []),
         ("layer", [0]),
@@ -68,7 +67,7 @@ def test_a_tensor_crosses_once_however_many_layers_read_it(plan):
     ]
     copies = [
         crossing.tensor.info.nbytes
-        for crossing in summary.crossings(blueprint_of(plan))
+        for crossing in summary.crossings(plan._blueprint)
         if crossing.is_copy
     ]
     assert sum(copies) == plan.copied_bytes == 2048
@@ -85,7 +84,7 @@ def test_layers_are_coloured_by_backend_and_copies_show_their_bytes(show, plan):
 
 def test_a_click_shows_the_refusals_and_the_blocks_that_are_live(show, plan):
     page = show(plan)
-    blocks = sum(len(arena.blocks) for arena in blueprint_of(plan).memory.arenas)
+    blocks = sum(len(arena.blocks) for arena in plan._blueprint.memory.arenas)
     assert len(page.texts(".arena rect")) == blocks
     page.click("#row-6")
     assert page.texts("#details .refusal") == ["Npu: no rule for Softmax"]

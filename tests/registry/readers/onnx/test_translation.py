@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import nnplug
-from nnplug.plan import blueprint_of
 from nnplug_spec import ArrayBackend, StandIn
 from support.ort import assert_matches, load, make_model
 
@@ -39,7 +38,7 @@ def test_the_layer_that_gives_a_nodes_result_has_its_name_or_else_its_outputs():
 def test_tensors_have_the_files_names():
     text = "(float[40, 3] x) => (float[40, 3] y) { [first] t = Mish(x) \n [second] y = Sin(t) }"
     with load(make_model(text)) as network:
-        node = blueprint_of(network.plan).graph.nodes[-1]
+        node = network.plan._blueprint.graph.nodes[-1]
     assert [tensor.name for tensor in (*node.inputs, *node.outputs)] == ["t", "y"]
 
 
@@ -166,7 +165,7 @@ def test_a_plugin_claims_an_operator_of_its_own_domain():
 
 
 def weights_of(plan):
-    return {node.inputs[1] for node in blueprint_of(plan).graph.nodes if len(node.inputs) == 3}
+    return {node.inputs[1] for node in plan._blueprint.graph.nodes if len(node.inputs) == 3}
 
 
 def test_plans_for_different_shapes_share_their_transposed_weights():

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from nnplug.planning.edges import Slot
+from nnplug.plan.routes import Slot
 from nnplug_spec import MemorySource, Shape
 
 

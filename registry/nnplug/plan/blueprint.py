@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 from attrs import frozen
 
-from nnplug.planning.edges import Route, Slot
-from nnplug.planning.ends import End
-from nnplug.planning.memory import MemoryPlan
-from nnplug.planning.schedule import Copy, Step
-from nnplug.planning.storage import Storage
+from nnplug.plan.arenas import MemoryPlan
+from nnplug.plan.routes import End, Route, Slot
+from nnplug.plan.steps import Copy, Step
+from nnplug.plan.storage import Storage
 from nnplug_spec import EdgeStrategy, Graph, Node, Tensor
 
 
@@ -77,6 +76,11 @@ class Blueprint:
     def backends(self) -> list[str]:
         """The ids of the backends that have layers, in order of first use."""
         return list(dict.fromkeys(layer.backend for layer in self.layers))
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether data decides the shape of any tensor."""
+        return any(node.is_dynamic for node in self.graph.nodes)
 
     @property
     def copied_bytes(self) -> int:

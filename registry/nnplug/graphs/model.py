@@ -4,48 +4,10 @@ import abc
 import functools
 from collections.abc import Mapping
 
-from attrs import field, frozen
-
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.sharing import SharedConstants
-from nnplug_spec import Array, DataType, Graph, Node, Quantization, Shape, Tensor, TensorInfo
-
-
-@frozen
-class TensorSpec:
-    """An input or output as the model states it. A length that is text is symbolic.
-
-    Axes with the same symbol have the same length, except that `"?"` is always free. The shape is
-    None where even the rank is not stated.
-    """
-
-    name: str
-    shape: tuple[int | str, ...] | None
-    dtype: DataType
-    quantization: Quantization | None = None
-
-    default_shape: Shape | None = field(default=None, kw_only=True)
-    """The lengths to assume for symbols until the caller gives others, if the file has any."""
-
-    @property
-    def static_shape(self) -> Shape | None:
-        """The shape, if nothing about it is left open."""
-        lengths = tuple(n for n in self.shape or () if isinstance(n, int))
-        return lengths if self.shape is not None and lengths == self.shape else None
-
-    def __str__(self) -> str:
-        lengths = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        return f"{self.dtype.numpy}[{lengths}]"
-
-
-@frozen(eq=False)
-class State:
-    """A tensor that the host carries from one run's output `output` to the next run's input."""
-
-    input: str
-    output: str
-    info: TensorInfo
-    initial: Array
+from nnplug.graphs.signature import State, TensorSpec
+from nnplug_spec import Graph, Node, Tensor
 
 
 class Model(abc.ABC):

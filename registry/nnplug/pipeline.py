@@ -1,0 +1,45 @@
+"""The way from a model to a plan. Each stage takes data and returns data."""
+
+from collections.abc import Mapping, Sequence
+
+from nnplug.errors import within_memory
+from nnplug.graphs.demand import demand
+from nnplug.graphs.folding import Evaluate
+from nnplug.graphs.model import Model
+from nnplug.limits import require_within
+from nnplug.passes.rewriting import run_passes
+from nnplug.passes.simplify import simplify
+from nnplug.plan.blueprint import Blueprint
+from nnplug.planning.placement import place
+from nnplug.planning.planner import lay_out
+from nnplug.planning.settings import Settings
+from nnplug.plugins.backend import Backend
+from nnplug.readers.specialize import specialize
+from nnplug_spec import Array, Graph, Shape
+
+
+@within_memory("planning the model")
+def prepare_graph(
+    model: Model,
+    shapes: Sequence[Shape],
+    values: Mapping[str, Array],
+    settings: Settings,
+    evaluate: Evaluate,
+) -> Graph:
+    """Translate the model for these inputs, and simplify it. No backend has a say yet."""
+    graph = specialize(model, shapes, values, evaluate, settings.limits, settings.is_claimed)
+    if settings.optimizations.simplify:
+        return simplify(graph, evaluate)
+    # Dead layers go even so, since a backend may count on each part having a result.
+    return run_passes(graph, ())
+
+
+@within_memory("planning the model")
+def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend]]:
+    """Give each layer a backend, then each tensor its memory. Also return the backends used."""
+    operations = sum(demand(node).operations for node in graph.nodes)
+    require_within(settings.limits, "operations", operations, "a run")
+    placement = place(graph, settings)
+    plan = lay_out(placement, settings.optimizations, {node.name for node in graph.nodes})
+    require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
+    return plan, placement.used

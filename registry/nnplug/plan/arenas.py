@@ -1,0 +1,49 @@
+"""The working memory of a plan."""
+
+from collections.abc import Mapping
+
+from attrs import frozen
+
+from nnplug.plan.routes import Slot
+from nnplug_spec import FactoryId, MemBlock
+
+
+@frozen
+class Arena:
+    """One block of a factory's memory, and where each root slot lies in it."""
+
+    factory: FactoryId
+    size: int
+    lower_bound: int
+    alignment: int
+    blocks: Mapping[Slot, MemBlock]
+    offsets: Mapping[Slot, int]
+
+
+@frozen
+class MemoryPlan:
+    """The working memory of one execution context. Constants are not part of it."""
+
+    arenas: tuple[Arena, ...]
+    unpooled: tuple[Slot, ...]
+    """Roots that allocate for themselves: Legacy, dynamic, or of a factory with no allocator."""
+
+    @property
+    def arena_bytes(self) -> int:
+        """The arenas' total size."""
+        return sum(arena.size for arena in self.arenas)
+
+    @property
+    def total_bytes(self) -> int:
+        """All that is known to be needed before a run."""
+        return self.arena_bytes + self.unpooled_bytes
+
+    @property
+    def lower_bound_bytes(self) -> int:
+        """The most bytes live at once in each arena, added up."""
+        return sum(arena.lower_bound for arena in self.arenas)
+
+    @property
+    def unpooled_bytes(self) -> int:
+        """The bytes outside the arenas, as far as they are known before a run."""
+        return sum(slot.tensor.info.nbytes for slot in self.unpooled)

@@ -1,0 +1,113 @@
+"""Importing a plugin's own code. A process has one module of each name, whoever asks for it."""
+
+import contextlib
+import filecmp
+import importlib
+import pkgutil
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from types import ModuleType
+
+from nnplug.plugins.discovery import PluginSource
+from nnplug_spec import DeclarationError
+
+# A module keeps running the code that it was imported with, whatever becomes of its files.
+_state_at_import: weakref.WeakKeyDictionary[ModuleType, object] = weakref.WeakKeyDictionary()
+_from_folders: weakref.WeakSet[ModuleType] = weakref.WeakSet()
+_importing = threading.RLock()
+
+
+@contextlib.contextmanager
+def own_modules(source: PluginSource) -> Iterator[None]:
+    """Import a plugin in this block. Raise if it needs a name that another's module has taken.
+
+    Modules that might stand in its way are hidden meanwhile. If it imports none of those names, or
+    gets files with the same contents, nothing was in its way.
+    """
+    folder, package = source.folder, _package(source)
+    roots = [str(root) for root in (folder / "src", folder) if root.is_dir()] if folder else []
+    offered = {module.name for module in pkgutil.iter_modules(roots)} - sys.stdlib_module_names
+    offered |= {package for root in roots if Path(root, package).is_dir()}
+
+    def loaded() -> dict[str, ModuleType]:
+        names = {package, *offered}
+        return {n: m for n, m in list(sys.modules.items()) if n.partition(".")[0] in names}
+
+    def is_rival(name: str, module: ModuleType) -> bool:
+        if (file := _file(module)) is None or (folder and file.is_relative_to(folder)):
+            return False
+        return name.partition(".")[0] in offered or module in _from_folders
+
+    with _importing:
+        importlib.invalidate_caches()
+        before = loaded()
+        hidden = {name: sys.modules.pop(name) for name in before if is_rival(name, before[name])}
+        sys.path[:0] = roots
+        try:
+            yield
+        finally:
+            for root in roots:
+                with contextlib.suppress(ValueError):
+                    sys.path.remove(root)
+            new = {name: m for name, m in loaded().items() if m is not before.get(name)}
+            clashes = [n for n in hidden if n in new and not _same_file(hidden[n], new[n])]
+            _from_folders.update(m for n, m in new.items() if n.partition(".")[0] in offered)
+            for name in new if clashes else ():
+                del sys.modules[name]
+            sys.modules.update(hidden)
+    if clashes:
+        raise DeclarationError(
+            f'the module "{min(clashes)}" is already imported from {_file(hidden[min(clashes)])}, '
+            "and a process can hold only one of a name. Use another process, or rename one."
+        )
+
+
+def load_target(source: PluginSource, point: EntryPoint) -> object:
+    """Return what the entry point names, if it is the file that the distribution installed."""
+    target = point.load()
+    module, path = sys.modules[point.module], point.module.replace(".", "/")
+    if source.owner and not source.editable and (imported := _file(module)):
+        for file in (f"{path}.py", f"{path}/__init__.py"):
+            installed = Path(str(source.owner.locate_file(file)))
+            if installed.is_file() and not filecmp.cmp(installed, imported):
+                raise DeclarationError(
+                    f'the module "{point.module}" comes from {imported}, which hides the installed '
+                    f"{installed}. Rename it, or give its folder as a plugin folder."
+                )
+    return target
+
+
+def code_identity(source: PluginSource) -> str:
+    """Name the loaded plugin's code: its version, and its files' state while they can be edited."""
+    package = sys.modules.get(_package(source))
+    if not source.editable or package is None:
+        return source.provider
+    if package not in _state_at_import:
+        files = [
+            path for root in getattr(package, "__path__", ()) for path in Path(root).rglob("*")
+        ]
+        _state_at_import[package] = [
+            (str(path), path.stat().st_size, path.stat().st_mtime_ns)
+            for path in sorted(files or [Path(package.__file__ or "")])
+            if path.is_file() and path.suffix != ".pyc"
+        ]
+    return f"{source.provider} {_state_at_import[package]}"
+
+
+def _package(source: PluginSource) -> str:
+    return re.split(r"[.:\s]", source.target)[0]
+
+
+def _file(module: ModuleType) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return Path(file).resolve() if isinstance(file, str) else None
+
+
+def _same_file(first: ModuleType, second: ModuleType) -> bool:
+    a, b = _file(first), _file(second)
+    return a == b or bool(a and b and a.is_file() and filecmp.cmp(a, b))
