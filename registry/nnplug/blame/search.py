@@ -1,4 +1,4 @@
-"""Running a model with every tensor kept, and holding each unit against the reference."""
+"""Running a model with every tensor kept, and comparing each unit with the reference."""
 
 import functools
 import os
@@ -10,30 +10,32 @@ import numpy as np
 
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, recording_units
-from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe
+from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import parameters
 from nnplug.conformance.reproducer import Reproducer
-from nnplug.conformance.running.comparison import compare, compare_bias, relative_error
+from nnplug.conformance.running.comparison import compare_all, relative_error
 from nnplug.conformance.running.guarded import POISONS, GuardedContext
+from nnplug.conformance.running.runner import run_case
 from nnplug.conformance.running.shrinking import shrink
-from nnplug.conformance.service import Skipped, run_case
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.execution.buffers import on_host
 from nnplug.graphs.stand_ins import is_random
 from nnplug.limits import Limits
-from nnplug.network import Network, settings_of, side_context
+from nnplug.network import Network
+from nnplug.plan import Plan
 from nnplug.planning.placement import members
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
-from nnplug.runtime import Runtime, reference_of
-from nnplug_spec import Accepted, Array, Error, Graph, Tensor
+from nnplug.readers.seeded import seeded_inputs
+from nnplug.runtime import Runtime
+from nnplug_spec import Accepted, Array, BackendUnavailableError, Error, Graph, Tensor
 from nnplug_spec.tensors import as_shape
 
 _SHRINKING_BUDGET: Final = 40
 _SHORT_UNIT: Final = 4
+_REASONS_SHOWN: Final = 3
 _Values = dict[Tensor, Array]
 _Fault = tuple[Unit, Probe, Finding]
 
@@ -66,6 +68,10 @@ def diff(
         float_tolerance: The relative error allowed in float32, for a backend that computes in less.
         reproducers: A folder in which to save the layer, shrunk.
         progress: Called with the units compared and their total.
+
+    Raises:
+        BackendUnavailableError: One of the backends cannot work here.
+        Error: No layer could be compared, so a report with no divergence would mean nothing.
     """
     require_float_tolerance(float_tolerance)
     arguments: dict[str, Any] = {
@@ -79,12 +85,15 @@ def diff(
     }
     with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
+        for id, reason in network._loaded.settings.unavailable.items():
+            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
-            inputs = {feed.name: feed.array for feed in gather_feeds(network.inputs, shapes=known)}
+            inputs = seeded_inputs(network.inputs, known, limits or Limits())
         search = _Search(runtime, network, float_tolerance)
         search.observe(*_as_read(runtime, model, network, inputs, arguments))
         search.compare_units(progress)
+        search.require_compared(network.plan_for(inputs))
         search.compare_outputs(inputs)
         return search.report(None if reproducers is None else Path(reproducers))
 
@@ -97,10 +106,10 @@ def _as_read(
     arguments: Mapping[str, Any],
 ) -> tuple[Graph, dict[str, Array]]:
     """Return the graph before any backend has adapted it, and its inputs, the state included."""
-    ids = [reference_of(runtime).backend.id, *network.plan_for(inputs).backends]
+    ids = [runtime._registry.reference().backend.id, *network.plan_for(inputs).backends]
     with (
         runtime.load(model, ids, **arguments) as plain,
-        side_context(plain, inputs, profiled=False) as (context, buffers),
+        plain._loaded.borrow_context(inputs, profiled=False) as (context, buffers),
     ):
         graph = context.plan.graph
         nodes = [layer for node in graph.nodes for layer in members(node)]
@@ -116,7 +125,7 @@ class _Search:
         self._runtime = runtime
         self._network = network
         self._float_tolerance = float_tolerance
-        self._oracle = Oracle(reference_of(runtime), float_tolerance)
+        self._oracle = Oracle(runtime._registry.reference(), float_tolerance)
         self._actual: _Values = {}
         """Each tensor between units, as the backends computed it."""
         self._expected: _Values = {}
@@ -131,7 +140,7 @@ class _Search:
 
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
-        settings, units = recording_units(settings_of(self._network))
+        settings, units = recording_units(self._network._loaded.settings)
         with GuardedContext(graph, settings) as guarded:
             guarded.execute(feed, POISONS[0])
             placed = guarded.plan.graph
@@ -171,8 +180,21 @@ class _Search:
                 )
             if progress:
                 progress(done, len(self._units))
-        if not self._results:
-            self._notes.append(f"Every layer runs on {reference.id}, so nothing was compared.")
+
+    def require_compared(self, plan: Plan) -> None:
+        """Raise if no unit was compared. Note each backend of which none was."""
+        reference = self._oracle.reference.backend
+        compared = {unit.backend for unit in self._results if unit.verdict != "skipped"}
+        for id in (b.id for b in self._network._loaded.settings.backends if b is not reference):
+            if id not in plan.backends:
+                reasons = (layer.declined[id] for layer in plan.layers if id in layer.declined)
+                self._notes.append(f"{id} takes no layer: {next(reasons, 'it is offered none')}.")
+        if not compared:
+            why = " ".join(self._notes[:_REASONS_SHOWN]) or f"Every layer runs on {reference.id}."
+            raise Error(
+                f"nothing was compared. {why} Name a backend that takes some of the model: "
+                "`nnplug explain` shows where each layer goes, and why."
+            )
 
     def compare_outputs(self, inputs: Mapping[str, Any]) -> None:
         """Run the model as users do. It must give what it gave with no memory shared."""
@@ -190,12 +212,9 @@ class _Search:
                 continue
             expected, info = self._expected[tensor], tensor.info
             with np.errstate(all="ignore"):
-                gaps = (
-                    np.abs(result.astype(float) - expected.astype(float))
-                    if result.shape == expected.shape
-                    else np.array(np.inf)
-                )
-            largest = float(np.nan_to_num(gaps, posinf=np.inf).max(initial=0))
+                is_alike = result.shape == expected.shape
+                gaps = np.abs(result.astype(float) - expected.astype(float)) if is_alike else np.inf
+            largest = float(np.max(np.nan_to_num(gaps, posinf=np.inf), initial=0))
             error = relative_error(result, expected, info)
             self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
             allowed = self._oracle.relative.get(tensor.dtype, 0)
@@ -229,7 +248,7 @@ class _Search:
         verdict = "agrees" if finding is None else "drifts"
         if len(unit.nodes) > 1 and not any(node.is_dynamic for node in unit.nodes):
             allowed = min(self._oracle.relative.get(t.dtype, 0) for t in unit.outputs)
-            # Integers that agree at the end of a long subgraph may only have saturated alike.
+            # Saturation can hide an integer error before the end of a long subgraph.
             may_hide = not allowed and len(unit.nodes) > _SHORT_UNIT
             if not may_hide and (finding is None or error <= allowed):
                 return verdict
@@ -244,19 +263,17 @@ class _Search:
         return "wrong"
 
     def _compare(self, unit: Unit, values: _Values) -> Finding | None:
-        """Hold the unit's outputs to what their last layers alone are allowed."""
+        """Compare the unit's outputs, with the tolerance of their last layers alone."""
+        actual = {tensor: self._actual[tensor] for tensor in unit.outputs}
         try:
             for node in (node for node in unit.nodes if set(node.outputs) & set(unit.outputs)):
-                for expected in self._oracle.expect_layer(node, values):
-                    if expected.tensor in unit.outputs:
-                        compare(self._actual[expected.tensor], expected)
-                        compare_bias([(self._actual[expected.tensor], expected)])
+                compare_all(actual, self._oracle.expect([node], values))
         except CaseFailedError as failed:
             return failed.finding
         return None
 
     def _find_memory_fault(self) -> None:
-        """Each unit was right where it stood, so look for one that cannot share its memory."""
+        """Each unit was right in memory of its own, so look for one that fails when sharing."""
         reference = self._oracle.reference.backend
         units = [unit for unit in self._units if unit.backend is not reference]
         for unit in (u for u in units if not any(node.is_dynamic for node in u.nodes)):
@@ -278,9 +295,9 @@ class _Search:
             self._faults.append(((near or units)[0], Probe.DENSE, self._overrun))
         else:
             self._notes.append(
-                "The outputs change when tensors share memory, though each layer is right when its "
-                "own do. Narrow it down with --disable reuse, views or in-place, unless the device "
-                "adds floats in no fixed order."
+                "The outputs change when tensors share memory, but no single layer shows it. "
+                "Either the device adds floats in no fixed order, or --disable reuse, views or "
+                "in-place will narrow it down."
             )
 
     def _tested(self, unit: Unit) -> BackendUnderTest:
@@ -299,7 +316,7 @@ class _Search:
             saved = unit.up_to(node) if probe is Probe.PREFIXES else unit
             try:
                 path = self._save(saved, probe, finding, folder)
-            except Error as error:  # The verdict is worth more than the file.
+            except Error as error:  # The fault must be reported even if it cannot be saved.
                 self._notes.append(f"No reproducer was written: {error}")
         return Divergence(
             layer=node.name,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from nnplug.arguments import backend_ids
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import load_network
 from nnplug.cli.options import (
@@ -68,6 +69,9 @@ def command(
     if runs and seconds is not None:
         raise click.UsageError("give --runs or --seconds, not both.", click.get_current_context())
     loaded = load_network(cli, model, options, inputs)
+    for id in backend_ids(options.backends) or ():
+        if id.lower() not in map(str.lower, loaded.plan.backends):
+            cli.warn(f"{id} runs no layer, so these are others' times. See `nnplug explain`.")
     timing = time_runs(loaded.network, loaded.inputs, runs=runs, seconds=seconds, warmup=warmup)
     profiled_runs = min(timing.runs, _MOST_PROFILED_RUNS)
     steps = profile(loaded.network, loaded.inputs, runs=profiled_runs)
@@ -98,9 +102,7 @@ def _show_backends(cli: Invocation, steps: Profile) -> None:
         rows.add_row(backend.id, str(backend.layers), *times, printable(counters))
     if steps.copies:
         rows.add_row("(copies)", "", _ms(sum(step.host_ms for step in steps.copies)), "", "")
-    cli.print()
-    cli.print(heading(f"With profiling on: {_ms(steps.median_ms)} ms"))
-    cli.print(rows)
+    cli.section(f"With profiling on: {_ms(steps.median_ms)} ms", rows)
 
 
 def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
@@ -111,9 +113,7 @@ def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
         times = _ms(step.host_ms), _ms(step.device_ms)
         rows.add_row(_short(step.layers[0]), printable(_what(step)), step.backend, *times)
     if shown:
-        cli.print()
-        cli.print(heading(_title("Workloads", len(shown), len(workloads))))
-        cli.print(rows)
+        cli.section(_title("Workloads", len(shown), len(workloads)), rows)
 
 
 def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
@@ -124,9 +124,7 @@ def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
         route = printable(f"{step.source_factory} -> {step.target_factory}")
         rows.add_row(_short(step.tensor), route, size(step.bytes), _ms(step.host_ms))
     if shown:
-        cli.print()
-        cli.print(heading(_title("Copies", len(shown), len(copies))))
-        cli.print(rows)
+        cli.section(_title("Copies", len(shown), len(copies)), rows)
 
 
 def _cost(workload: WorkloadTime) -> float:

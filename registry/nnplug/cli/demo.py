@@ -1,7 +1,5 @@
 """`nnplug demo`."""
 
-import statistics
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,8 +14,10 @@ from nnplug.cli.plan_view import PlanView
 from nnplug.cli.report.backend import describe_entry
 from nnplug.cli.terminal import heading, table
 from nnplug.network import Network
+from nnplug.planning.preferences import DEFAULT_BACKEND
 from nnplug.plugins.registry import BackendStatus, Entry
-from nnplug.runtime import DEFAULT_BACKEND, DEFAULT_REFERENCE, registry_of
+from nnplug.profiling import time_runs
+from nnplug.runtime import DEFAULT_REFERENCE
 from nnplug_spec import Array
 
 _TIMED_RUNS = 50
@@ -43,9 +43,9 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     inputs = {demo.INPUT: image[None, None]}
     (toy,) = runtime.register(demo.toy_backend())
     named = [
-        registry_of(runtime).entry(id.strip()) for id in (backends or "").split(",") if id.strip()
+        runtime._registry.entry(id.strip()) for id in (backends or "").split(",") if id.strip()
     ]
-    reports = [_report(cli, entry, entry in named) for entry in registry_of(runtime).entries]
+    reports = [_report(cli, entry, entry in named) for entry in runtime._registry.entries]
     ready = [report["id"] for report in reports if report["status"] == BackendStatus.READY]
     cli.print(heading("Backends"))
     cli.print(status_table(reports))
@@ -53,15 +53,16 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     fast = DEFAULT_BACKEND if DEFAULT_BACKEND in ready else DEFAULT_REFERENCE
     split = [entry.id for entry in named] or [toy, fast]
     network = _load(cli, split)
-    cli.print()
-    cli.print(heading(f"Placement, with the preference {', '.join(split)}"))
-    cli.print(PlanView(network.plan).outline())
+    cli.section(
+        f"Placement, with the preference {', '.join(split)}", PlanView(network.plan).outline()
+    )
 
     probabilities = network.run(inputs)[demo.OUTPUT][0]
     answer = int(probabilities.argmax())
-    cli.print()
-    cli.print(heading(f"A handwritten {digit}, which the model never saw"))
-    cli.print(_drawing(image, probabilities, cli.terminal.stdout.encoding))
+    cli.section(
+        f"A handwritten {digit}, which the model never saw",
+        _drawing(image, probabilities, cli.terminal.stdout.encoding),
+    )
     cli.print(Text(f"  Answer: {answer} ({probabilities[answer]:.1%})", style="bold"))
 
     timings = [_timed(_load(cli, [id]), inputs) for id in ready if id != toy and [id] != split]
@@ -70,9 +71,7 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
     for timing in timings:
         where = " + ".join(timing["backends"])
         rows.add_row(where, str(timing["answer"]), f"{timing['median_ms']:.3f} ms")
-    cli.print()
-    cli.print(heading(f"Time for one image, the median of {_TIMED_RUNS} runs"))
-    cli.print(rows)
+    cli.section(f"Time for one image, the median of {_TIMED_RUNS} runs", rows)
     cli.print()
     cli.print(Text(f"Data: {demo.CREDIT}.", style="dim"))
     cli.print(
@@ -91,11 +90,11 @@ def command(cli: Invocation, digit: int, backends: str | None) -> None:
 
 
 def _report(cli: Invocation, entry: Entry, is_named: bool) -> dict[str, Any]:
-    """Open the bundled backends. Another's plugin is not imported unless it is named."""
+    """Open the bundled backends. A third-party plugin is not imported unless it is named."""
     advice = f"not loaded. Try it: nnplug demo --backends {entry.id}"
     report = describe_entry(entry) | {"status": "installed", "reason": advice}
     if is_named or entry.refusal or entry.source is None or entry.source.project == "nnplug":
-        found = registry_of(cli.runtime).status(entry)
+        found = cli.runtime._registry.status(entry)
         report |= {"status": found.status, "reason": found.reason, "device": found.device or None}
         report["description"] = (entry.declaration and entry.declaration.description) or None
     return report
@@ -108,12 +107,7 @@ def _load(cli: Invocation, backends: Sequence[str]) -> Network:
 
 def _timed(network: Network, inputs: Mapping[str, Array]) -> dict[str, Any]:
     answer = network.run(inputs)[demo.OUTPUT].argmax()
-    seconds = []
-    for _ in range(_TIMED_RUNS):
-        start = time.perf_counter()
-        network.run(inputs)
-        seconds.append(time.perf_counter() - start)
-    median = statistics.median(seconds) * 1000
+    median = time_runs(network, inputs, runs=_TIMED_RUNS, warmup=0).median_ms
     return {"backends": network.plan.backends, "answer": answer, "median_ms": median}
 
 

@@ -4,15 +4,15 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Final
 
 from attrs import evolve
 
+from nnplug.conformance.cases import Skipped
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import DEFAULT_TIMEOUT, Request
-from nnplug.conformance.service import CheckService, Skipped
+from nnplug.conformance.service import CheckService
 from nnplug.conformance.session import Session, failure_in
 from nnplug_spec import Error
 
@@ -79,7 +79,7 @@ def check(
                 break
     notes = [_SELF_COMPARISON.format(summary.backend)] if summary.is_reference else []
     if float_tolerance is not None:
-        notes.append(f"float32 results were held to {float_tolerance:g}, not the usual tolerance.")
+        notes.append(f"float32 results had a tolerance of {float_tolerance:g}, not the usual.")
     return CheckReport(
         backend=summary.backend,
         device=summary.device or None,
@@ -114,24 +114,14 @@ def replay(
     """
     saved = Reproducer.load(path)
     backend = backend or saved.backend
-    request = Request(
-        backend,
-        options,
-        plugins,
-        plugin_folders,
-        timeout=timeout,
-        float_tolerance=saved.float_tolerance,
-    )
+    request = Request(backend, options, plugins, plugin_folders, timeout=timeout)
+    request = evolve(request, float_tolerance=saved.float_tolerance)
     if backend.lower() == saved.backend.lower():
         request = evolve(request, options={backend: {**saved.options, **request.own_options}})
-    with contextlib.ExitStack() as stack:
-        runner: CheckService | Session
-        if in_process:
-            runner = CheckService(request, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        else:
-            runner = Session(request)
-        stack.callback(runner.close)
-        outcome = runner.run(saved.case)
+    with tempfile.TemporaryDirectory() as cache:
+        runner = CheckService(request, cache) if in_process else Session(request)
+        with contextlib.closing(runner):
+            outcome = runner.run(saved.case)
     if isinstance(outcome, Skipped):
         raise Error(f"{path} cannot be replayed on {backend}: {outcome.reason}.")
-    return None if outcome is None else failure_in(saved.subject, saved.case, outcome)
+    return None if outcome is None else failure_in(saved.subject, outcome, saved.case)

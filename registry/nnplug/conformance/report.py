@@ -1,4 +1,4 @@
-"""What a check found, as data and in words."""
+"""The results of a check, and their text."""
 
 import enum
 import shlex
@@ -10,7 +10,7 @@ import attrs
 from attrs import frozen
 
 from nnplug.conformance.cases import Element, Probe
-from nnplug.output.documents import document
+from nnplug.output.documents import document, plain
 from nnplug.output.wording import counted
 from nnplug_spec import Layer, Node, Tensor
 
@@ -25,6 +25,9 @@ _PROBE_DESCRIPTIONS = {
     Probe.PREFIXES: "one prefix of these layers after another",
 }
 _LAYERS_SHOWN = 6
+
+STARTING = "contract starting up"
+EXITING = "contract closing the backend and exiting"
 
 
 @frozen(kw_only=True)
@@ -52,7 +55,7 @@ class Failure:
 
     def to_dict(self) -> dict[str, Any]:
         """The failure as `nnplug check --json` and `nnplug replay --json` give it."""
-        return document(self, worst=self.worst and document(self.worst))
+        return dict(plain(attrs.asdict(self)))
 
     def __str__(self) -> str:
         return describe_failure(self)
@@ -96,9 +99,11 @@ class CheckReport:
 
     @property
     def conforms(self) -> bool:
-        """Whether no case failed, and some ran: some with layers, if any rule was asked for."""
-        claims = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
-        return any(result.passed for result in claims or self.subjects) and not self.failures
+        """Whether no case failed, and some ran: some with layers, if any such were asked for."""
+        rules = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
+        graphs = [r for r in self.subjects if r.subject.startswith("contract ")]
+        graphs = [r for r in graphs if r.subject != EXITING]
+        return any(r.passed for r in rules or graphs or self.subjects) and not self.failures
 
     @property
     def passed(self) -> int:
@@ -112,7 +117,7 @@ class CheckReport:
 
     @property
     def skipped(self) -> int:
-        """The number of cases left out until the failures are mended."""
+        """The number of cases skipped until the failures are fixed."""
         return sum(result.skipped for result in self.subjects)
 
     @property
@@ -135,10 +140,7 @@ class CheckReport:
             skipped=self.skipped,
             failures=[failure.to_dict() for failure in self.failures],
             unexercised=self.unexercised,
-            subjects=[
-                document(r, failed=r.failed, failures=[each.to_dict() for each in r.failures])
-                for r in self.subjects
-            ],
+            subjects=[attrs.asdict(r) | {"failed": r.failed} for r in self.subjects],
         )
 
     def __bool__(self) -> bool:
@@ -147,7 +149,7 @@ class CheckReport:
 
 
 def describe_failure(failure: Failure, plugin_folders: Iterable[Path] = ()) -> str:
-    """Put a failure in words, under a line that names it."""
+    """Describe a failure, under a line that names it."""
     return "\n  ".join([f"{failure.subject}: {failure.kind}", *details(failure, plugin_folders)])
 
 
@@ -171,7 +173,7 @@ def replay_command(reproducer: Path, plugin_folders: Iterable[Path]) -> str:
 
 
 def describe_node(node: Node) -> str:
-    """Spell a layer with its parameters and its tensors."""
+    """Describe a layer with its parameters and its tensors."""
     inputs = ", ".join(map(describe_tensor, node.inputs))
     outputs = ", ".join(map(describe_tensor, node.outputs))
     fields = ", ".join(f"{name}={value}" for name, value in parameters(node.layer).items())
@@ -179,7 +181,7 @@ def describe_node(node: Node) -> str:
 
 
 def describe_tensor(tensor: Tensor) -> str:
-    """Spell a tensor's type and shape."""
+    """Describe a tensor's type and shape."""
     return f"{'constant ' * tensor.is_constant}{tensor.info}"
 
 

@@ -1,11 +1,11 @@
-"""What a check was asked to do, validated once and sent as it is to the child process."""
+"""What a check was asked to do, validated once and sent to the worker."""
 
 import enum
 import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from attrs import field, frozen
 
@@ -34,16 +34,12 @@ def _effort(name: str) -> Effort:
     return Effort(name)
 
 
-def _plugins(plugins: Iterable[object]) -> tuple[object, ...]:
-    return (plugins,) if isinstance(plugins, str) else tuple(plugins)
+def _one_or_many(items: Any) -> tuple[Any, ...]:
+    return (items,) if isinstance(items, str | os.PathLike) else tuple(items)
 
 
 def _folders(folders: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
-    return tuple(map(Path, [folders] if isinstance(folders, str | os.PathLike) else folders))
-
-
-def _words(words: Iterable[str] | str) -> tuple[str, ...]:
-    return (words,) if isinstance(words, str) else tuple(words)
+    return tuple(map(Path, _one_or_many(folders)))
 
 
 @frozen
@@ -52,9 +48,9 @@ class Request:
 
     backend: str
     options: Mapping[str, Mapping[str, object]] | None = None
-    plugins: tuple[object, ...] = field(default=(), converter=_plugins)
+    plugins: tuple[object, ...] = field(default=(), converter=_one_or_many)
     plugin_folders: tuple[Path, ...] = field(default=(), converter=_folders)
-    only: tuple[str, ...] = field(default=(), converter=_words)
+    only: tuple[str, ...] = field(default=(), converter=_one_or_many)
     seed: int = 0
     effort: Effort = field(default=Effort.NORMAL, converter=_effort)
     timeout: float = DEFAULT_TIMEOUT
@@ -76,6 +72,6 @@ class Request:
                 raise Error(f"only {self.backend} is run, so an option of {key} has no effect.")
 
     @property
-    def own_options(self) -> dict[str, object]:
-        """The backend's options, by name."""
-        return {k: v for values in (self.options or {}).values() for k, v in values.items()}
+    def own_options(self) -> dict[str, str]:
+        """The backend's options by name, as the text that an `Option` parses."""
+        return {k: str(v) for values in (self.options or {}).values() for k, v in values.items()}

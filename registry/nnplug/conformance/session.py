@@ -2,25 +2,24 @@
 
 import contextlib
 import functools
+import tempfile
 from pathlib import Path
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from attrs import evolve
 
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, Kind, Probe
-from nnplug.conformance.isolation import Worker
+from nnplug.conformance.cases import Case, Finding, Kind, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
-from nnplug.conformance.report import Failure, SubjectResult, describe_node
+from nnplug.conformance.report import EXITING, STARTING, Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
-from nnplug.conformance.service import BackendSummary, Skipped, Suite
+from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
-from nnplug.runtime import Runtime, reference_of
+from nnplug.isolation import Worker, WorkerError
+from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 
-_STARTING: Final = "contract starting up"
-_EXITING: Final = "contract closing the backend and exiting"
 _ENOUGH_FAILURES: Final = dict.fromkeys(Kind, 8) | {Kind.HANG: 1, Kind.CRASH: 2}
 _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
@@ -31,7 +30,15 @@ class Session:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self._worker = Worker(request)
+        # The compile cache starts empty: what an earlier version compiled could hide a fault.
+        self._cache = tempfile.TemporaryDirectory(prefix="nnplug-check-")
+        self._worker = Worker(
+            CheckService,
+            evolve(request, options={request.backend: request.own_options}),
+            self._cache.name,
+            timeout=request.timeout,
+            fork=not all(isinstance(plugin, str) for plugin in request.plugins),
+        )
         self._failed: set[str] = set()
         self._startup_failure: Failure | None = None
 
@@ -39,15 +46,15 @@ class Session:
     def summary(self) -> BackendSummary:
         """What there is to check. Raises if the backend is unknown or unavailable."""
         try:
-            summary: BackendSummary = self._worker.call("summary")
+            summary: BackendSummary = self._ask("summary")
         except BackendUnavailableError as error:
             raise BackendUnavailableError(
                 f"{self.request.backend} is unavailable: {error}"
             ) from None
-        except (CaseFailedError, BackendError) as error:
-            self._startup_failure = _failure_of(_STARTING, error)
-            return BackendSummary(self.request.backend, "", {_STARTING: None}, False)
-        return evolve(summary, subjects={**summary.subjects, _EXITING: None})
+        except (WorkerError, BackendError) as error:
+            self._startup_failure = failure_in(STARTING, _finding_of(error))
+            return BackendSummary(self.request.backend, "", {STARTING: None}, False)
+        return evolve(summary, subjects={**summary.subjects, EXITING: None})
 
     @property
     def subjects(self) -> list[str]:
@@ -67,23 +74,38 @@ class Session:
 
     def check_subject(self, subject: str) -> SubjectResult:
         """Run all of one subject's cases."""
-        return evolve(self._check_subject(subject), description=self.summary.subjects[subject])
+        result = SubjectResult(subject=subject, description=self.summary.subjects[subject])
+        if self._startup_failure:
+            return evolve(result, failures=(self._startup_failure,))
+        try:
+            if subject == EXITING:
+                self._ask("summary")
+                self._worker.call("close")
+                self._worker.finish()
+                return evolve(result, passed=1)
+            suite = self._ask("suite", subject, self.request.seed, self.request.effort)
+        except (WorkerError, BackendError) as error:
+            suite = Suite((), (), _finding_of(error))
+        if suite.defect:
+            return evolve(result, failures=(failure_in(subject, suite.defect),))
+        return self._run_suite(result, suite)
 
     def run(self, case: Case) -> Finding | Skipped | None:
         """Run one case. None means that it passed."""
         try:
             outcome: Finding | Skipped | None = self._worker.call("run", case)
-        except CaseFailedError as failed:
-            return failed.finding
+        except WorkerError as error:
+            return _finding_of(error)
         return outcome
 
     def pause(self) -> None:
-        """Let go of the backend until the next case."""
-        self._worker.restart()
+        """End the worker, which frees the device. The next case starts another."""
+        self._worker.close()
 
     def close(self) -> None:
-        """End the worker."""
+        """End the worker, and remove its files."""
         self._worker.close()
+        self._cache.cleanup()
 
     def __enter__(self) -> Self:
         return self
@@ -91,32 +113,20 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_subject(self, subject: str) -> SubjectResult:
-        if subject == _STARTING and self._startup_failure:
-            return SubjectResult(subject=subject, failures=(self._startup_failure,))
-        try:
-            if subject == _EXITING:
-                self._worker.call("summary")
-                self._worker.finish()
-                return SubjectResult(subject=subject, passed=1)
-            suite = self._worker.call("suite", subject, self.request.seed, self.request.effort)
-        except (CaseFailedError, BackendError) as error:
-            return SubjectResult(subject=subject, failures=(_failure_of(subject, error),))
-        if defect := suite.defect:
-            failure = Failure(subject=subject, kind=defect.kind.value, message=defect.message)
-            return SubjectResult(subject=subject, failures=(failure,))
-        return self._run_suite(subject, suite)
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """Call a method that does the kit's own work, which the user's timeout is not meant for."""
+        return self._worker.call(method, *arguments, timeout=self._worker.startup_timeout)
 
-    def _run_suite(self, subject: str, suite: Suite) -> SubjectResult:
+    def _run_suite(self, result: SubjectResult, suite: Suite) -> SubjectResult:
         passed = skipped = 0
         too_large = ""
         found: dict[Kind, list[tuple[Case, Finding]]] = {}
         reasons: dict[Probe, str] = {}
-        tried = {Probe.OFFSET}  # Nobody claims offsets: they follow from a factory's sub-tensors.
+        tried = {Probe.OFFSET}  # No rule declares offsets, so they are never reported as untried.
         for case, rules in suite.cases:
             # A layer that is wrong by itself would only be wrong again in a chain or in a thread.
-            earlier = [trial for cases in found.values() for c, _ in cases for trial in c.trials]
-            repeats = self._failed.intersection(rules) or set(case.trials).intersection(earlier)
+            graphs = [t.graph for cases in found.values() for c, _ in cases for t in c.trials]
+            repeats = self._failed & set(rules) or any(t.graph in graphs for t in case.trials)
             if repeats or any(len(found.get(k, ())) >= n for k, n in _ENOUGH_FAILURES.items()):
                 skipped += 1
                 tried.add(case.probe)
@@ -128,28 +138,24 @@ class Session:
                 passed += outcome is None
                 if outcome is not None:
                     found.setdefault(outcome.kind, []).append((case, outcome))
-        failures = tuple(self._shrink_and_save(subject, cases) for cases in found.values())
+        failures = tuple(self._shrink_and_save(result.subject, cases) for cases in found.values())
         if failures:
-            self._failed.add(subject)
-            self._worker.restart()  # Whatever went wrong may have damaged the process.
-        untried = [
-            f"{probe} tensors: {why}" for probe, why in reasons.items() if probe not in tried
-        ]
+            self._failed.add(result.subject)
+            self._worker.close()  # Whatever went wrong may have damaged the process.
+        untried = [*suite.untried]
+        untried += [f"{probe} tensors: {reasons[probe]}" for probe in reasons if probe not in tried]
         untried += [f"large tensors: {too_large}"] if too_large else []
-        return SubjectResult(
-            subject=subject,
-            passed=passed,
-            skipped=skipped,
-            failures=failures,
-            unexercised=(*suite.untried, *untried),
-        )
+        counted = evolve(result, passed=passed, skipped=skipped)
+        return evolve(counted, failures=failures, unexercised=tuple(untried))
 
     def _shrink_and_save(self, subject: str, failing: list[tuple[Case, Finding]]) -> Failure:
         """Shrink the smallest of some cases that failed alike, and save it."""
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
-            case, finding = shrink(case, finding, self.run, Oracle(reference_of(runtime)), budget)
+            case, finding = shrink(
+                case, finding, self.run, Oracle(runtime._registry.reference()), budget
+            )
         request, path = self.request, None
         if request.reproducers is not None:
             saved = Reproducer(
@@ -162,30 +168,32 @@ class Session:
             )
             try:
                 path = saved.save(Path(request.reproducers))
-            except Error as error:  # The verdict is worth more than the file.
+            except Error as error:  # The failure must be reported even if it cannot be saved.
                 finding = evolve(finding, message=f"{finding.message}\nnot saved: {error}")
         rules: tuple[str, ...] = ()
-        with contextlib.suppress(CaseFailedError):  # The case may have damaged the process.
-            names = self._worker.call("rules_in", case)
+        with contextlib.suppress(WorkerError):  # The case may have damaged the process.
+            names = self._ask("rules_in", case)
             rules = tuple(self.summary.subjects[name] or name for name in names)
         return evolve(
-            failure_in(subject, case, finding), count=len(failing), rules=rules, reproducer=path
+            failure_in(subject, finding, case), count=len(failing), rules=rules, reproducer=path
         )
 
 
-def failure_in(subject: str, case: Case, finding: Finding) -> Failure:
-    """Describe what a case found."""
+def failure_in(subject: str, finding: Finding, case: Case | None = None) -> Failure:
+    """Describe what went wrong, in a case or outside any."""
     return Failure(
         subject=subject,
         kind=finding.kind.value,
         message=finding.message,
-        probe=case.probe.value,
-        layers=tuple(map(describe_node, case.nodes)),
+        probe=case.probe.value if case else None,
+        layers=tuple(map(describe_node, case.nodes if case else ())),
         worst=finding.worst,
     )
 
 
-def _failure_of(subject: str, error: CaseFailedError | BackendError) -> Failure:
-    """The failure of a backend that went wrong outside any case."""
-    kind = error.finding.kind if isinstance(error, CaseFailedError) else Kind.ERROR
-    return Failure(subject=subject, kind=kind.value, message=str(error))
+def _finding_of(error: WorkerError | BackendError) -> Finding:
+    if isinstance(error, BackendError):
+        return Finding(Kind.ERROR, str(error))
+    hint = ". If it is only slow, raise the timeout" if error.is_hang else ""
+    kind = Kind.HANG if error.is_hang else Kind.CRASH
+    return Finding(kind, f"it {error.reason}{hint}{error.output}")

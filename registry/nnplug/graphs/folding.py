@@ -1,4 +1,4 @@
-"""The builder that readers translate into. It computes what it can as it goes."""
+"""The builder that readers translate into. It folds constants as layers are added."""
 
 import contextlib
 import functools
@@ -28,6 +28,7 @@ class FoldingBuilder(GraphBuilder):
         limits: Limits | None = None,
         shared: SharedConstants | None = None,
         probing: bool = False,
+        is_claimed: Callable[[Node], bool] = lambda _: False,
     ) -> None:
         super().__init__()
         self._share = functools.cache((shared or SharedConstants()).share)
@@ -41,6 +42,8 @@ class FoldingBuilder(GraphBuilder):
         self.probe = Probe(self.compute) if probing else None
         """With a probe, any value can be had and no length is dynamic."""
         self.has_dynamic_lengths = False
+        self.is_claimed = is_claimed
+        """Whether one of the plan's backends would take a stand-in."""
 
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:
@@ -96,7 +99,7 @@ class FoldingBuilder(GraphBuilder):
         )
 
     def refusal(self, message: str) -> ModelError:
-        """Return the error for an operator that cannot be read, unless a probe may yet help."""
+        """Return the error for an unreadable operator. After a dynamic length, it asks to probe."""
         return ProbeNeededError(message) if self.has_dynamic_lengths else ModelError(message)
 
     def sources(self, tensor: Tensor) -> frozenset[Tensor]:

@@ -1,10 +1,11 @@
-"""Passes by which a layer with weights takes in its neighbours. Batch norms go this way."""
+"""Passes that fold neighbouring layers, such as a batch normalization, into one with weights."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.precision import NARROW_FLOATS, holds_exactly
 from nnplug.passes.editing import constant_like
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
 from nnplug_spec import (
@@ -41,40 +42,43 @@ _FILTER_AXIS: dict[type[Layer], int] = {
 
 @rewrites(ElementwiseBinary)
 def fold_channel_scales(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> Replacement:
-    """Multiply or divide the weights and bias before, in place of each result."""
+    """Fold a per-channel MUL or DIV into the weights and bias of the layer before it."""
     apply = {BinaryOperation.MUL: np.multiply, BinaryOperation.DIV: np.divide}.get(layer.operation)
     if apply is None:
         return None
     for source, factors in _channel_operands(node, sweep, commutes=apply is np.multiply):
         x, weights, bias = source.inputs
-        if weights.value is None or bias.value is None:
-            continue
         shape = [1] * weights.info.rank
         shape[_FILTER_AXIS[type(source.layer)]] = -1
-        with np.errstate(all="ignore"):
-            scaled = apply(weights.value, factors.reshape(shape)), apply(bias.value, factors)
-        if all(np.isfinite(values).all() for values in scaled):
-            parameters = map(constant_like, (weights, bias), scaled)
-            return evolve(source, inputs=[x, *parameters], outputs=node.outputs)
+        new_weights = _folded(apply, weights, factors.reshape(shape))
+        if new_weights and (new_bias := _folded(apply, bias, factors)):
+            return evolve(source, inputs=[x, new_weights, new_bias], outputs=node.outputs)
     return None
 
 
 @rewrites(ElementwiseBinary)
 def fold_channel_offsets(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> Replacement:
-    """Add to the bias before, or subtract from it, in place of each result."""
+    """Fold a per-channel ADD or SUB into the bias of the layer before it."""
     apply = {BinaryOperation.ADD: np.add, BinaryOperation.SUB: np.subtract}.get(layer.operation)
     if apply is None:
         return None
     for source, offsets in _channel_operands(node, sweep, commutes=apply is np.add):
         x, weights, bias = source.inputs
-        if bias.value is None:
-            continue
-        with np.errstate(all="ignore"):
-            moved = apply(bias.value, offsets)
-        if np.isfinite(moved).all():
-            inputs = x, weights, constant_like(bias, moved)
-            return evolve(source, inputs=inputs, outputs=node.outputs)
+        if new_bias := _folded(apply, bias, offsets):
+            return evolve(source, inputs=[x, weights, new_bias], outputs=node.outputs)
     return None
+
+
+def _folded(apply: np.ufunc, parameter: Tensor, operand: Array) -> Tensor | None:
+    """Apply the operation to a constant, unless the result overflows or, if narrow, is rounded."""
+    if parameter.value is None:
+        return None
+    is_narrow = parameter.dtype in NARROW_FLOATS
+    with np.errstate(all="ignore"):
+        values = apply(parameter.value, operand.astype(np.float64) if is_narrow else operand)
+    if not np.isfinite(values).all() or (is_narrow and not holds_exactly(parameter.dtype, values)):
+        return None
+    return constant_like(parameter, values)
 
 
 def _channel_operands(node: Node, sweep: Sweep, *, commutes: bool) -> Iterator[tuple[Node, Array]]:
@@ -113,7 +117,7 @@ def fold_zero_padding(
 
 @rewrites(BatchMatMul)
 def fully_connected_for_constant_product(node: Node, _: BatchMatMul, sweep: Sweep) -> Replacement:
-    """A float product with a constant matrix is the layer for which backends pack weights."""
+    """Turn a float product by a constant matrix into FullyConnected, so backends pack it."""
     x, matrix = node.inputs
     if matrix.value is None or not x.dtype.is_float or not matrix.info.size:
         return None
@@ -127,10 +131,10 @@ def fully_connected_for_constant_product(node: Node, _: BatchMatMul, sweep: Swee
 
 @rewrites(Activation, ElementwiseBinary, ElementwiseUnary)
 def keep_sequences_as_images(node: Node, layer: Layer, sweep: Sweep) -> Replacement:
-    """Work on an image before the reshape that makes it a sequence again.
+    """Move an elementwise layer in front of the 4-D to 3-D reshape that feeds it.
 
-    Readers spell a one-dimensional convolution as a two-dimensional one between reshapes. Moved
-    on past its batch norm, activation and sum, the second reshape cancels the next one's first.
+    Readers write a 1-D convolution as a 2-D one between reshapes. Once the second reshape has moved
+    past the batch norm, activation and sum, it cancels the next convolution's first reshape.
     """
     sequences = [tensor for tensor in node.inputs if not tensor.is_constant]
     reshapes = [found[0] for tensor in sequences if (found := sweep.producer(tensor, Reshape))]

@@ -1,4 +1,4 @@
-"""Spelling a compound float layer in simpler ones, for a backend that takes only those."""
+"""Decomposing a compound float layer into simpler ones, for a backend that takes only those."""
 
 import math
 from collections.abc import Sequence
@@ -37,14 +37,16 @@ _Results = Tensor | Sequence[Tensor] | None
 def lower(node: Node) -> tuple[Node, ...] | None:
     """Return simpler nodes that read the node's inputs and write its outputs, if there are any.
 
-    Some of those may be lowered in turn, but never back to the layer that they came from.
+    Some of those may be lowered in turn, but never back to the layer that they came from. A float16
+    or bfloat16 layer has no parts if they would round between them: lower its widened form.
     """
     tensors = node.inputs + node.outputs
     if not all(tensor.dtype.is_float and tensor.info.size for tensor in tensors):
         return None
     parts = _NodeList()
-    results = _spell(node.layer, Composer(parts, node.name), *node.inputs)
-    if results is None:
+    op = Composer(parts, node.name)
+    results = _decompose(node.layer, op, *node.inputs)
+    if results is None or op.tracker.narrows:
         return None
     real = dict(
         zip([results] if isinstance(results, Tensor) else results, node.outputs, strict=True)
@@ -73,7 +75,7 @@ class _NodeList(GraphBuilder):
 
 
 @singledispatch
-def _spell(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
+def _decompose(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
     return None
 
 
@@ -83,7 +85,7 @@ def _rectified(op: Composer, x: Tensor, negative: Tensor, slope: Tensor | float)
     return op.add(op.activate(ActivationFunction.RELU, x), below)
 
 
-@_spell.register
+@_decompose.register
 def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
     kind = ActivationFunction
 
@@ -119,7 +121,7 @@ def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
     return None
 
 
-@_spell.register
+@_decompose.register
 def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Results:
     if layer.operation is BinaryOperation.SQUARED_DIFFERENCE:
         difference = op.sub(a, b)
@@ -129,13 +131,13 @@ def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Re
     return None
 
 
-@_spell.register
+@_decompose.register
 def _unary(layer: ElementwiseUnary, op: Composer, x: Tensor) -> _Results:
     is_rsqrt = layer.operation is UnaryOperation.RSQRT
     return op.div(1, op.unary(UnaryOperation.SQRT, x)) if is_rsqrt else None
 
 
-@_spell.register
+@_decompose.register
 def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     scaled = shifted if layer.beta == 1 else op.mul(shifted, layer.beta)
@@ -143,7 +145,7 @@ def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
     return op.div(powers, op.reduce(ReduceOperation.SUM, powers, [layer.axis], keep_dims=True))
 
 
-@_spell.register
+@_decompose.register
 def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     powers = op.unary(UnaryOperation.EXP, shifted)
@@ -151,7 +153,7 @@ def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
     return op.sub(shifted, op.unary(UnaryOperation.LOG, total))
 
 
-@_spell.register
+@_decompose.register
 def _layer_normalization(
     layer: LayerNormalization, op: Composer, x: Tensor, scale: Tensor, bias: Tensor
 ) -> _Results:
@@ -161,7 +163,7 @@ def _layer_normalization(
     return op.add(op.mul(op.div(centred, deviation), scale), bias)
 
 
-@_spell.register
+@_decompose.register
 def _depthwise(
     layer: DepthwiseConvolution2d, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
@@ -176,7 +178,7 @@ def _depthwise(
     return op.emit(grouped, x, op.transpose(weights, (3, 1, 2, 0)), bias)
 
 
-@_spell.register
+@_decompose.register
 def _fully_connected(
     layer: FullyConnected, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
 ) -> _Results:
@@ -187,7 +189,7 @@ def _fully_connected(
     return product if bias.value is not None and not bias.value.any() else op.add(product, bias)
 
 
-@_spell.register
+@_decompose.register
 def _lstm(layer: Lstm, op: Composer, *inputs: Tensor) -> _Results:
     x, weights, recurrent_weights, bias, hidden, cell = inputs
     (batch, time, _), units = x.shape, hidden.shape[1]

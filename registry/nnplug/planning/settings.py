@@ -1,11 +1,13 @@
 """What the caller decides about a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from nnplug.limits import Limits
 from nnplug.plugins.backend import Backend
+from nnplug_spec import Accepted, Node
 
 
 @frozen(kw_only=True)
@@ -40,9 +42,27 @@ class Settings:
     """Backends that were asked for and cannot work here, with the reasons."""
     optimizations: Optimizations = field(factory=Optimizations)
     limits: Limits = field(factory=Limits)
+    dispensable: Backend | None = None
+    """The default backend, which the caller did not name. If it fails, loading goes on without."""
+    max_plans: int = 16
+    max_contexts: int = 2
+    progress: Callable[[int, int], None] | None = None
+
+    def without(self, backend: Backend, reason: str) -> Self:
+        """Return these settings, with the dispensable backend counted as unavailable."""
+        return evolve(
+            self,
+            preferred=tuple(other for other in self.preferred if other is not backend),
+            unavailable={**self.unavailable, backend.id: reason},
+            dispensable=None,
+        )
 
     @property
     def backends(self) -> list[Backend]:
         """Every backend that may get a layer, best first."""
         everyone = [*self.preferred, *self.pins.values(), self.last_resort]
         return [backend for backend in dict.fromkeys(everyone) if backend]
+
+    def is_claimed(self, node: Node) -> bool:
+        """Whether any of the backends takes the layer as it is."""
+        return any(isinstance(backend.judge(node), Accepted) for backend in self.backends)

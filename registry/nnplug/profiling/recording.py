@@ -1,7 +1,6 @@
 """Running a network with a clock around each step.
 
-The clocks go into an execution context that is made for the occasion and then thrown away, so
-ordinary runs pay nothing for them.
+The clocks go into a temporary execution context, so ordinary runs pay nothing for them.
 """
 
 import math
@@ -11,9 +10,9 @@ from typing import Any
 
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
-from nnplug.network import Network, side_context
-from nnplug.planning.schedule import Execute, Step, Wait
-from nnplug.plugins.backend import Guard
+from nnplug.network import Network
+from nnplug.plan.steps import Execute, Step, Wait
+from nnplug.plugins.guard import Guard
 from nnplug.profiling.results import Profile, summarize
 from nnplug.profiling.samples import Run, Sample, TimedStep
 from nnplug_spec import Error
@@ -25,7 +24,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
     """Time each step of some runs, after one to warm up. The model's state does not advance."""
     if runs < 1:
         raise Error("runs must be at least 1.")
-    with side_context(network, inputs, profiled=True) as (context, buffers):
+    with network._loaded.borrow_context(inputs, profiled=True) as (context, buffers):
         context.run(buffers, {})
         recorder = _Recorder(context)
         timed = tuple(recorder.run(buffers) for _ in range(runs))
@@ -34,7 +33,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
 
 
 class _Stopwatch:
-    """Stands in a context's list of calls for the ones that it times."""
+    """Times some of a context's calls, and takes their place in its list."""
 
     def __init__(self, *calls: Call) -> None:
         self._calls = calls

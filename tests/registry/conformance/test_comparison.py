@@ -8,7 +8,6 @@ import nnplug_spec as spec
 from nnplug.conformance.cases import CaseFailedError, Kind
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.running.comparison import BIAS_LIMIT, compare, compare_bias
-from nnplug.runtime import reference_of
 from nnplug_spec import DataType, Quantization
 
 X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
@@ -17,7 +16,7 @@ X = np.random.default_rng(0).uniform(-100, 100, 4000).astype(np.float32)
 @pytest.fixture(scope="module")
 def oracle():
     with nnplug.Runtime() as runtime:
-        yield Oracle(reference_of(runtime))
+        yield Oracle(runtime._registry.reference())
 
 
 def expectation(oracle, x, *layers):
@@ -25,7 +24,8 @@ def expectation(oracle, x, *layers):
     tensor = builder.input("x", x.shape, DataType.from_numpy(x.dtype))
     for layer in layers:
         tensor = builder.add(layer, tensor)
-    return oracle.expect(builder.build({"y": tensor}), {"x": x})[tensor]
+    graph = builder.build({"y": tensor})
+    return oracle.expect(graph.nodes, {graph.inputs[0]: x})[tensor]
 
 
 def verdict(actual, expected):

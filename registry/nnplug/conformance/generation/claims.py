@@ -9,24 +9,13 @@ from typing import Any
 
 import attrs
 
+import nnplug_spec as spec
 from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.generation.builder import TrialBuilder, refusal
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, constraints_of
 from nnplug.conformance.generation.stand_ins import operators_in
-from nnplug_spec import (
-    Accepted,
-    Between,
-    DataLayout,
-    DataType,
-    Layer,
-    Node,
-    OneOf,
-    RuleSupport,
-    SpatialLayer,
-    StandIn,
-    Supports,
-)
+from nnplug_spec import DataType, Layer, Node, OneOf, StandIn, Supports
 
 _SIZES = ("kernel", "stride", "dilation", "padding", "groups", "multiplier")
 _USUAL_TYPES = (DataType.FLOAT32, DataType.QASYMM_S8, DataType.QASYMM_U8)
@@ -39,13 +28,13 @@ class Claims:
         self._tested = tested
         backend = tested.backend
         self.sampled: list[Supports] = []
-        """Rules that stand for what a custom `ILayerSupport` accepted when it was asked."""
-        if type(backend.layer_support) not in (RuleSupport, Supports):
+        """Rules inferred from the sample layers that a custom `ILayerSupport` accepted."""
+        if type(backend.layer_support) not in (spec.RuleSupport, Supports):
             stated = {rule.layer for rule in backend.rules}
             found = (self._sample(layer) for layer in RECIPES if layer not in stated)
             self.sampled = [rule for rule in found if rule]
         self.rules: dict[str, Supports] = {}
-        """Users keep these names, so they follow from the order of declaration and no wording."""
+        """Users' scripts hold these names, so they depend only on the order of declaration."""
         counts: Counter[str] = Counter()
         for rule in (*backend.rules, *self.sampled):
             counts[kind := rule.layer.__name__] += 1
@@ -55,12 +44,12 @@ class Claims:
         """The name of the rule that decides about a node: the first to accept it."""
         judge = self._tested.backend.judge
         for name, rule in self.rules.items():
-            if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), Accepted):
+            if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), spec.Accepted):
                 return name
         return None
 
     def rejection(self, rule: Supports, node: Node) -> str | None:
-        """Say why a node is no case of this rule."""
+        """Say why a node does not test this rule, or return None if it does."""
         backend = self._tested.backend
         if reason := refusal(backend.judge(node, rule)) or refusal(backend.judge(node)):
             return reason
@@ -75,16 +64,12 @@ class Claims:
             return None
         rng, members = random.Random(0), list(family_members(rule))
         sampler = LayerSampler(Supports(rule.layer, dtypes=DataType), rng)
-        valid = [
-            dtype
-            for dtype in DataType
-            if any(
-                TrialBuilder(self._tested, rng).add(
-                    sampler, lambda _: None, dtype=dtype, pinned=member
-                )
-                for member in members
-            )
-        ]
+
+        def exists(dtype: DataType, member: Mapping[str, object]) -> bool:
+            builder = TrialBuilder(self._tested, rng)
+            return bool(builder.add(sampler, lambda _: None, dtype=dtype, pinned=member))
+
+        valid = [dtype for dtype in DataType if any(exists(dtype, each) for each in members)]
         if not valid or set(valid).intersection(rule.dtypes):
             return None
         alike = [d for d in valid if d.numpy in [dtype.numpy for dtype in rule.dtypes]]
@@ -92,32 +77,27 @@ class Claims:
         return f"no such {rule.layer.__name__} takes {OneOf(*rule.dtypes)}. {hint}"
 
     def _sample(self, layer: type[Layer]) -> Supports | None:
-        fields: dict[str, Any] = (
-            {"data_layout": DataLayout} if issubclass(layer, SpatialLayer) else {}
-        )
-        rng, judge = random.Random(0), self._tested.backend.judge
+        is_spatial = issubclass(layer, spec.SpatialLayer)
+        fields: dict[str, Any] = {"data_layout": spec.DataLayout} if is_spatial else {}
+        rng, judge, accepted = random.Random(0), self._tested.backend.judge, []
         sampler = LayerSampler(Supports(layer, dtypes=DataType, **fields), rng)
-        accepted = [
-            dtype
-            for dtype in DataType
-            if TrialBuilder(self._tested, rng).add(
-                sampler,
-                lambda node: refusal(judge(node)),
-                dtype=dtype,
-                attempts=80 if dtype in _USUAL_TYPES else 10,
-            )
-        ]
+        for dtype in DataType:
+            builder, attempts = TrialBuilder(self._tested, rng), 80 if dtype in _USUAL_TYPES else 10
+            if builder.add(sampler, lambda n: refusal(judge(n)), dtype=dtype, attempts=attempts):
+                accepted.append(dtype)
         return Supports(layer, dtypes=accepted, **fields) if accepted else None
 
 
 def edges(rule: Supports) -> Iterator[tuple[str, int]]:
     """Yield the lowest and highest whole number that the rule allows of each size in a layer."""
-    sizes = _SIZES if issubclass(rule.layer, SpatialLayer) else ("rank",)
+    sizes = _SIZES if issubclass(rule.layer, spec.SpatialLayer) else ("rank",)
     for name, constraint in constraints_of(rule).items():
         if name.partition("[")[0] not in sizes or name.startswith("padding["):
             continue
         numbers: list[Any] = list(constraint.values) if isinstance(constraint, OneOf) else []
-        numbers = [constraint.low, constraint.high] if isinstance(constraint, Between) else numbers
+        numbers = (
+            [constraint.low, constraint.high] if isinstance(constraint, spec.Between) else numbers
+        )
         whole = [int(n) for n in numbers if isinstance(n, int | float) and math.isfinite(n)]
         if len(numbers) > 1 and whole:
             yield from ((name, n) for n in dict.fromkeys((min(whole), max(whole))) if n > 0)

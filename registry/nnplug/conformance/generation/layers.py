@@ -1,5 +1,6 @@
 """The cases of one support rule."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +37,7 @@ _LONG_AXES: Final = (
 _HUGE_AXIS: Final = LongAxis("channels", 1, 66_001)
 """Past what a 16-bit index or a launch grid's side can hold."""
 _EXTRA_DRAWS: Final = 3
-"""For each case of the quota, how many more layers are drawn in search of untried traits."""
+"""For each case of the quota, how many more layers are drawn in search of untried features."""
 
 
 def weight(rule: Supports) -> int:
@@ -97,7 +98,7 @@ class LayerCases:
         varied = _most_diverse(_medium_sized(trials), self._quota // 12)
         for trial in dict.fromkeys([*heaviest, *self._ambiguous, *varied]):
             others = [
-                make_trial([node], (), numbers)
+                make_trial([node], numbers)
                 for node in variants(trial.nodes[0], numbers)
                 if self._claims.rejection(self._rule, node) is None
             ]
@@ -128,7 +129,7 @@ class LayerCases:
         for spare in range(self._quota * (1 + _EXTRA_DRAWS)):
             dtype, member = self._sampler.choose("target", reached)
             dtype = self._rng.choice([other for other in usable if _kind(other) == _kind(dtype)])
-            # New traits come first. What is left of the quota is then filled with anything.
+            # New features come first. What is left of the quota is then filled with anything.
             needs_new = spare < self._quota * _EXTRA_DRAWS
             if len(self._trials) >= self._quota * (3 if needs_new else 2) // 2:
                 break
@@ -136,19 +137,12 @@ class LayerCases:
 
     def _draw_edges(self) -> None:
         for name, edge in edges(self._rule):
-
-            def reaches(node: spec.Node, name: str = name, edge: int = edge) -> bool:
-                rank = node.inputs[node.layer.data_input].info.rank
-                field, _, axis = name.removesuffix("]").partition("[")
-                numbers = np.ravel(getattr(node.layer, field, rank))
-                return bool(numbers[int(axis)] == edge) if axis else edge in numbers
-
-            if any(reaches(trial.nodes[0]) for trial in self._trials):
+            if any(_reaches(trial, name, edge) for trial in self._trials):
                 continue
             dtype, member = self._sampler.choose("edge", self._reached)
             if edge <= FURTHEST_EDGE:
                 self._draw((dtype, {**member, name: edge}), attempts=60, only_if_new=False)
-            if not reaches(self._trials[-1].nodes[0]):
+            if not _reaches(self._trials[-1], name, edge):
                 self.untried.append(f"{name} {edge}: no small layer was found at that edge")
 
     def _draw_corners(self) -> None:
@@ -174,7 +168,7 @@ class LayerCases:
             except spec.LayerValidationError as error:
                 return str(error)
             if (reason := self._claims.rejection(self._rule, edited)) is None:
-                self._trials.append(make_trial([edited], (), numbers))
+                self._trials.append(make_trial([edited], numbers))
                 self._ambiguous += self._trials[-1:] if corner.is_ambiguous else []
             return reason
 
@@ -197,35 +191,34 @@ class LayerCases:
         if builder.nodes:
             self._reached.append(target)
         elif builder.rejections:
-            reason = f"each layer drawn was turned down ({builder.rejections.most_common(1)[0][0]})"
+            reason = f"each layer drawn was rejected ({builder.rejections.most_common(1)[0][0]})"
             words = [target[0].name, *map(show, target[1].values())]
-            # Nobody claimed the functions that a sampled rule leaves open.
+            # An inferred rule declares no function, so none is reported as untried.
             missed |= dict.fromkeys([] if self._rule in self._claims.sampled else words, reason)
         return bool(builder.nodes)
 
     def _draw(self, target: _Target, *, attempts: int, only_if_new: bool) -> TrialBuilder:
-        builder = TrialBuilder(self._tested, self._rng)
-        node = builder.add(
-            self._sampler,
-            lambda node: self._claims.rejection(self._rule, node),
-            dtype=target[0],
-            pinned=target[1],
-            attempts=attempts,
-        )
+        builder, (dtype, pinned) = TrialBuilder(self._tested, self._rng), target
+        rejection = functools.partial(self._claims.rejection, self._rule)
+        node = builder.add(self._sampler, rejection, dtype=dtype, pinned=pinned, attempts=attempts)
         if node and not (only_if_new and features(node) <= self._seen):
             self._seen |= features(node)
             self._trials.append(builder.finish())
         return builder
 
 
+def _reaches(trial: Trial, name: str, edge: int) -> bool:
+    """Whether a trial's layer has this value in a field such as `rank`, `kernel` or `kernel[0]`."""
+    node = trial.nodes[0]
+    field, _, axis = name.removesuffix("]").partition("[")
+    numbers = np.ravel(getattr(node.layer, field, node.inputs[node.layer.data_input].info.rank))
+    return bool(numbers[int(axis)] == edge) if axis else edge in numbers
+
+
 def _kind(dtype: DataType) -> str:
-    return (
-        "quantized"
-        if dtype.is_quantized
-        else "float"
-        if dtype.is_float
-        else ("integer" if dtype.is_integer else "boolean")
-    )
+    if dtype.is_quantized or dtype.is_float:
+        return "quantized" if dtype.is_quantized else "float"
+    return "integer" if dtype.is_integer else "boolean"
 
 
 def _constant_bytes(trial: Trial) -> int:
@@ -238,12 +231,12 @@ def _fits_over_input(trial: Trial) -> bool:
 
 
 def _medium_sized(trials: Sequence[Trial]) -> list[Trial]:
-    """Those of which several copies fit in a small memory, and that are more than a few numbers."""
+    """The trials that are not tiny, and of which several copies fit in a small memory."""
     return [trial for trial in trials if 200 <= trial.size <= 16_000] or list(trials)
 
 
 def _most_diverse(trials: Sequence[Trial], count: int) -> list[Trial]:
-    """Choose trials that between them have as many traits as possible."""
+    """Choose trials that between them have as many features as possible."""
     left = {trial: features(trial.nodes[0]) for trial in trials}
     chosen: list[Trial] = []
     while left and len(chosen) < count:

@@ -1,4 +1,4 @@
-"""Trying whether a tensor handle factory does what it declares."""
+"""Testing whether a tensor handle factory does what it declares."""
 
 import contextlib
 import operator
@@ -7,26 +7,19 @@ from typing import Final
 
 import numpy as np
 
+import nnplug_spec as spec
 from nnplug.conformance.cases import Probe
 from nnplug.conformance.running.factory_under_test import FactoryUnderTest, require
 from nnplug.execution.handles import aligned_array, host_array
 from nnplug.planning.packing import validate
-from nnplug.plugins.backend import PLUGIN_FAULTS, Backend, expect
+from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import is_copyable, is_import_only, is_reachable
-from nnplug_spec import (
-    Array,
-    DataType,
-    FactoryId,
-    ITensorHandle,
-    ITensorHandleFactory,
-    MemBlock,
-    MemorySource,
-    Shape,
-    Supports,
-    TensorInfo,
-)
+from nnplug.plugins.guard import expect
+from nnplug_spec import Array, ITensorHandle, ITensorHandleFactory, Shape, Supports, TensorInfo
 
-_MALLOC: Final = MemorySource.MALLOC
+_Test = Callable[[FactoryUnderTest], None]
+
+_MALLOC: Final = spec.MemorySource.MALLOC
 _PARENT: Final = (4, 3, 6, 16)
 _BOXES: Final[tuple[tuple[Shape, Shape], ...]] = (
     ((2, 3, 6, 16), (1, 0, 0, 0)),
@@ -41,17 +34,7 @@ _BOXES: Final[tuple[tuple[Shape, Shape], ...]] = (
 
 def probes_for(factory: ITensorHandleFactory) -> list[Probe]:
     """The probes that a factory's declaration calls for."""
-    has_memory = not is_import_only(factory)
-    called_for = {
-        Probe.COPY: is_copyable(factory),
-        Probe.MAP: factory.supports_map_unmap,
-        Probe.ARENA: factory.allocator is not None and is_copyable(factory),
-        Probe.IMPORT: _MALLOC in factory.import_flags,
-        Probe.EXPORT: _MALLOC in factory.export_flags and is_reachable(factory),
-        Probe.SUB_TENSORS: factory.supports_sub_tensors and is_copyable(factory),
-        Probe.RELEASE: is_copyable(factory) or not has_memory,
-    }
-    return [probe for probe, applies in called_for.items() if applies]
+    return [probe for probe, (_, applies) in _PROBES.items() if applies(factory)]
 
 
 def untried(factory: ITensorHandleFactory) -> Iterator[str]:
@@ -66,11 +49,11 @@ def untried(factory: ITensorHandleFactory) -> Iterator[str]:
 
 
 def try_factory(
-    backend: Backend, rules: Sequence[Supports], factory_id: FactoryId, probe: Probe
+    backend: Backend, rules: Sequence[Supports], factory_id: spec.FactoryId, probe: Probe
 ) -> None:
     """Run one probe on a fresh instance of the factory, with the types that the rules claim."""
     with contextlib.ExitStack() as cleanup:
-        _PROBES[probe](FactoryUnderTest(backend, rules, factory_id, cleanup))
+        _PROBES[probe][0](FactoryUnderTest(backend, rules, factory_id, cleanup))
 
 
 def _copy(tested: FactoryUnderTest) -> None:
@@ -97,7 +80,7 @@ def _copy(tested: FactoryUnderTest) -> None:
 
 
 def _visible_bytes(handle: ITensorHandle) -> bytes | None:
-    """Look behind the handle's back, since its own methods may wait for a copy that is queued."""
+    """Read the memory directly, because the handle's methods may wait for a queued copy."""
     block = handle.memory if handle.has_memory else None
     return block.tobytes() if isinstance(block, np.ndarray) else None
 
@@ -120,7 +103,7 @@ def _map(tested: FactoryUnderTest) -> None:
                 tested.require_holds(handle, held, problem)
             handle.unmap()
             tested.require_holds(handle, held, "a write to a mapped array is lost by unmap")
-            handle.copy_in_from((held := tested.values(info)).copy())
+            held = tested.fill(handle)
             require(
                 not tested.factory.coherent or np.array_equal(mapped, held),
                 "it is declared coherent, yet a mapped array does not follow the tensor",
@@ -142,8 +125,7 @@ def _arena(tested: FactoryUnderTest) -> None:
         for index, info in enumerate(infos[: 1 if block_number else None]):
             handle = tested.handle(info)
             handle.manage(block, sum(sizes[:index]))
-            handle.copy_in_from((values := tested.values(info)).copy())
-            placed.append((handle, values))
+            placed.append((handle, tested.fill(handle)))
             if _MALLOC in factory.export_flags:
                 _require_aligned(handle.export_memory(_MALLOC), alignment, "an exported tensor")
         sizes = sizes[:1]
@@ -154,7 +136,7 @@ def _arena(tested: FactoryUnderTest) -> None:
         rng = np.random.default_rng(0)
         for count in (1, 2, 5, 12, 40):
             rows = rng.integers((1, 0, 0), (900, count, 4), (count, 3)).tolist()
-            blocks = [MemBlock(size, start, start + span) for size, start, span in rows]
+            blocks = [spec.MemBlock(size, start, start + span) for size, start, span in rows]
             offsets = factory.memory_strategy.optimize(blocks, alignment)
             validate(blocks, list(map(operator.index, offsets)), alignment)
 
@@ -171,7 +153,7 @@ def _import(tested: FactoryUnderTest) -> None:
     for info in tested.infos():
         handle = tested.handle(info, managed=False)
         first, second = tested.values(info), tested.values(info)
-        block = aligned_array(TensorInfo([info.nbytes + 64], DataType.UNSIGNED8), alignment)
+        block = aligned_array(TensorInfo([info.nbytes + 64], spec.DataType.UNSIGNED8), alignment)
         shifted = host_array(block, info.dtype.numpy.itemsize, info)
         shifted[...] = tested.values(info)
         require(
@@ -216,14 +198,14 @@ def _export(tested: FactoryUnderTest) -> None:
 def _require_shared(
     tested: FactoryUnderTest, handle: ITensorHandle, array: Array, what: str
 ) -> None:
-    """Fail unless the handle and the array are the very same bytes."""
+    """Fail unless the handle and the array are the same memory."""
     tested.require_holds(handle, array.copy(), f"a handle does not hold {what}")
     if not array.flags.writeable or not is_copyable(tested.factory):
         return
     with tested.on_host(handle):
         array[...] = values = tested.values(handle.info)
     tested.require_holds(handle, values, f"a handle misses a later write to {what}: it is a copy")
-    handle.copy_in_from((values := tested.values(handle.info)).copy())
+    values = tested.fill(handle)
     with tested.on_host(handle):
         require(np.array_equal(array, values), f"a write to a handle does not reach {what}")
 
@@ -286,18 +268,18 @@ def _release(tested: FactoryUnderTest) -> None:
     handle.release()
     require(not handle.has_memory, "a handle still has memory after release")
     if is_copyable(tested.factory):
-        with contextlib.suppress(*PLUGIN_FAULTS):
+        with contextlib.suppress(Exception):
             tested.read(handle)
             handle = other
         require(handle is not other, "a released handle can still be read. Any use must raise")
-    # Enough to exhaust a small memory to which nothing comes back.
+    # Enough to exhaust a small memory if `release` frees nothing.
     for _ in range(1 if is_import_only(tested.factory) else 1500):
         passing = tested.factory.create_tensor_handle(info)
         if not is_import_only(tested.factory):
             passing.allocate()
         passing.release()
     tested.filled(info)
-    tested.require_holds(other, held, "releasing one handle gave away another's memory")
+    tested.require_holds(other, held, "releasing one handle freed another's memory")
     if _MALLOC in tested.factory.import_flags:
         _release_import(tested, info)
 
@@ -312,12 +294,13 @@ def _release_import(tested: FactoryUnderTest, info: TensorInfo) -> None:
         require(np.array_equal(array, held), "release changed or reused an imported array")
 
 
-_PROBES: Final[Mapping[Probe, Callable[[FactoryUnderTest], None]]] = {
-    Probe.COPY: _copy,
-    Probe.MAP: _map,
-    Probe.ARENA: _arena,
-    Probe.IMPORT: _import,
-    Probe.EXPORT: _export,
-    Probe.SUB_TENSORS: _sub_tensors,
-    Probe.RELEASE: _release,
+_PROBES: Final[Mapping[Probe, tuple[_Test, Callable[[ITensorHandleFactory], bool]]]] = {
+    Probe.COPY: (_copy, is_copyable),
+    Probe.MAP: (_map, lambda f: f.supports_map_unmap),
+    Probe.ARENA: (_arena, lambda f: f.allocator is not None and is_copyable(f)),
+    Probe.IMPORT: (_import, lambda f: _MALLOC in f.import_flags),
+    Probe.EXPORT: (_export, lambda f: _MALLOC in f.export_flags and is_reachable(f)),
+    Probe.SUB_TENSORS: (_sub_tensors, lambda f: f.supports_sub_tensors and is_copyable(f)),
+    Probe.RELEASE: (_release, lambda f: is_copyable(f) or is_import_only(f)),
 }
+"""Each probe's test, and whether it applies to a factory."""

@@ -4,16 +4,16 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from flatbuffers import flexbuffers
+
 from nnplug.readers.tflite.operation import UnreadableError
 
 
 def read_map(stored: bytes, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Read the named options, each as its default's type. A tuple stands for integers.
 
-    Nothing else is decoded, so no nesting can make this slow.
+    Other entries are not decoded, so a deeply nested map cannot make this slow.
     """
-    from flatbuffers import flexbuffers
-
     options = dict(defaults)
     try:
         entries = flexbuffers.GetRoot(stored).AsMap

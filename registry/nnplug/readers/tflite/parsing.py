@@ -1,4 +1,4 @@
-"""From a file's bytes to records, trusting none of its offsets, lengths or indices."""
+"""Parsing a file's bytes into records. Every offset, length and index is checked."""
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,12 +6,14 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tflite
+from attrs import evolve
 
 from nnplug.errors import ModelError
 from nnplug.readers.tflite import schema
 from nnplug.readers.tflite.records import (
     MAX_RANK,
     OMITTED,
+    BlockwiseWeights,
     ModelFile,
     Operator,
     Signature,
@@ -37,7 +39,7 @@ def parse(data: bytes) -> ModelFile:
         raise ModelError("this is not a TFLite file: it lacks the identifier TFL3")
     try:
         return _Parser(data).model()
-    # The flatbuffers package has no verifier. These are what a wild offset makes it raise.
+    # The flatbuffers package has no verifier. These are what it raises for a bad offset.
     except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
         raise _damaged("an offset points outside the file") from error
 
@@ -58,7 +60,7 @@ class _Parser:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._root = tflite.Model.GetRootAs(data, 0)
-        # Many offsets may point at one object, so a small file could unfold without end.
+        # Many offsets may point at one object, so a small file could expand without bound.
         self._budget = 4 * len(data)
 
     def model(self) -> ModelFile:
@@ -80,31 +82,34 @@ class _Parser:
         return ModelFile(subgraphs, signatures)
 
     def _buffer(self, table: Any) -> Array | None:
-        data = self._beyond(table.Offset(), table.Size())
-        data = _vector(table.DataAsNumpy()) if data is None else data
+        data = self._bytes(table.DataAsNumpy(), table.Offset(), table.Size())
         return data if data.size else None
 
-    def _beyond(self, offset: int, size: int) -> Array | None:
-        """Find bytes kept after the flatbuffer, as in files of over 2 GB. 0 and 1 mean none."""
-        if offset <= 1:
-            return None
+    def _bytes(self, inline: Any, offset: int, size: int) -> Array:
+        """Return bytes stored in the flatbuffer, or else after it, as in files of over 2 GB."""
+        if isinstance(inline, np.ndarray) or offset <= 1:  # Offsets 0 and 1 mean "not set".
+            return _vector(inline)
         if offset + size > len(self._data):
             raise _damaged(f"a buffer ends at byte {offset + size} of {len(self._data)}")
         return np.frombuffer(self._data, np.uint8, size, offset)
 
     def _kind(self, table: Any) -> _Kind:
-        code = table.BuiltinCode()
+        code = schema.operator_code(table)
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode()), True, table.Version()
+        if code == schema.STABLEHLO_CASE:
+            return "STABLEHLO_CASE", False, table.Version()
         unknown = f"operator code {code}, which is newer than this reader"
         return schema.names(tflite.BuiltinOperator).get(code, unknown), False, table.Version()
 
     def _subgraph(
         self, table: Any, buffers: Sequence[Array | None], kinds: Sequence[_Kind]
     ) -> Subgraph:
+        tables = list(self._tables(table, "Tensors"))
+        stored = [self._tensor(tensor, index, buffers) for index, tensor in enumerate(tables)]
         tensors = tuple(
-            self._tensor(tensor, index, buffers)
-            for index, tensor in enumerate(self._tables(table, "Tensors"))
+            self._with_blocks(record, tensor.Quantization(), stored)
+            for record, tensor in zip(stored, tables, strict=True)
         )
         return Subgraph(
             tensors,
@@ -138,10 +143,39 @@ class _Parser:
             sparsity=self._sparsity(table.Sparsity()),
         )
 
+    def _with_blocks(
+        self, record: TensorRecord, table: Any, tensors: Sequence[TensorRecord]
+    ) -> TensorRecord:
+        """Join blockwise weights to the other tensors that hold their scales and zero points."""
+        if table is None or table.DetailsType() != schema.BLOCKWISE_QUANTIZATION:
+            return record
+        if (details := table.Details()) is None:
+            raise _damaged(f'the blockwise tensor "{record.name}" has no scales')
+        scales, zero_points, block_size = (schema.int32_field(details, slot) for slot in range(3))
+        # The newer field `block_shape` overrides `block_size`.
+        *outer, block_size = self._integers(schema.int32_vector(details, 3)) or [block_size]
+        if any(length != 1 for length in outer):
+            raise schema.newer(f'a block across several axes of the tensor "{record.name}"')
+        # -1 means no zero points, but a writer that leaves the field out gives the index 0.
+        has_zero_points = zero_points > 0 or (
+            zero_points == 0
+            and scales != 0
+            and tensors[0] is not record
+            and tensors[0].data is not None
+            and tensors[0].shape == _pick(tensors, scales, "tensor").shape
+        )
+        weights = BlockwiseWeights(
+            packed=record,
+            scales=_pick(tensors, scales, "tensor"),
+            zero_points=_pick(tensors, zero_points, "tensor") if has_zero_points else None,
+            block_size=block_size,
+        )
+        return evolve(record, type="FLOAT32", blockwise=weights)
+
     def _quantization(
         self, table: Any, name: str, shape: Shape, is_integer: bool
     ) -> Quantization | None:
-        if table is None:
+        if table is None or table.DetailsType() == schema.BLOCKWISE_QUANTIZATION:
             return None
         if table.DetailsType() == tflite.QuantizationDetails.CustomQuantization:
             raise ModelError(f'the tensor "{name}" has a custom quantization, which cannot run')
@@ -188,11 +222,17 @@ class _Parser:
         kind, is_custom, version = _pick(kinds, table.OpcodeIndex(), "operator code")
         outputs = self._indices(table.OutputsAsNumpy(), tensors)
         name = tensors[outputs[0]].name if outputs else kind
-        options = self._options(table, f'an option of "{name}" ({kind})')
+        options = self._options(table, kind, name)
         subgraphs = tuple(index for key, index in options.items() if "subgraph" in key)
+        if kind == "STABLEHLO_CASE" and (branches := table.BuiltinOptions2()):
+            subgraphs = self._integers(schema.int32_vector(branches, 0))
         for index in subgraphs:
             _pick(range(self._root.SubgraphsLength()), index, "subgraph")
-        custom = self._beyond(table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize())
+        custom = self._bytes(
+            table.CustomOptionsAsNumpy(),
+            table.LargeCustomOptionsOffset(),
+            table.LargeCustomOptionsSize(),
+        )
         return Operator(
             kind=kind,
             is_custom=is_custom,
@@ -201,28 +241,30 @@ class _Parser:
             inputs=self._indices(table.InputsAsNumpy(), tensors, optional=True),
             outputs=outputs,
             options=options,
-            custom_options=self._array(
-                table.CustomOptionsAsNumpy() if custom is None else custom
-            ).tobytes(),
+            custom_options=self._array(custom).tobytes(),
             subgraphs=subgraphs,
         )
 
-    def _options(self, operator: Any, what: str) -> Mapping[str, Any]:
-        table = _member(
-            tflite.BuiltinOptions, operator.BuiltinOptionsType(), operator.BuiltinOptions()
-        ) or _member(
-            tflite.BuiltinOptions2, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()
+    def _options(self, operator: Any, kind: str, name: str) -> Mapping[str, Any]:
+        tables = (
+            _member(
+                tflite.BuiltinOptions, operator.BuiltinOptionsType(), operator.BuiltinOptions()
+            ),
+            _member(
+                tflite.BuiltinOptions2, operator.BuiltinOptions2Type(), operator.BuiltinOptions2()
+            ),
         )
+        table = next((table for table in tables if schema.is_options_of(kind, table)), None)
         if table is None:
             return {}
         if schema.has_unknown_fields(table):
-            raise schema.newer(what)
+            raise schema.newer(f'an option of "{name}" ({kind})')
         options = {}
-        for name, method in schema.accessors(type(table).__name__).items():
+        for field, method in schema.accessors(type(table).__name__).items():
             value = getattr(table, method)()
             if method.endswith("AsNumpy"):
                 value = tuple(self._array(value).tolist())
-            options[name] = self._text(value) if isinstance(value, bytes) else value
+            options[field] = self._text(value) if isinstance(value, bytes) else value
         return options
 
     def _signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> Signature:

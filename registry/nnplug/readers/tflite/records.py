@@ -1,6 +1,6 @@
-"""What a file says, as plain data in which every index is known to be in range."""
+"""A file's contents, as plain data in which every index is known to be in range."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from attrs import frozen
@@ -29,7 +29,7 @@ _TYPES: Final = {
 }
 
 MAX_RANK: Final = 16
-"""Twice what TFLite's kernels take. It leaves room, within numpy's 64, to split every axis."""
+"""Twice what TFLite's kernels take. Splitting every axis in two stays within numpy's 64."""
 
 QUANTIZED_FORM: Final = {
     DataType.UNSIGNED8: DataType.QASYMM_U8,
@@ -57,6 +57,23 @@ class Sparsity:
 
 
 @frozen(eq=False, kw_only=True)
+class BlockwiseWeights:
+    """Integer weights in which each `block_size` elements along the last axis share a scale.
+
+    An element stands for `(stored - zero_point) * scale`. All three borrow the file's bytes.
+    """
+
+    packed: "TensorRecord"
+    """The stored integers. Four-bit ones lie two to a byte, the low half first."""
+
+    scales: "TensorRecord"
+    """One float for each block, in row-major order."""
+
+    zero_points: "TensorRecord | None"
+    block_size: int
+
+
+@frozen(eq=False, kw_only=True)
 class TensorRecord:
     """A tensor as declared. The shape of one that is computed is only a hint."""
 
@@ -73,6 +90,8 @@ class TensorRecord:
     is_variable: bool
     data: Array | None
     sparsity: Sparsity | None
+    blockwise: BlockwiseWeights | None = None
+    """Present on blockwise weights, which the operators see as FLOAT32."""
 
     @property
     def dtype(self) -> DataType:
@@ -113,6 +132,11 @@ class Operator:
     subgraphs: tuple[int, ...]
     """The subgraphs that it calls."""
 
+    @property
+    def is_branch(self) -> bool:
+        """Whether it runs just one of its subgraphs, which its first input chooses."""
+        return not self.is_custom and self.kind in ("IF", "STABLEHLO_CASE")
+
 
 @frozen(eq=False)
 class Subgraph:
@@ -126,7 +150,7 @@ class Subgraph:
 
 @frozen(eq=False)
 class Signature:
-    """A way in: a subgraph, and public names for the tensors at its ends."""
+    """An entry point: a subgraph, and public names for its inputs and outputs."""
 
     subgraph: Subgraph
     inputs: Mapping[str, int]
@@ -139,3 +163,16 @@ class ModelFile:
 
     subgraphs: tuple[Subgraph, ...]
     signatures: Mapping[str, Signature]
+
+    def reachable(
+        self, start: Subgraph, follow: Callable[[Operator], bool] = lambda _: True
+    ) -> list[Subgraph]:
+        """Return `start` and all that it calls, at any depth, by the operators to `follow`."""
+        found, seen = [start], {start}
+        for subgraph in found:
+            for operator in filter(follow, subgraph.operators):
+                for index in operator.subgraphs:
+                    if (called := self.subgraphs[index]) not in seen:
+                        seen.add(called)
+                        found.append(called)
+        return found

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.errors import ModelError
 from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.probe import ProbeNeededError, ValueNeededError
 from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.tflite.constants import constant
@@ -17,7 +19,7 @@ from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import LayerValidationError, StandIn, Tensor, TensorInfo
 
 _CALL_COST = 8
-"""What a call counts for, in layers. It makes a small endless loop meet the limit in good time."""
+"""What a call counts for, in layers. It makes a small endless loop reach the limit quickly."""
 
 
 class Translation:
@@ -32,11 +34,13 @@ class Translation:
     ) -> None:
         self.builder = builder
         self.variables = variables
-        self._file = file
+        self.state_inputs = frozenset(variables.values())
+        self.file = file
         self._constants = constants
         self._depth = 0
         self._called_operators = 0
         self._reserved = 0
+        self._speculating = False
 
     def run(
         self, subgraph: Subgraph, given: Mapping[int, Value], wanted: Sequence[int]
@@ -49,7 +53,8 @@ class Translation:
                 for index in operator.inputs
             ]
             with self.builder.operator(operator.name):
-                results = self._translate(Operation(self, subgraph, operator, inputs))
+                op = Operation(self.builder, operator.name, self, subgraph, operator, inputs)
+                results = self._translate(op)
             for index, result in zip(operator.outputs, results, strict=True):
                 values[index] = result
                 if subgraph.tensors[index] in self.variables and isinstance(result, Tensor):
@@ -58,14 +63,14 @@ class Translation:
 
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline another subgraph."""
-        subgraph = self._file.subgraphs[index]
+        subgraph = self.file.subgraphs[index]
         if len(arguments) != len(subgraph.inputs):
             raise UnreadableError(
                 f"it passes {len(arguments)} tensors to a subgraph of {len(subgraph.inputs)} inputs"
             )
         limits = self.builder.limits
         require_within(limits, "nesting", self._depth + 1, "the nesting of subgraphs")
-        # The builder counts layers, but a loop can turn without adding any.
+        # The builder counts layers, but a loop can iterate without adding any.
         self._called_operators += _CALL_COST + len(subgraph.operators)
         require_within(limits, "layers", self._called_operators, "unrolling the model's loops")
         self._depth += 1
@@ -75,8 +80,24 @@ class Translation:
         finally:
             self._depth -= 1
 
+    def speculate(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+        """Inline a branch that will run whether or not it is taken.
+
+        If it cannot be read, or might fail on the data that its condition guards it from, ask for
+        a probe. The probe computes the condition, so that only the branch taken is translated.
+        """
+        outer, self._speculating = self._speculating, True
+        try:
+            return self.call(index, arguments)
+        except ValueNeededError:
+            raise
+        except ModelError as error:
+            raise ProbeNeededError(str(error)) from None
+        finally:
+            self._speculating = outer
+
     def reserve(self, nbytes: int, name: str) -> None:
-        """Account for a constant that the file's own size does not vouch for, before making it."""
+        """Check a computed constant against the limits, before allocating it."""
         self.builder.reserve(nbytes, f'"{name}"')
         self._reserved += nbytes
         require_within(
@@ -99,9 +120,13 @@ class Translation:
         return self._constants[record]
 
     def _translate(self, op: Operation) -> Sequence[Value]:
+        if self._speculating and _may_fail(op):
+            raise ProbeNeededError(f'"{op.name}" may fail in a branch that is not taken')
         try:
             with np.errstate(all="ignore"):
-                results = _dispatch(op)
+                results = op.without_narrowing(
+                    lambda values: _dispatch(evolve(op, values=values)), op.values
+                )
             op.require(
                 len(results) == len(op.outputs),
                 f"it gives {len(results)} outputs, but the file lists {len(op.outputs)}",
@@ -109,19 +134,30 @@ class Translation:
             return [op.as_declared(*pair) for pair in zip(results, op.outputs, strict=True)]
         except (UnreadableError, LayerValidationError) as error:
             problem = str(error)
-        # Handlers check what a converter may really write. Nonsense, such as an axis that a tensor
-        # lacks, surfaces in their shape arithmetic.
+        # Handlers check only the mistakes that converters make. Other malformed operators, such as
+        # one with too few axes, raise these in a handler's shape arithmetic.
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             problem = f"its inputs and options do not fit together ({error})"
         raise self.builder.refusal(f'cannot read "{op.name}" ({op.kind}): {problem}')
 
 
+def _may_fail(op: Operation) -> bool:
+    entry = entry_for(op.operator)
+    may_be_empty = any(isinstance(x, Tensor) and x.info.is_dynamic for x in op.values)
+    return entry is None or entry.may_fail or may_be_empty
+
+
 def _dispatch(op: Operation) -> Sequence[Value]:
     entry = entry_for(op.operator)
     if entry is None:
+        op.require(op.operator.is_custom, "nnplug cannot read it. Convert the model without it.")
         return _stand_in(op)
     if entry.by_parts and any(isinstance(value, Complex) for value in op.values):
-        real, imaginary = (_several(entry.handler(part)) for part in op.parts())
+        parts = (
+            [getattr(value, part) if isinstance(value, Complex) else value for value in op.values]
+            for part in ("real", "imaginary")
+        )
+        real, imaginary = (_several(entry.handler(evolve(op, values=values))) for values in parts)
         return [Complex(*map(op.tensor, pair)) for pair in zip(real, imaginary, strict=True)]
     return _several(entry.handler(op))
 
@@ -144,7 +180,7 @@ def _stand_in(op: Operation) -> Sequence[Tensor]:
 
 
 def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:
-    """Only the file knows the shape. Its open lengths hold while the inputs' are the file's too."""
+    """Take the declared shape. Its open lengths are dynamic if any input has been resized."""
     unchanged = all(
         op.input(index).shape == op.declared(index).shape
         for index in range(len(op.values))

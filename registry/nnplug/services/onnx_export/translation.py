@@ -6,7 +6,7 @@ import onnx
 
 # Importing a family of layers registers its forms.
 from nnplug.services.onnx_export import axes, elementwise, weighted  # noqa: F401
-from nnplug.services.onnx_export.spelling import spell
+from nnplug.services.onnx_export.dispatch import to_onnx, write
 from nnplug.services.onnx_export.writer import (
     OPSET,
     ExportError,
@@ -26,22 +26,22 @@ def translate(subgraph: SubgraphView) -> Writer:
         try:
             if node.is_dynamic:
                 raise ExportError("its shapes depend on data")
-            op.define_all(node.outputs, spell(node.layer, node, op))
+            write(node, op)
         except ExportError as error:
             raise ExportError(f"{node} cannot be written as ONNX: {error}") from None
     op.finish()
     return op
 
 
-@spell.register
+@to_onnx.register
 def _fused(layer: Fused, node: Node, op: Writer) -> Sequence[Value]:
     op.define_all(layer.subgraph.inputs, [op.stored(tensor) for tensor in node.inputs])
     for part in layer.subgraph.nodes:
-        op.define_all(part.outputs, spell(part.layer, part, op))
+        write(part, op)
     return [op.stored(tensor) for tensor in layer.subgraph.outputs]
 
 
-@spell.register
+@to_onnx.register
 def _stand_in(layer: StandIn, node: Node, op: Writer) -> Sequence[Value]:
     if layer.domain != "ai.onnx":
         raise ExportError(f"it belongs to the domain {layer.domain}")
@@ -61,7 +61,7 @@ def _stand_in(layer: StandIn, node: Node, op: Writer) -> Sequence[Value]:
 
 
 def _meaning(schema: onnx.defs.OpSchema) -> object:
-    """All of a definition but its types, which are all that most new versions change."""
+    """A definition without its types, since most new versions only add types."""
     ports = [port.name for port in (*schema.inputs, *schema.outputs)]
     attributes = {n: (a.description, a.default_value) for n, a in schema.attributes.items()}
     return schema.doc or schema.since_version, ports, attributes

@@ -5,57 +5,50 @@ The child imports the plugin and calls its hook. It creates no backend, so no de
 
 import contextlib
 import inspect
-import json
-import os
-import subprocess
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 from attrs import evolve
 
 import nnplug_spec
-from nnplug.plugins.backend import PLUGIN_FAULTS, describe
+from nnplug.isolation import Worker, WorkerError
 from nnplug.plugins.deprecations import subclasses, warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
+from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.plugins.hooks import load_declaration
 from nnplug.versioning.catalogue import snapshot_path
 from nnplug.versioning.compat.findings import Finding, Severity
-from nnplug.versioning.compat.implementation import spell_member
-from nnplug.versioning.compat.modules import CONTRACT, HOST
+from nnplug.versioning.compat.implementation import format_member
+from nnplug.versioning.compat.scopes import CONTRACT, HOST
 from nnplug.versioning.compat.verdict import Verdict
 from nnplug.versioning.signatures import PASSING, override_mismatch
 from nnplug.versioning.snapshot import Parameter, Role, Snapshot
 from nnplug_spec import API_VERSION, BackendUnavailableError
 from nnplug_spec.deprecation import DeprecatedApiWarning
 
-_CHILD = (
-    "import json, sys; request = json.load(sys.stdin); sys.path[:] = request.pop('path');"
-    f"from {__name__} import _answer; _answer(**request)"
-)
 # Code that runs only later, in a function, stays unseen.
 _SETTLED = ("missing-hook", "missing-method", "hidden-signature")
 
 
 def settle(verdict: Verdict, timeout: float) -> Verdict:
     """Add what importing shows. A plugin that this host refuses is never imported."""
-    offer, declared = verdict.offer, verdict.offer.source.api_version
-    if offer.source.problem or not (declared and declared.is_compatible_with(API_VERSION)):
+    plugin, declared = verdict.plugin, verdict.plugin.source.api_version
+    if plugin.source.problem or not (declared and declared.is_compatible_with(API_VERSION)):
         return verdict
     if verdict.api != API_VERSION:
         return verdict
-    if offer.source.folder and offer.home and offer.home.name != offer.module.partition(".")[0]:
+    if plugin.source.folder and plugin.home and plugin.home.name != plugin.module.partition(".")[0]:
         problem = "its build renames a folder, so it cannot be imported where it lies"
         finding = Finding(Severity.UNSEEN, "import", problem, "Install it, or give its wheel.")
         return evolve(verdict, findings=(*verdict.findings, finding))
     found = [
-        evolve(f, file=f.file and offer.shown(Path(f.file)))
-        for f in _ask(evolve(offer.source, folder=offer.source.folder and offer.root), timeout)
+        evolve(f, file=f.file and plugin.shown(Path(f.file)))
+        for f in _ask(evolve(plugin.source, folder=plugin.source.folder and plugin.root), timeout)
     ]
     is_through = not any(f.kind == "import" for f in found)
     kept = [
@@ -69,33 +62,22 @@ def settle(verdict: Verdict, timeout: float) -> Verdict:
 
 
 def _ask(source: PluginSource, timeout: float) -> list[Finding]:
-    with tempfile.TemporaryDirectory(prefix="nnplug-") as folder:
-        answer = Path(folder, "answer.json")
-        request = {"path": sys.path, "source": attrs.asdict(source), "answer": answer}
+    with contextlib.closing(Worker(_ImportService, timeout=timeout)) as worker:
         try:
-            status = subprocess.run(
-                [sys.executable, "-B", "-P", "-c", _CHILD],
-                input=json.dumps(request, default=os.fspath).encode(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=timeout,
-            ).returncode
-            ending = f"ended the process with status {status}"
-        except subprocess.TimeoutExpired:
-            ending = f"did not finish in {timeout:g} s"
-        with contextlib.suppress(OSError, ValueError):
-            return [
-                Finding(Severity(first), *rest) for first, *rest in json.loads(answer.read_text())
-            ]
+            return list(worker.call("findings", attrs.asdict(source)))
+        except WorkerError as error:
+            ending = f"did not finish in {timeout:g} s" if error.is_hang else error.reason
     fix = "Do no work at import: open the device in the backend's constructor."
     return [Finding(Severity.ERROR, "import", f"importing it {ending}", fix)]
 
 
-def _answer(source: dict[str, Any], answer: str) -> NoReturn:
-    folder = source.pop("folder")
-    findings = _import(PluginSource(**source, folder=folder and Path(folder)))
-    Path(answer).write_text(json.dumps([attrs.astuple(finding) for finding in findings]))
-    os._exit(0)  # The plugin's threads and exit handlers must not hold up the verdict.
+class _ImportService:
+    MESSAGE_TYPES = (Finding, Severity)
+
+    def findings(self, source: dict[str, Any]) -> list[Finding]:
+        sys.dont_write_bytecode = True  # The plugin's folder is the user's, and stays as it was.
+        folder = source.pop("folder")
+        return list(_import(PluginSource(**source, folder=folder and Path(folder))))
 
 
 def _import(source: PluginSource) -> Iterator[Finding]:
@@ -106,7 +88,8 @@ def _import(source: PluginSource) -> Iterator[Finding]:
         except BackendUnavailableError as error:
             yield Finding(Severity.UNSEEN, "import", f"it cannot be imported here: {error}")
             return
-        except PLUGIN_FAULTS as error:
+        except BaseException as error:
+            raise_if_interrupt(error)
             frames = [
                 (frame.f_code.co_filename, line)
                 for frame, line in traceback.walk_tb(error.__traceback__)
@@ -139,7 +122,7 @@ def _judge_class(cls: type, interface: str, snapshot: Snapshot) -> Iterator[Find
     members = snapshot.members(interface)
     is_concrete = gaps <= members.keys() and not type.__subclasses__(cls)
     for name, symbol in members.items():
-        path, fix = f"{interface}.{name}", f"Write `{spell_member(name, symbol)}`."
+        path, fix = f"{interface}.{name}", f"Write `{format_member(name, symbol)}`."
         method = inspect.getattr_static(cls, name, None)
         if name in gaps and is_concrete:
             message = f"{cls.__name__} lacks {path}, which the API requires"

@@ -40,8 +40,8 @@ def max_pool(op: Operator, x: Tensor) -> tuple[Tensor, ...]:
 @translates("AveragePool", takes=Takes.QUANTIZED)
 def average_pool(op: Operator, x: Tensor) -> Tensor:
     windows = _windows(op, x)
-    # Does what `ceil_mode` adds count as padding? Not to the frameworks that write these files,
-    # but it does to ONNX's reference, which is left to decide for dilations: they have none.
+    # Frameworks do not count what `ceil_mode` adds as padding, but ONNX's reference does. Only the
+    # reference has dilated average pooling, so it is followed for dilated windows.
     all_counts = op.get("count_overhang") or any(window.dilation > 1 for window in windows)
     is_padded = any(window.before or window.after for window in windows)
     counted = bool(op.get("count_include_pad")) and (is_padded or all_counts)
@@ -113,6 +113,8 @@ def _pool(
     def pool(image: Tensor, *axes: Window) -> Tensor:
         return _pool(op, image, axes, algorithm, count_padding)
 
+    if x.shape[1] == 0:
+        return op.zeros((*x.shape[:2], *(window.count for window in windows)), x.dtype)
     if len(windows) == 1:
         return op.squeeze(pool(op.unsqueeze(x, 2), Window(), *windows), 2)
     if len(windows) == 2:
@@ -128,9 +130,9 @@ def _pool(
 
 
 def _norm(op: Operator, x: Tensor, add_up: Callable[[Tensor], Tensor]) -> Tensor:
-    sizes = op.unary(UnaryOperation.ABS, op.widen(x))
+    sizes = op.unary(UnaryOperation.ABS, x)
     total = add_up(op.binary(BinaryOperation.POWER, sizes, op["p"]))
-    return op.cast(op.binary(BinaryOperation.POWER, total, 1 / op["p"]), x.dtype)
+    return op.binary(BinaryOperation.POWER, total, 1 / op["p"])
 
 
 def _max_positions(op: Operator, x: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The translation of each operator, by family. Importing a module enters it in the table."""
+"""The translation of each operator, by family. Importing a module registers its handlers."""
 
 from nnplug.readers.tflite.operators import (  # noqa: F401
     control,
@@ -7,12 +7,14 @@ from nnplug.readers.tflite.operators import (  # noqa: F401
     indexing,
     mediapipe,
     movement,
+    random_bits,
     recurrent,
     reductions,
     resizing,
     shapes,
     spatial,
     spectral,
+    stablehlo,
     warping,
     weighted,
 )

@@ -67,6 +67,19 @@ _BINARY: Final = {
     "LOGICAL_AND": BinaryOperation.AND,
     "LOGICAL_OR": BinaryOperation.OR,
     "BITWISE_XOR": BinaryOperation.XOR,
+    "STABLEHLO_ADD": BinaryOperation.ADD,
+    "STABLEHLO_MULTIPLY": BinaryOperation.MUL,
+    "STABLEHLO_MAXIMUM": BinaryOperation.MAXIMUM,
+    "STABLEHLO_MINIMUM": BinaryOperation.MINIMUM,
+    "STABLEHLO_OR": BinaryOperation.OR,
+    "STABLEHLO_AND": BinaryOperation.AND,
+}
+
+_ON_BOOLEANS: Final = {
+    BinaryOperation.ADD: BinaryOperation.OR,
+    BinaryOperation.MAXIMUM: BinaryOperation.OR,
+    BinaryOperation.MUL: BinaryOperation.AND,
+    BinaryOperation.MINIMUM: BinaryOperation.AND,
 }
 
 _COMPARISONS: Final = {
@@ -79,20 +92,20 @@ _COMPARISONS: Final = {
 }
 
 
-def activate(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
-    """Apply a fused activation, by default the operator's own, as a layer apart."""
+def fused_activation(op: Operation, x: Tensor, function: int | None = None) -> Tensor:
+    """Apply a fused activation, by default the operator's own, as a separate layer."""
     function = op.option("fused_activation_function") if function is None else function
     op.require(function in _FUSED_ACTIVATIONS, f"the fused activation {function} is not supported")
     if (name := _FUSED_ACTIVATIONS[function]) is None:
         return x
     layer = _ACTIVATIONS[name]
     if name == "TANH":
-        # The output's quantization suits the tangent, so it cannot hold what comes before.
+        # The output's scale covers -1 to 1, so the value before the tanh would saturate.
         op.require(x.dtype.is_float, "a fused TANH is supported only on floats")
     if not x.dtype.is_integer:
-        return op.add(layer, x, role=name.lower())
-    x = op.binary(BinaryOperation.MAXIMUM, x, layer.alpha)
-    return x if name == "RELU" else op.binary(BinaryOperation.MINIMUM, x, layer.beta)
+        return op.main(layer, x, role=name.lower())
+    x = op.maximum(x, max(int(layer.alpha), np.iinfo(x.dtype.numpy).min))
+    return x if name == "RELU" else op.minimum(x, layer.beta)
 
 
 @reads(*_ACTIVATIONS)
@@ -124,12 +137,12 @@ def unary(op: Operation) -> Tensor:
 
 @reads(*_BINARY)
 def binary(op: Operation) -> Tensor:
-    a, b = op.input(0), op.input(1)
-    if op.kind == "MUL" and a.dtype is DataType.BOOLEAN:
-        return op.main(ElementwiseBinary(BinaryOperation.AND), a, b)
+    a, b, operation = op.input(0), op.input(1), _BINARY[op.kind]
+    if a.dtype is DataType.BOOLEAN:
+        return op.main(ElementwiseBinary(_ON_BOOLEANS.get(operation, operation)), a, b)
     if a.dtype.is_quantized and {b.dtype, op.outputs[0].dtype} != {a.dtype}:
         a, b = op.dequantize(a), op.dequantize(b)
-    return activate(op, op.main(ElementwiseBinary(_BINARY[op.kind]), a, b))
+    return fused_activation(op, op.main(ElementwiseBinary(operation), a, b))
 
 
 @reads("SQUARE")
@@ -139,33 +152,53 @@ def square(op: Operation) -> Tensor:
 
 @reads("ADD_N")
 def add_n(op: Operation) -> Tensor:
-    terms = map(op.real, range(len(op.values)))
-    return functools.reduce(functools.partial(op.binary, BinaryOperation.ADD), terms)
+    terms = map(op.dequantize, op.inputs())
+    return functools.reduce(op.add, terms)
 
 
 @reads("RIGHT_SHIFT", note="as a division")
 def right_shift(op: Operation) -> Tensor:
     x, bits = (op.cast(op.input(index), DataType.SIGNED64) for index in (0, 1))
     bits = clamp(op, bits, 0, 8 * op.input().dtype.numpy.itemsize - 1)
-    divisor = op.binary(BinaryOperation.POWER, op.like(bits, 2), bits)
+    divisor = op.binary(BinaryOperation.POWER, 2, bits)
     return op.main(ElementwiseBinary(BinaryOperation.FLOOR_DIV), x, divisor)
+
+
+@reads("STABLEHLO_SHIFT_LEFT", note="as a multiplication")
+def shift_left(op: Operation) -> Tensor:
+    x = op.input(0)
+    width = 8 * x.dtype.numpy.itemsize
+    # A count beyond either end of the type's width reads the last factor, and shifts all bits out.
+    factors = np.array([*(1 << bits for bits in range(width)), 0], np.uint64)
+    counts = clamp(op, op.cast(op.input(1), DataType.SIGNED64), -1, width)
+    return op.main(
+        ElementwiseBinary(BinaryOperation.MUL), x, op.gather(op.like(x, factors), counts)
+    )
 
 
 def clamp(op: Operation, x: Tensor, low: int, high: int) -> Tensor:
     """Bound integers."""
-    return op.binary(BinaryOperation.MINIMUM, op.binary(BinaryOperation.MAXIMUM, x, low), high)
+    return op.minimum(op.maximum(x, low), high)
 
 
 @reads("ATAN2", note="with ONNX's Atan")
 def atan2(op: Operation) -> Tensor:
     y, x = op.input(0), op.input(1)
-    ratio = op.binary(BinaryOperation.DIV, y, x)
-    ratio = op.add(Select(), op.compare(ComparisonOperation.EQUAL, y, 0), y, ratio)
-    (angle,) = op.onnx("Atan", [ratio], [ratio.info])
-    below = op.compare(ComparisonOperation.LESS, y, 0)
-    half_turn = op.add(Select(), below, op.like(y, -math.pi), op.like(y, math.pi))
-    turned = op.binary(BinaryOperation.ADD, angle, half_turn)
-    return op.add(Select(), op.compare(ComparisonOperation.LESS, x, 0), turned, angle)
+    rise, run = (op.unary(UnaryOperation.ABS, side) for side in (y, x))
+    # 0 / 0 and inf / inf are NaN, but C's atan2 takes those slopes as 0 and 1.
+    equal = op.compare(ComparisonOperation.EQUAL, rise, run)
+    tie = op.unary(UnaryOperation.SIGN, rise)
+    slope = op.select(equal, tie, op.div(rise, run))
+    (angle,) = op.onnx("Atan", [slope], [slope.info])
+    mirrored = op.sub(math.pi, angle)
+    angle = op.select(_sign_bit(op, x), mirrored, angle)
+    negated = op.unary(UnaryOperation.NEG, angle)
+    return op.select(_sign_bit(op, y), negated, angle)
+
+
+def _sign_bit(op: Operation, x: Tensor) -> Tensor:
+    """Whether each element is negative or -0, which only its reciprocal tells from 0."""
+    return op.compare(ComparisonOperation.LESS, op.add(x, op.div(1, x)), 0)
 
 
 @reads(*_COMPARISONS)
@@ -209,18 +242,20 @@ def quantize(op: Operation) -> Tensor:
     output = op.outputs[0]
     if output.code is None:
         raise UnreadableError(f"it cannot quantize to {output.type}, or without a scale")
-    return op.main(Quantize(output.dtype, output.code), op.real() if _is_wide(op) else op.input())
+    return op.main(
+        Quantize(output.dtype, output.code), op.real() if _is_scaled_integer(op) else op.input()
+    )
 
 
 @reads("DEQUANTIZE", note="also of float16")
 def dequantize(op: Operation) -> Tensor:
     x, dtype = op.input(), op.outputs[0].dtype
-    if _is_wide(op):
+    if _is_scaled_integer(op):
         return op.real()
     return op.main(Cast(dtype) if x.dtype.is_float else Dequantize(dtype), x)
 
 
-def _is_wide(op: Operation) -> bool:
+def _is_scaled_integer(op: Operation) -> bool:
     """Whether the input has a scale, but a type that no layer takes as quantized."""
     return op.input().dtype.is_integer and op.declared(0).quantization is not None
 
@@ -238,8 +273,8 @@ def fake_quant(op: Operation) -> Tensor:
     # The range moves by less than a step, so that 0 is one of its values.
     zero = min(max(math.floor(first - low / scale + 0.5), first), last)
     low, high = (first - zero) * scale, (last - zero) * scale
-    x = op.add(Activation(ActivationFunction.CLIP, low, high), op.input())
-    steps = op.binary(BinaryOperation.DIV, op.binary(BinaryOperation.SUB, x, low), scale)
-    steps = op.binary(BinaryOperation.ADD, steps, 0.5)
-    steps = op.add(ElementwiseUnary(UnaryOperation.FLOOR), steps)
-    return op.binary(BinaryOperation.ADD, op.binary(BinaryOperation.MUL, steps, scale), low)
+    x = op.activate(ActivationFunction.CLIP, op.input(), float(low), float(high))
+    steps = op.div(op.sub(x, low), scale)
+    steps = op.add(steps, 0.5)
+    steps = op.unary(UnaryOperation.FLOOR, steps)
+    return op.add(op.mul(steps, scale), low)

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnplug.readers.tflite.operation import Operation
-from nnplug.readers.tflite.operators.elementwise import activate
+from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.records import QUANTIZED_FORM
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
-    BinaryOperation,
-    ElementwiseUnary,
     Pooling2d,
     PoolingAlgorithm,
     Quantization,
@@ -46,15 +44,15 @@ def window(op: Operation, x: Tensor, kernel: Sequence[int]) -> dict[str, Any]:
         padding(op, length, (k - 1) * d + 1, s)
         for length, k, d, s in zip(x.shape[1:3], kernel, dilation, stride, strict=True)
     ]
-    # No tensor shows the size of the padded image, yet a backend may well make it.
+    # A backend may allocate the padded image, which is no tensor of the graph, so check it here.
     rows, columns = (n + sum(pad) for n, pad in zip(x.shape[1:3], sides, strict=True))
     padded = x.info.with_shape((x.shape[0], rows, columns, x.shape[3]))
-    op.translation.builder.reserve(padded.nbytes, f'the padded input of "{op.name}"')
+    op.builder.reserve(padded.nbytes, f'the padded input of "{op.name}"')
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": sides}
 
 
 def as_real(op: Operation, x: Tensor) -> Tensor:
-    """Let plain integers through a layer for real numbers, as steps of 1."""
+    """Give plain integers a scale of 1, for a layer that takes only floats or quantized types."""
     if x.dtype in QUANTIZED_FORM:
         return op.cast(x, QUANTIZED_FORM[x.dtype], Quantization(1))
     return x
@@ -62,7 +60,11 @@ def as_real(op: Operation, x: Tensor) -> Tensor:
 
 def _pool(op: Operation, algorithm: PoolingAlgorithm, x: Tensor) -> Tensor:
     asked = op.option("filter_height"), op.option("filter_width")
-    # A window of twice the image sees all of it from anywhere. A larger one only adds padding.
+    if 0 in x.shape[1:]:  # `Pooling2d` takes no empty image.
+        spans = asked if op.option("padding") == _VALID else (1, 1)
+        axes = zip(x.shape[1:3], spans, pair(op, "stride_{}"), strict=True)
+        return op.full((x.shape[0], *(max((n - k) // s + 1, 0) for n, k, s in axes), x.shape[3]), x)
+    # A window twice the image's size always covers it, so a larger one gives the same result.
     kernel = [min(k, 2 * length) for k, length in zip(asked, x.shape[1:3], strict=False)]
     return op.main(Pooling2d(algorithm, **window(op, x, kernel)), x)
 
@@ -70,11 +72,11 @@ def _pool(op: Operation, algorithm: PoolingAlgorithm, x: Tensor) -> Tensor:
 @reads("MAX_POOL_2D", "AVERAGE_POOL_2D")
 def pool_2d(op: Operation) -> Tensor:
     algorithm = PoolingAlgorithm[op.kind.removesuffix("_POOL_2D")]
-    return activate(op, _pool(op, algorithm, as_real(op, op.input())))
+    return fused_activation(op, _pool(op, algorithm, as_real(op, op.input())))
 
 
 @reads("L2_POOL_2D", note="as the root of an average of squares")
 def l2_pool_2d(op: Operation) -> Tensor:
     x = op.real()
-    mean = _pool(op, PoolingAlgorithm.AVERAGE, op.binary(BinaryOperation.MUL, x, x))
-    return activate(op, op.add(ElementwiseUnary(UnaryOperation.SQRT), mean))
+    mean = _pool(op, PoolingAlgorithm.AVERAGE, op.mul(x, x))
+    return fused_activation(op, op.unary(UnaryOperation.SQRT, mean))
