@@ -84,7 +84,7 @@ class ClBackend(IBackendInternal):
         if (views := decline_large_scratch(subgraph, self.target)) is not None:
             return views
         if self.target.family == "gpu":
-            return merge(subgraph)
+            return merge(subgraph, self.target)
         return super().optimize_subgraph_view(subgraph)
 
     def scratch_bytes(self, node: Node) -> int:

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from nnplug_opencl.gpu.groups import Grouper, is_arithmetic, layers_of
 from nnplug_opencl.layers.rearranging import MOST_READS, is_traceable
+from nnplug_opencl.target import Target
 from nnplug_spec import (
-    Activation,
     BatchMatMul,
+    BlockQuantizedFullyConnected,
     Convolution2d,
     DepthwiseConvolution2d,
-    ElementwiseBinary,
-    ElementwiseUnary,
     FullyConnected,
-    Fused,
     Graph,
     Node,
     OptimizationViews,
@@ -20,53 +19,49 @@ from nnplug_spec import (
     Tensor,
 )
 
-_PRODUCTS = BatchMatMul | Convolution2d | DepthwiseConvolution2d | FullyConnected
+_PRODUCTS = (
+    BatchMatMul
+    | BlockQuantizedFullyConnected
+    | Convolution2d
+    | DepthwiseConvolution2d
+    | FullyConnected
+)
 _LONGEST_RUN = 48
 _LONGEST_EPILOGUE = 4
 
 
-def merge(partition: SubgraphView) -> OptimizationViews:
+def merge(partition: SubgraphView, target: Target) -> OptimizationViews:
     """Substitute each group by one layer, whose payload is the group with no `Fused` in it."""
     outputs = {str(number): y for number, y in enumerate(partition.outputs)}
     graph = Graph(partition.nodes, partition.inputs, outputs)
-    groups = list(_epilogues(graph))
-    taken = {node for group in groups for node in group}
+    grouper = Grouper(graph)
+    groups = [*grouper.attentions(target), *grouper.projections()]
+    groups += [pair for pair in _epilogues(graph) if grouper.taken.isdisjoint(pair)]
+    taken = grouper.taken.union(*groups)
     for run in _runs(partition.nodes, taken):
         groups += [group for group in _connected(_trimmed(run)) if _saves_a_pass(graph, group)]
 
     views = OptimizationViews()
     parts = [part for group in groups if (part := SubgraphView.of(graph, group)).outputs]
     for part in parts:
-        layers = [layer for node in part.nodes for layer in _layers(node)]
+        layers = [layer for node in part.nodes for layer in layers_of(node)]
         views.add_precompiled(part, SubgraphView(layers, part.inputs, part.outputs))
     merged = {node for part in parts for node in part.nodes}
     rest = [node for node in partition.nodes if node not in merged]
     return views.add_untouched(SubgraphView.of(graph, rest)) if rest else views
 
 
-def _layers(node: Node) -> Sequence[Node]:
-    return node.layer.subgraph.nodes if isinstance(node.layer, Fused) else [node]
-
-
-def _is_arithmetic(node: Node) -> bool:
-    return all(
-        isinstance(layer.layer, Activation | ElementwiseBinary | ElementwiseUnary)
-        and all(tensor.dtype.is_float for tensor in layer.inputs + layer.outputs)
-        for layer in _layers(node)
-    )
-
-
 def _epilogues(graph: Graph) -> Iterator[list[Node]]:
     """Pair a product with arithmetic that reads its result twice, such as `x * sigmoid(x)`."""
     taken = set()
     for node in graph.nodes:
-        if not isinstance(_layers(node)[0].layer, _PRODUCTS) or graph.is_output(node.output):
+        if not isinstance(layers_of(node)[0].layer, _PRODUCTS) or graph.is_output(node.output):
             continue
         reader, *others = dict.fromkeys(graph.consumers(node.output)) or [node]
-        if others or reader in taken or not _is_arithmetic(reader):
+        if others or reader in taken or not is_arithmetic(reader):
             continue
-        shapes = {layer.output.shape for layer in (*_layers(node), *_layers(reader))}
-        if len(shapes) == 1 and 1 < len(_layers(reader)) <= _LONGEST_EPILOGUE:
+        shapes = {layer.output.shape for layer in (*layers_of(node), *layers_of(reader))}
+        if len(shapes) == 1 and 1 < len(layers_of(reader)) <= _LONGEST_EPILOGUE:
             taken.add(reader)
             yield [node, reader]
 
@@ -76,7 +71,7 @@ def _runs(nodes: Sequence[Node], taken: set[Node]) -> Iterator[list[Node]]:
     run: list[Node] = []
     reads: dict[Tensor, int] = {}
     for node in nodes:
-        suits = node not in taken and (is_traceable(node) or _is_arithmetic(node))
+        suits = node not in taken and (is_traceable(node) or is_arithmetic(node))
         if not suits or len(run) == _LONGEST_RUN or not _count_reads(node, reads):
             yield run
             run, reads = [], {}
@@ -88,9 +83,9 @@ def _runs(nodes: Sequence[Node], taken: set[Node]) -> Iterator[list[Node]]:
 
 def _count_reads(node: Node, reads: dict[Tensor, int]) -> bool:
     """Note how many places an element of each output comes from, and say if they are few enough."""
-    for layer in _layers(node):
+    for layer in layers_of(node):
         reads |= dict.fromkeys(layer.outputs, sum(reads.get(x, 1) for x in layer.inputs))
-    return reads[_layers(node)[-1].outputs[0]] <= MOST_READS
+    return reads[layers_of(node)[-1].outputs[0]] <= MOST_READS
 
 
 def _trimmed(run: Sequence[Node]) -> list[Node]:

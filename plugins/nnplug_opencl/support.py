@@ -80,6 +80,9 @@ LAYER_SUPPORT = _Support(
         Supports(spec.Softmax, dtypes=_REALS),
         Supports(spec.LogSoftmax, dtypes=_REALS),
         Supports(spec.LayerNormalization),
+        Supports(spec.RmsNormalization),
+        Supports(spec.RotaryEmbedding, strided=True),
+        Supports(spec.BlockQuantizedGather),
         Supports(spec.Reduce, dtypes=_ALL),
         Supports(spec.ArgMinMax, dtypes=_ALL),
         Supports(spec.Lstm, dtypes=[DataType.FLOAT32, DataType.QASYMM_S8]),
@@ -123,6 +126,20 @@ def _step_with_half(step: Supports | Maybe) -> Supports | Maybe:
     return Maybe(_with_half(step.rule)) if isinstance(step, Maybe) else _with_half(step)
 
 
+def heads_are_small(node: Node) -> bool:
+    """Whether a tile of keys and values fits in any GPU's local memory."""
+    return sum(x.shape[3] * x.dtype.numpy.itemsize for x in node.inputs[1:3]) <= 1024
+
+
+_BLOCK_PRODUCT = Supports(spec.BlockQuantizedFullyConnected)
+_GPU_RULES = (
+    *LAYER_SUPPORT.rules,
+    _BLOCK_PRODUCT,
+    Supports(spec.Attention, when=heads_are_small),
+    Supports(spec.CacheUpdate, dtypes=_ALL, in_place=True),
+)
+_GPU_FUSIONS = (Fusion("block-quantized product", _BLOCK_PRODUCT, *_EPILOGUE), *FUSIONS)
+
 # A CPU has no faster arithmetic for float16, so there the host widens it.
-GPU_LAYER_SUPPORT = _Support(map(_with_half, LAYER_SUPPORT.rules))
-GPU_FUSIONS = tuple(Fusion(fusion.name, *map(_step_with_half, fusion.steps)) for fusion in FUSIONS)
+GPU_LAYER_SUPPORT = _Support(map(_with_half, _GPU_RULES))
+GPU_FUSIONS = tuple(Fusion(old.name, *map(_step_with_half, old.steps)) for old in _GPU_FUSIONS)

@@ -64,6 +64,21 @@ def assert_right(
         assert_close(actual, expected, case, tolerance)
 
 
+def assert_merged(case: Case, sizes: Sequence[int]) -> None:
+    """Check a whole network against CpuRef, and how many layers each of its merged ones holds."""
+    options = {"OpenCL": {"kernels": "gpu"}}
+    with (
+        nnplug.load(case.graph, ["OpenCL"], options=options, strict=True) as network,
+        nnplug.load(case.graph, ["CpuRef"]) as reference,
+    ):
+        actual = network.run(case.inputs)
+        for name, expected in reference.run(case.inputs).items():
+            assert_close(actual[name], expected, name)
+        layers = [node.layer for node in network.plan.graph.nodes]
+    merged = [layer.payload for layer in layers if isinstance(layer, spec.PreCompiled)]
+    assert [len(part.nodes) for part in merged] == sizes
+
+
 def in_half(case: Case) -> Case:
     """Return the case with float16 wherever it has float32."""
 

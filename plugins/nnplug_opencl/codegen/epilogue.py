@@ -32,10 +32,17 @@ class Epilogue:
     @classmethod
     def of(cls, nodes: Sequence[Node]) -> Self:
         """Finish the product `nodes[0]`, then apply the elementwise layers that follow it."""
-        head, output = nodes[0], nodes[-1].output
-        arguments: dict[str, Argument] = {"y": output}
-        values = {head.output: _product(head, arguments)}
-        for node in nodes[1:]:
+        arguments: dict[str, Argument] = {"y": nodes[-1].output}
+        return cls.after({nodes[0].output: _product(nodes[0], arguments)}, nodes[1:], arguments)
+
+    @classmethod
+    def after(
+        cls, known: Mapping[Tensor, str], nodes: Sequence[Node], given: Mapping[str, Argument]
+    ) -> Self:
+        """Apply elementwise layers to stored elements, which are expressions of those arguments."""
+        output = nodes[-1].output if nodes else next(iter(known))
+        arguments, values = {"y": output, **given}, dict(known)
+        for node in nodes:
             for tensor in node.inputs:
                 if tensor not in values:
                     name = f"operand{len(arguments)}"
@@ -79,7 +86,7 @@ def _may_overflow(bias: Tensor | None) -> bool:
 
 def _product(head: Node, arguments: dict[str, Argument]) -> str:
     x, weights, *bias = head.inputs
-    total, result = _biased(bias[0] if bias else None, arguments), head.output.info
+    total, result = _biased(bias[-1] if bias else None, arguments), head.output.info
     code = weights.info.quantization
     if code is None:
         return from_real(result, total)

@@ -81,6 +81,9 @@ class Kernel:
     is_long: bool = False
     """Whether each work group has so much to do that the cost of a launch is nothing beside it."""
 
+    streamed: tuple[str, ...] = ()
+    """The constants that it reads whole, from their start. A GPU's chain asks for them early."""
+
     def replacing(self, replacements: Mapping[Any, Argument]) -> "Kernel":
         """Return the same launch on other arguments."""
         arguments = {name: replacements.get(old, old) for name, old in self.arguments.items()}

@@ -31,6 +31,8 @@ class KernelSource:
     local_bytes: int = 0
     step: str | None = None
     """The same as a function for `gpu/chain.cl` to call, if it suits that."""
+    streamed: tuple[int, ...] = ()
+    """The positions of `Kernel.streamed` among the arguments."""
 
 
 def render(kernel: Kernel, target: Target) -> KernelSource:
@@ -57,7 +59,10 @@ def render(kernel: Kernel, target: Target) -> KernelSource:
     if target.is_chained and kernel.local_size == (STEP_GROUP,) and not kernel.is_long:
         step = _scoped(kernel, _step_head(pointers)).replace(_NAME, name)
     text = text.replace(_NAME, name)
-    return KernelSource(name, text, kernel.functions, tuple(types), kernel.local_bytes, step)
+    streamed = tuple(n for n, known in enumerate(kernel.arguments) if known in kernel.streamed)
+    return KernelSource(
+        name, text, kernel.functions, tuple(types), kernel.local_bytes, step, streamed
+    )
 
 
 def program_text(sources: Sequence[KernelSource]) -> str:

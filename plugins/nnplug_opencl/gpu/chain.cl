@@ -1,16 +1,23 @@
 // Runs steps `start` to `end` of a table in one launch. CALLS has a case for each step's function.
 //
-// A work group is a worker, and takes its share of a step's own work groups. Before that it waits
-// until all who worked on the step before have signed off. That would never end if one of them had
-// yet to be started, so the workers are only those groups that enrol while the door is open: they
-// are running, however few the device has room for. This is Sorensen's occupancy discovery.
+// A work group is a worker, and takes its share of a step's own work groups. Steps that do not
+// depend on each other make a phase, and run side by side. Before a worker starts on a phase, it
+// waits until all who worked on the one before have signed off. That would never end if one of them
+// had yet to be started, so the workers are only those groups that enrol while the door is open:
+// they are running, however few the device has room for. This is Sorensen's occupancy discovery.
 
 typedef struct {
-    ulong offset, buffer;
+    ulong offset;
+    uint buffer, early_bytes;  // So much of a constant is asked for before the wait.
 } Argument;
 
 typedef struct {
-    uint function, groups;
+    ushort function, groups;
+    uint before;  // The work groups of the phase's earlier steps.
+} Header;
+
+typedef struct {
+    Header header;
     Argument arguments[MOST_ARGUMENTS];
 } Step;
 
@@ -48,6 +55,19 @@ FUNCTION uint peek(global Counter *counter) { return atomic_or(&counter->value, 
 FUNCTION uint compute_unit(void) { return get_group_id(0); }
 #endif
 
+// Starts to bring one of so many shares of an array into the cache.
+FUNCTION void fetch_early(global const char *array, uint bytes, uint share, uint shares) {
+    const uint lines = bytes / 128, each = (lines + shares - 1) / shares, first = share * each;
+    if (first >= lines) return;
+    const uint size = min(each, lines - first) * 128;
+#if PTX_LEVEL >= 90
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 :: "l"((ulong)(array + first * 128) & ~15ul), "r"(size));
+#else
+    prefetch(array + first * 128, size);
+#endif
+}
+
 // The door counts groups that are first on their compute unit, and above them the others.
 #define OTHER 0x8000u
 #define CLOSED 0x40000000u
@@ -79,6 +99,7 @@ void run_chain(global const Step *restrict table, global Bank *banks, uint4 rang
     local float4 local_memory[LOCAL_QUADS];
     global char *local buffers[BUFFERS];
     global char *local pointers[MOST_ARGUMENTS];
+    local Header headers[GROUP];
     local uint2 enrolled;
     const uint item = get_local_id(0), start = range.x, end = range.y;
     global Bank *bank = banks + range.z;
@@ -89,23 +110,36 @@ void run_chain(global const Step *restrict table, global Bank *banks, uint4 rang
         ((global uint *)(banks + 1 - range.z))[word] = 0;
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint worker = enrolled.x, workers = enrolled.y;
+    if (!workers) return;
 
-    uint due = 0;
+    // A phase is signed off in the counter of its first step.
+    uint phase = start, signatures = 0, last_phase = start, due = 0;
     for (uint index = start; index < end; index++) {
-        global const Step *step = table + index;
-        const uint function = step->function, groups = step->groups, busy = min(groups, workers);
-        const Argument own = step->arguments[min(item, MOST_ARGUMENTS - 1u)];
-        if (worker < busy) {
-            if (item < MOST_ARGUMENTS) pointers[item] = buffers[own.buffer] + own.offset;
-            if (item == 0 && due)
-                while (peek(bank->signed_off + index - 1) < due);
-            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            for (uint group = worker; group < groups; group += workers) {
-                switch (function) { CALLS }
-                barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-            }
-            if (item == 0) sign_off(bank->signed_off + index);
+        if ((index - start) % GROUP == 0) {
+            barrier(CLK_LOCAL_MEM_FENCE);
+            headers[item] = table[min(index + item, end - 1)].header;
+            barrier(CLK_LOCAL_MEM_FENCE);
         }
-        due = busy;
+        const Header step = headers[(index - start) % GROUP];
+        if (step.before == 0) last_phase = phase, due = signatures, phase = index, signatures = 0;
+        const uint busy = min((uint)step.groups, workers);
+        const uint place = (worker + workers - step.before % workers) % workers;
+        signatures += busy;
+        if (place >= busy) continue;
+
+        if (item < MOST_ARGUMENTS) {
+            const Argument own = table[index].arguments[item];
+            pointers[item] = buffers[own.buffer] + own.offset;
+            if (own.early_bytes) fetch_early(pointers[item], own.early_bytes, place, busy);
+        }
+        if (item == GROUP - 1 && due)
+            while (peek(bank->signed_off + last_phase) < due);
+        due = 0;
+        barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        for (uint group = place; group < step.groups; group += workers) {
+            switch (step.function) { CALLS }
+            barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+        }
+        if (item == GROUP - 1) sign_off(bank->signed_off + phase);
     }
 }

@@ -9,6 +9,7 @@ from attrs import evolve
 
 from nnplug_opencl.codegen.kernel import ceil_div, read_source, round_up
 from nnplug_opencl.codegen.program import STEP_GROUP, KernelSource, program_text
+from nnplug_opencl.gpu.phases import Access, phases
 from nnplug_opencl.gpu.quads import instructions
 from nnplug_opencl.gpu.tiling import GROUPS_IN_A_CHAIN
 from nnplug_opencl.memory import ClMemory, Stream
@@ -21,7 +22,10 @@ OWN_PARAMETERS = 4
 
 _LINE_WORDS = 32
 _UNIT_SLOTS = 256
-_ARGUMENT = np.dtype([("offset", "u8"), ("buffer", "u8")])
+_ARGUMENT = np.dtype([("offset", "u8"), ("buffer", "u4"), ("early_bytes", "u4")])
+_HEADER = [("function", "u2"), ("groups", "u2"), ("before", "u4")]
+_MOST_EARLY_BYTES = 64 << 10
+"""What a worker asks for of a constant. More would arrive after the wait, or push out the rest."""
 _MOST_POOLED_BYTES = 1 << 20
 """Each buffer adds to the cost of a launch, so constants up to this size are copied into one."""
 
@@ -48,6 +52,8 @@ class Chain:
         self.stream = stream
         self.start = self.end = 0
         self._memories: dict[tuple[int, int], ClMemory] = {}
+        self._extents: dict[tuple[int, int], tuple[int, bool]] = {}
+        self._sent = b""
         self._is_stale = True
         self._bank = 0
         self._pool = _Pool(stream, launches)
@@ -56,12 +62,15 @@ class Chain:
         sources = list({launch.source.name: launch.source for launch in launches}.values())
         numbers = {source.name: number for number, source in enumerate(sources)}
         width = max(len(launch.arguments) for launch in launches)
-        step = [("function", "u4"), ("groups", "u4"), ("arguments", _ARGUMENT, (width,))]
-        self._table = np.zeros(len(launches), step)
+        self._table = np.zeros(len(launches), [*_HEADER, ("arguments", _ARGUMENT, (width,))])
         self._table["function"] = [numbers[launch.source.name] for launch in launches]
         self._table["groups"] = [launch.global_size[0] // STEP_GROUP for launch in launches]
         workers = min(GROUPS_IN_A_CHAIN * target.compute_units, int(self._table["groups"].max()))
         self._sizes = (workers * STEP_GROUP,), (STEP_GROUP,)
+        for step, launch in enumerate(launches):
+            for index in launch.source.streamed:
+                size = min(_constant_bytes(launch.arguments[index]), _MOST_EARLY_BYTES * workers)
+                self._table["arguments"]["early_bytes"][step, index] = size
 
         text = _text(sources, target, len(launches), width, self._capacity)
         self._kernel = programs.standalone_kernel(text, "run_chain")
@@ -70,6 +79,10 @@ class Chain:
         self._steps = cl.Buffer(stream.context, cl.mem_flags.READ_ONLY, self._table.nbytes)
         self._kernel.set_arg(0, self._steps)
         self._kernel.set_arg(1, self._banks)
+
+    def declare(self, step: int, argument: int, size: int, *, writes: bool) -> None:
+        """Say how many bytes an argument spans. Each that is not a constant must be declared."""
+        self._extents[step, argument] = size, writes
 
     def point(self, step: int, argument: int, memory: ClMemory, offset: int) -> None:
         """Set one argument of a step."""
@@ -89,15 +102,27 @@ class Chain:
 
     def _send_table(self) -> None:
         # Buffers are arguments, not addresses, so that the driver knows that they are in use.
-        slots: dict[ClMemory, int] = {}
+        slots: dict[cl.Buffer, int] = {}
         numbers = self._table["arguments"]["buffer"]
         for place, memory in self._memories.items():
-            numbers[place] = slots.setdefault(memory, len(slots))
-        buffers = [memory.buffer for memory in slots]
-        for slot, buffer in enumerate([*buffers, *[None] * (self._capacity - len(buffers))], 3):
+            numbers[place] = slots.setdefault(memory.buffer, len(slots))
+        for slot, buffer in enumerate([*slots, *[None] * (self._capacity - len(slots))], 3):
             self._kernel.set_arg(slot, buffer)
-        cl.enqueue_copy(self.stream.queue, self._steps, self._table.view(np.uint8))
+        if self._table.tobytes() != self._sent:
+            self._find_phases()
+            cl.enqueue_copy(self.stream.queue, self._steps, self._table.view(np.uint8))
+            self._sent = self._table.tobytes()
         self._is_stale = False
+
+    def _find_phases(self) -> None:
+        steps: list[list[Access]] = [[] for _ in self._table]
+        for (step, argument), (size, writes) in self._extents.items():
+            if (step, argument) in self._memories:
+                offset, slot, _ = self._table["arguments"][step, argument].item()
+                steps[step].append(Access(slot, offset, offset + size, writes))
+        for phase in phases(steps):
+            groups = self._table["groups"][phase]
+            self._table["before"][phase] = groups.cumsum() - groups
 
 
 class _Pool:
@@ -129,13 +154,15 @@ class _Pool:
         return self._memory, start
 
 
-def _pooled_bytes(argument: ClMemory | Place) -> int:
+def _constant_bytes(argument: ClMemory | Place) -> int:
     if isinstance(argument, ClMemory):
-        size = argument.buffer.size
-    elif argument.tensor and argument.tensor.is_constant:
-        size = argument.tensor.info.nbytes - argument.start
-    else:
-        return 0
+        return argument.buffer.size
+    tensor = argument.tensor
+    return tensor.info.nbytes - argument.start if tensor and tensor.is_constant else 0
+
+
+def _pooled_bytes(argument: ClMemory | Place) -> int:
+    size = _constant_bytes(argument)
     return size if size <= _MOST_POOLED_BYTES else 0
 
 

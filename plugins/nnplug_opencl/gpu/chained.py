@@ -6,13 +6,14 @@ own launches, in which they may fill the device with as many work groups as it h
 """
 
 import itertools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 
 from nnplug_opencl.gpu.chain import OWN_PARAMETERS, Chain, owners
 from nnplug_opencl.gpu.tiling import CHAIN_LOCAL_BYTES
 from nnplug_opencl.memory import ClMemory
 from nnplug_opencl.queued import QueuedWorkload, QueuedWorkloadFactory
-from nnplug_opencl.workloads import Launch
+from nnplug_opencl.workloads import Launch, Place
 from nnplug_spec import WorkloadInfo
 
 _FEWEST_WORKLOADS = 3
@@ -30,6 +31,14 @@ class _Workload(QueuedWorkload):
     def join(self, chain: Chain, start: int) -> None:
         """Take the chain's steps from number `start` on, instead of kernels of its own."""
         self._chain, self._start, self._end = chain, start, start + len(self.launches)
+        for launch, index, place in self._arguments():
+            if isinstance(place, Place) and not (place.tensor and place.tensor.is_constant):
+                handle = self._info.handle(place.tensor) if place.tensor else self._info.scratch
+                assert handle is not None
+                last = sum(map(operator.mul, handle.shape, handle.strides)) - sum(handle.strides)
+                size = last + handle.info.dtype.numpy.itemsize - place.start
+                writes = place.tensor not in self._info.node.inputs
+                chain.declare(start + launch, index, size, writes=writes)
 
     def execute(self) -> None:
         chain = self._chain

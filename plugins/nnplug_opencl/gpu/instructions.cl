@@ -23,6 +23,21 @@
 #define AWAIT_ALL_STAGES_BUT(count)
 #endif
 
+// Reads for data that is used once, which leave the first-level cache to the rest.
+#if PTX_LEVEL >= 70
+#define STREAM_WORDS_4(to, from)                                                       \
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"            \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"((ulong)(from)))
+#define STREAM_WORDS_2(to, from)                                                       \
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"                    \
+                 : "=r"(to[0]), "=r"(to[1]) : "l"((ulong)(from)))
+#else
+#define STREAM_WORDS_4(to, from) vstore4(*(global const uint4 *)(from), 0, to)
+#define STREAM_WORDS_2(to, from) vstore2(*(global const uint2 *)(from), 0, to)
+#endif
+
+FUNCTION float sum_of_quad(float4 quad) { return quad.x + quad.y + (quad.z + quad.w); }
+
 // A word holds two halves.
 FUNCTION float2 pair_values(uint word) {
     return (float2)(half_value(as_ushort2(word).x), half_value(as_ushort2(word).y));

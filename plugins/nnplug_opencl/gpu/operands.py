@@ -48,15 +48,16 @@ def of_tensors(problem: MatrixProduct, target: Target) -> Product:
 
 
 def _of_half_tensors(problem: MatrixProduct, target: Target) -> Product:
-    depth, is_dense = problem.depth, problem.a_strides == (problem.depth, 1)
-    fetch = _fetch_halves(depth, target) if is_dense else 0
+    depth = problem.depth
+    run = depth if problem.a_strides == (depth, 1) else 1
     return Product(
         sizes=Sizes(problem.batches, problem.rows, ceil_div(depth, 2), problem.columns),
         word="uint",
         arguments={"a": problem.a, "b": problem.b},
         defines={
             **problem.defines,
-            **_half_words("A(batch, (origin).x, k)", "1", depth, fetch),
+            **half_words("A(batch, (origin).x, k)", "1", depth, run, target),
+            "RIGHT_IS_COMPUTED": 1,
             "ORIGIN(row)": "(int4)(row)",
             "RIGHT_HALF(k, column)": f"(ushort)((k) < {depth} ? B(batch, k, column) : 0)",
             "RIGHT(k, column)": (
@@ -77,12 +78,14 @@ def of_convolution(problem: Convolution, target: Target) -> Product:
     defines, epilogue = problem.defines | _patches(problem), problem.epilogue
     word, depth, make = "int", problem.depth, weights
     if problem.x.dtype is DataType.FLOAT16:
-        word, depth, fetch = "uint", ceil_div(depth, 2), _fetch_halves(channels, target)
-        defines |= _half_words("x[AT(origin, k)]", "HAS_TERM(origin, k)", problem.depth, fetch)
+        word, depth = "uint", ceil_div(depth, 2)
+        defines |= half_words(
+            "x[AT(origin, k)]", "HAS_TERM(origin, k)", problem.depth, channels, target
+        )
 
         def make() -> Array:
             by_filter = problem.weights.reshape(problem.groups, filters, -1)
-            return in_pairs(by_filter).transpose(0, 2, 1)
+            return _in_pairs(by_filter).transpose(0, 2, 1)
     elif problem.is_float:
         word = "float"
         defines |= {"LEFT(origin, k)": "x[AT(origin, k)]", "LEFT_FETCH": _fetch(channels, target)}
@@ -120,20 +123,19 @@ def _fetch(run: int, target: Target) -> int:
     return 4 if run % 4 == 0 and (target.aligned or not needs_alignment) else 1
 
 
-def _fetch_halves(run: int, target: Target) -> int:
-    """Return the pairs of halves to copy at once, from runs of this length, or 0 for none."""
-    return math.gcd(run, 8) // 2 if target.aligned else 0
-
-
-def in_pairs(halves: Array) -> Array:
+def _in_pairs(halves: Array) -> Array:
     """Return the last axis as words, padded with a zero if its length is odd."""
     if halves.shape[-1] % 2:
         halves = np.concatenate([halves, np.zeros_like(halves[..., :1])], -1)
     return np.ascontiguousarray(halves).view(np.uint32)
 
 
-def _half_words(element: str, is_present: str, depth: int, fetch: int) -> Defines:
-    """Define a word as two halves. The expressions are of `origin`, and a half's number `k`."""
+def half_words(element: str, is_present: str, depth: int, run: int, target: Target) -> Defines:
+    """Define a word as two halves, of which `run` at a time are neighbours in memory.
+
+    The expressions are of `origin`, and of a half's number `k`.
+    """
+    fetch = math.gcd(run, 8) // 2 if target.aligned else 0
     parts = ", ".join(f"add_half_products(a, (b).s{n}, (sum).s{n})" for n in range(4))
     defines: Defines = {
         "ELEMENT(origin, k)": element,

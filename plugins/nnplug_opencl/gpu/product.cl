@@ -63,7 +63,7 @@ UNROLL for (int pass = 0; pass < PASSES; pass++) {
 #endif
 
 #ifdef RIGHT
-#if HALVES
+#ifdef RIGHT_IS_COMPUTED
 #define FETCH_WORD(to, present) *(to) = (present) ? RIGHT(k, column) : 0
 #else
 #define FETCH_WORD(to, present) COPY_WORD(to, &RIGHT(k, column), present)

@@ -150,6 +150,7 @@ def _tiles(
         local_size=(tiling.items,),
         local_bytes=tiling.local_bytes(sizes),
         is_long=is_long(sizes, target, tiling.core),
+        streamed=("weights", "bias"),
     )
 
 

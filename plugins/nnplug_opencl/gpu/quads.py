@@ -4,7 +4,9 @@ from typing import TypeAlias
 
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import read_source
+from nnplug_opencl.codegen.scalars import c_type
 from nnplug_opencl.target import Target
+from nnplug_spec import DataType, TensorInfo
 
 Defines: TypeAlias = dict[str, int | str]
 
@@ -26,8 +28,9 @@ def uses_tf32(target: Target) -> bool:
 
 
 def instructions(target: Target) -> str:
-    """Return `instructions.cl`, set up for the target."""
-    return f"#define PTX_LEVEL {ptx_level(target)}\n{read_source(__package__, 'instructions.cl')}"
+    """Return `instructions.cl` and `warps.cl`, set up for the target."""
+    sources = (read_source(__package__, name) for name in ("instructions.cl", "warps.cl"))
+    return "\n".join([f"#define PTX_LEVEL {ptx_level(target)}", *sources])
 
 
 def load_quad(element: str, target: Target) -> Defines:
@@ -35,6 +38,12 @@ def load_quad(element: str, target: Target) -> Defines:
     # NVIDIA's compiler makes four loads of a vload4.
     load = f"(*(global const {element}4 *)(pointer))" if target.aligned else "vload4(0, pointer)"
     return {"LOAD_QUAD(pointer)": load}
+
+
+def float_quads(info: TensorInfo, target: Target) -> Defines:
+    """Define `LOAD_QUAD` for a tensor of floats, and `TO_QUAD(loaded)`, which is a float4."""
+    is_half = info.dtype is DataType.FLOAT16
+    return load_quad(c_type(info.dtype), target) | {"TO_QUAD": "quad_values" if is_half else ""}
 
 
 def finish_quads(

@@ -15,7 +15,7 @@ PANEL = 32
 
 GROUPS_IN_A_CHAIN = 2
 """A chain's workers on each compute unit. So many have room whatever their steps need."""
-CHAIN_LOCAL_BYTES = 4608
+CHAIN_LOCAL_BYTES = 5632
 """The local memory that a chain may need for itself."""
 
 

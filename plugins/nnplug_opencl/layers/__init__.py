@@ -7,15 +7,19 @@ from attrs import evolve
 
 import nnplug_spec as spec
 from nnplug_opencl.codegen.kernel import Kernel, through_scratch
+from nnplug_opencl.gpu.layers import gpu_kernels
 from nnplug_opencl.layers import elementwise, movement, products, recurrent, reductions, resampling
+from nnplug_opencl.layers.block_gather import block_gather
 from nnplug_opencl.layers.job import Job
 from nnplug_opencl.layers.rearranging import is_traceable, rearrange
+from nnplug_opencl.layers.rotary import rotary_embedding
 from nnplug_opencl.layers.transposed import transposed_convolution
 from nnplug_opencl.target import Target
 
 _GENERATORS: Mapping[type[spec.Layer], Callable[[Any, Job], Sequence[Kernel]]] = {
     spec.ArgMinMax: reductions.arg_min_max,
     spec.BatchMatMul: products.product,
+    spec.BlockQuantizedGather: block_gather,
     spec.BroadcastTo: movement.broadcast_to,
     spec.Concat: movement.concat,
     spec.Convolution2d: products.product,
@@ -30,6 +34,8 @@ _GENERATORS: Mapping[type[spec.Layer], Callable[[Any, Job], Sequence[Kernel]]] =
     spec.Reduce: reductions.reduce,
     spec.Reshape: movement.reshape,
     spec.Resize: resampling.resize,
+    spec.RmsNormalization: reductions.layer_normalization,
+    spec.RotaryEmbedding: rotary_embedding,
     spec.Softmax: reductions.softmax,
     spec.Splitter: movement.split,
     spec.StridedSlice: movement.strided_slice,
@@ -50,8 +56,12 @@ def generate(
     outer = dict(zip(inside.inputs + inside.outputs, node.inputs + node.outputs, strict=True))
     inner_views = {inner: views[tensor] for inner, tensor in outer.items() if tensor in views}
     job = Job(inside.nodes, target, inner_views)
-    moves = any(map(is_traceable, job.nodes))
-    kernels = [rearrange(job, y) for y in inside.outputs] if moves else _chain(job)
+    kernels: Sequence[Kernel] | None = None
+    if isinstance(node.layer, spec.PreCompiled):
+        kernels = gpu_kernels(job.nodes, inside.outputs, target)
+    if not kernels:
+        moves = any(map(is_traceable, job.nodes))
+        kernels = [rearrange(job, y) for y in inside.outputs] if moves else _chain(job)
     return [kernel.replacing(outer) for kernel in kernels]
 
 
@@ -67,4 +77,6 @@ def _chain(job: Job) -> Sequence[Kernel]:
 
 def _generate(job: Job) -> Sequence[Kernel]:
     layer = job.node.layer
+    if kernels := gpu_kernels(job.nodes, job.nodes[-1].outputs, job.target):
+        return kernels
     return elementwise.chain(job) if layer.elementwise else _GENERATORS[type(layer)](layer, job)

@@ -32,6 +32,7 @@ from nnplug_spec import (
     LogSoftmax,
     Reduce,
     ReduceOperation,
+    RmsNormalization,
     Softmax,
     TensorInfo,
 )
@@ -59,13 +60,14 @@ def softmax(layer: Softmax | LogSoftmax, job: Job) -> list[Kernel]:
     return [for_each_row(job.target, "softmax", shape, body, {"x": x, "y": y}, defines, steps=8)]
 
 
-def layer_normalization(layer: LayerNormalization, job: Job) -> list[Kernel]:
-    """Centre and scale each row."""
-    (x, gain, bias), y = job.node.inputs, job.node.output
+def layer_normalization(layer: LayerNormalization | RmsNormalization, job: Job) -> list[Kernel]:
+    """Scale each row, which a layer normalization first centres."""
+    x, y = job.node.inputs[0], job.node.output
     shape = x.info.size // x.shape[-1], x.shape[-1]
     body = read_source(__package__, "layer_normalization.cl")
-    arguments = {"x": x, "scale": gain, "bias": bias, "y": y}
-    defines = {
+    arguments = {**dict(zip(("x", "scale", "bias"), job.node.inputs, strict=False)), "y": y}
+    defines: dict[str, int | str] = {
+        "CENTRES": isinstance(layer, LayerNormalization),
         "EPSILON": float_literal(layer.epsilon),
         "REAL(stored)": to_real(x.info, "(stored)"),
         "STORED(real)": from_real(y.info, "real"),

@@ -59,8 +59,8 @@ def run(case, monkeypatch):
     """Check the case against the reference, and return how many layers each merged one has."""
     answers = []
 
-    def noting(partition):
-        answers.append(merge(partition))
+    def noting(partition, target):
+        answers.append(merge(partition, target))
         return answers[-1]
 
     monkeypatch.setattr("nnplug_opencl.backend.merge", noting)
@@ -78,7 +78,7 @@ def run(case, monkeypatch):
 
 
 def merged(graph):
-    views = merge(SubgraphView.of(graph, graph.nodes))
+    views = merge(SubgraphView.of(graph, graph.nodes), Target(family="gpu"))
     return [[node.type for node in change.part.nodes] for change in views.substitutions]
 
 

@@ -10,9 +10,16 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
-@pytest.mark.parametrize("name", ["test_products.py", "test_chain.py", "test_merging.py"])
+@pytest.mark.parametrize("name", ["products", "chain", "merging", "attention", "decoding"])
 def test_oclgrind_finds_no_bad_access_or_race(name):
-    tests = [sys.executable, "-m", "pytest", "-q", "-s", str(Path(__file__).with_name(name))]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        str(Path(__file__).with_name(f"test_{name}.py")),
+    ]
     tests += ["-k", "not wide or change_a_convolution"]  # Wide tiles take long to simulate.
     done = subprocess.run(["oclgrind", "--data-races", *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -1,0 +1,107 @@
+// The products of a few ROWS with a matrix, whose weights are each read once, where they lie.
+//
+// A slot is one of the matrix's rows, and makes one column of the result. A team of work items goes
+// along ITEM_SLOTS of them together, each member taking a chunk of CHUNK terms at a turn. The reads
+// of BURST turns are all in flight at once.
+//
+// WEIGHTS(slot) is where a slot starts. Its weights are floats, or codes of so many BITS. If the
+// rows are NORMALIZED, they are scaled by `gain` as they are read, and the sums by their size.
+// FINISH_SLOTS(total, row, slot) stores the results of TOGETHER neighbouring slots.
+#define CHUNKS (DEPTH / CHUNK)
+#define TURNS ((CHUNKS + TEAM - 1) / TEAM)
+#define IS_EXACT (CHUNKS % (BURST * TEAM) == 0)
+#define GROUP_SLOTS (ITEMS / TEAM * ITEM_SLOTS)
+const uint member = get_local_id(0) % TEAM, team = get_local_id(0) / TEAM;
+const uint first_slot = group0 * GROUP_SLOTS + team * ITEM_SLOTS;
+#define SLOT(n) (min(first_slot / TOGETHER + (n) / TOGETHER, SLOTS / TOGETHER - 1u) * TOGETHER \
+                 + (n) % TOGETHER)
+
+#define READ_TERMS(to, from)                                                 \
+    UNROLL for (int quad = 0; quad < CHUNK / 4; quad++)                      \
+        to[quad] = TO_QUAD(LOAD_QUAD((from) + quad * 4))
+
+#define WORD(k) words[turn][n][k]
+#if BITS
+// Under the right exponent, a code is a float's units wherever it lies in the low half of a word.
+// One subtraction then takes off both that power of two and a zero point that is whole.
+#define RAISED(word, at) as_float((word) & ((1u << BITS) - 1) << (at) | (150u - (at)) << 23)
+#define CENTRED(word, at) (WHOLE_ZEROS ? RAISED(word, at) - ((0x800000 >> (at)) + zeros[turn][n]) \
+                                       : RAISED(word, at) - (0x800000 >> (at)) - zeros[turn][n])
+#define TERM(k) CENTRED(WORD((k) * BITS / 32) >> (k) * BITS % 32 / 16 * 16, (k) * BITS % 16)
+#elif HALVES
+#define TERM(k) ((k) % 2 ? pair_values(WORD((k) / 2)).y : pair_values(WORD((k) / 2)).x)
+#else
+#define TERM(k) as_float(WORD(k))
+#endif
+
+float sums[ROWS][ITEM_SLOTS + NORMALIZED];
+UNROLL for (int row = 0; row < ROWS; row++)
+    UNROLL for (int n = 0; n < ITEM_SLOTS + NORMALIZED; n++) sums[row][n] = 0;
+
+_Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
+#define OWN_CHUNK(turn) ((burst + (turn)) * TEAM + member)
+    uint words[BURST][ITEM_SLOTS][CHUNK_WORDS];
+    float scales[BURST][ITEM_SLOTS], zeros[BURST][ITEM_SLOTS];
+    float4 terms[BURST][ROWS][CHUNK / 4], gains[BURST][CHUNK / 4];
+    UNROLL for (int turn = 0; turn < BURST; turn++) {
+        const uint chunk = IS_EXACT ? OWN_CHUNK(turn) : min(OWN_CHUNK(turn), CHUNKS - 1u);
+        const uint k = chunk * CHUNK;
+        UNROLL for (int n = 0; n < ITEM_SLOTS; n++) {
+            READ_CHUNK(words[turn][n], WEIGHTS(SLOT(n)), chunk);
+#if BITS
+            scales[turn][n] = SCALE(SLOT(n), k / BLOCK);
+            zeros[turn][n] = ZERO(SLOT(n), k / BLOCK);
+#endif
+        }
+        UNROLL for (int row = 0; row < ROWS; row++)
+            READ_TERMS(terms[turn][row], x + row * DEPTH + k);
+#if NORMALIZED
+        READ_TERMS(gains[turn], gain + k);
+#endif
+    }
+    UNROLL for (int turn = 0; turn < BURST; turn++)
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            float4 *own = terms[turn][row], squares = 0;
+            UNROLL for (int quad = 0; quad < CHUNK / 4; quad++) {
+                squares += own[quad] * own[quad];
+                if (NORMALIZED) own[quad] *= gains[turn][quad];
+            }
+            const bool counts = IS_EXACT || OWN_CHUNK(turn) < CHUNKS;
+#if NORMALIZED
+            sums[row][ITEM_SLOTS] += counts ? sum_of_quad(squares) : 0;
+#endif
+            UNROLL for (int n = 0; n < ITEM_SLOTS; n++) {
+                float sum = 0;
+                UNROLL for (int k = 0; k < CHUNK; k += 4) {
+                    sum = sum + own[k / 4].x * TERM(k) + own[k / 4].y * TERM(k + 1)
+                        + own[k / 4].z * TERM(k + 2) + own[k / 4].w * TERM(k + 3);
+                }
+                sums[row][n] += counts ? (BITS ? sum * scales[turn][n] : sum) : 0;
+            }
+        }
+}
+
+// The members' sums meet in local memory, in lines whose padding spreads them over its banks.
+#define LINE(team, row, n) (local_memory + (TEAM / 4 + 1) * \
+    (((row) * (ITEMS / TEAM) + (team)) * (ITEM_SLOTS + NORMALIZED) + (n)))
+UNROLL for (int row = 0; row < ROWS; row++)
+    UNROLL for (int n = 0; n < ITEM_SLOTS + NORMALIZED; n++)
+        ((local float *)LINE(team, row, n))[member] = sums[row][n];
+barrier(CLK_LOCAL_MEM_FENCE);
+
+for (uint task = get_local_id(0) * TOGETHER; task < ROWS * GROUP_SLOTS; task += ITEMS * TOGETHER) {
+    const uint row = task / GROUP_SLOTS, own = task % GROUP_SLOTS;
+    const uint slot = group0 * GROUP_SLOTS + own;
+    float total[TOGETHER + NORMALIZED];
+    UNROLL for (int n = 0; n < TOGETHER + NORMALIZED; n++) {
+        local const float4 *line =
+            LINE(own / ITEM_SLOTS, row, n < TOGETHER ? own % ITEM_SLOTS + n : ITEM_SLOTS);
+        float4 quad = 0;
+        UNROLL for (int other = 0; other < TEAM / 4; other++) quad += line[other];
+        total[n] = sum_of_quad(quad);
+    }
+#if NORMALIZED
+    UNROLL for (int n = 0; n < TOGETHER; n++) total[n] *= rsqrt(total[TOGETHER] / DEPTH + EPSILON);
+#endif
+    if (slot < SLOTS) FINISH_SLOTS(total, row, slot)
+}
