@@ -55,35 +55,36 @@ class Programs:
                 self._batches[names] = self._program(batch_text(sources))
             return cl.Kernel(self._batches[names], "run_steps")
 
-    def standalone_kernel(self, source: str, name: str) -> cl.Kernel:
-        """Return a kernel object from a whole program's text."""
+    def standalone_kernel(self, source: str, name: str, options: str = "") -> cl.Kernel:
+        """Return a kernel object from a whole program's text, built with these further options."""
         with self._lock:
             if source not in self._standalone:
-                self._standalone[source] = self._program(source)
+                self._standalone[source] = self._program(source, options)
             return cl.Kernel(self._standalone[source], name)
 
-    def _program(self, source: str) -> Program:
+    def _program(self, source: str, further_options: str = "") -> Program:
         """Load the first cached binary that the driver accepts, or else build and cache one.
 
         A driver can change and keep its version. The cache has no way to delete an entry, so the
         replacement for a binary that is rejected goes under the next number.
         """
         built: list[Program] = []
+        options = self._options + further_options
 
         def build() -> bytes:
-            built.append(self._compile(source))
+            built.append(self._compile(source, options))
             return binary_of(built[0])
 
         for number in range(_MOST_BINARIES):
-            binary = self._cache.get_or_build((self._options, source, number), build)
-            program = built[0] if built else from_binary(self._context, binary, self._options)
+            binary = self._cache.get_or_build((options, source, number), build)
+            program = built[0] if built else from_binary(self._context, binary, options)
             if program is not None:
                 return program
             _log.info("the driver rejects cached binary %d of a program", number)
-        return self._compile(source)
+        return self._compile(source, options)
 
-    def _compile(self, source: str) -> Program:
-        context, options = self._context, self._options
+    def _compile(self, source: str, options: str) -> Program:
+        context = self._context
         if not self._skips_header:
             return from_source(context, source, options)
         declarations = read_source("nnplug_opencl.codegen", "pocl_builtins.cl")

@@ -19,10 +19,7 @@ def block_arguments(
     _, _, scales, zeros, _ = node.inputs
     arguments |= {f"scales{suffix}": scales, f"zeros{suffix}": zeros}
     at = f"{column} * {scales.shape[1]} + {block}"
-    return (
-        to_real(scales.info, f"scales{suffix}[{at}]"),
-        to_real(zeros.info, f"zeros{suffix}[{at if zeros.info.size > 1 else 0}]"),
-    )
+    return f"scales{suffix}[{at}]", f"zeros{suffix}[{at if zeros.info.size > 1 else 0}]"
 
 
 def has_whole_zeros(node: Node) -> bool:
@@ -52,10 +49,11 @@ def of_blocks(node: Node, epilogue: Epilogue, target: Target) -> Product:
     return Product(
         sizes=sizes,
         word="uint" if is_half else "float",
+        halves=is_half,
         arguments=arguments,
         defines={
             **defines,
-            "WEIGHT(k, column)": f"(({code} - {zero}) * {scale})",
+            "WEIGHT(k, column)": f"(({code} - {to_real(x.info, zero)}) * {to_real(x.info, scale)})",
             "RIGHT(k, column)": right,
             "RIGHT_IS_COMPUTED": 1,
         },

@@ -10,7 +10,7 @@ from attrs import evolve
 from nnplug_opencl.codegen.kernel import ceil_div, read_source, round_up
 from nnplug_opencl.codegen.program import STEP_GROUP, KernelSource, program_text
 from nnplug_opencl.gpu.phases import Access, phases
-from nnplug_opencl.gpu.quads import instructions
+from nnplug_opencl.gpu.quads import instructions, ptx_level
 from nnplug_opencl.gpu.tiling import GROUPS_IN_A_CHAIN
 from nnplug_opencl.memory import ClMemory, Stream
 from nnplug_opencl.programs import Programs
@@ -28,6 +28,9 @@ _MOST_EARLY_BYTES = 64 << 10
 """What a worker asks for of a constant. More would arrive after the wait, or push out the rest."""
 _MOST_POOLED_BYTES = 1 << 20
 """Each buffer adds to the cost of a launch, so constants up to this size are copied into one."""
+
+_ALL_REGISTERS = " -cl-nv-maxrregcount=255"
+"""Otherwise the compiler puts off reads, to leave registers for more workers than there are."""
 
 _pack_range = struct.Struct("4I").pack
 
@@ -73,7 +76,8 @@ class Chain:
                 self._table["arguments"]["early_bytes"][step, index] = size
 
         text = _text(sources, target, len(launches), width, self._capacity)
-        self._kernel = programs.standalone_kernel(text, "run_chain")
+        options = _ALL_REGISTERS if ptx_level(target) else ""
+        self._kernel = programs.standalone_kernel(text, "run_chain", options)
         banks = np.zeros((2, _UNIT_SLOTS + (2 + len(launches)) * _LINE_WORDS), np.uint32)
         self._banks = cl.Buffer(stream.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=banks)
         self._steps = cl.Buffer(stream.context, cl.mem_flags.READ_ONLY, self._table.nbytes)

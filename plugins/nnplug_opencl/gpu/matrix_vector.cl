@@ -18,15 +18,16 @@ const uint first_slot = group0 * GROUP_SLOTS + team * ITEM_SLOTS;
 
 #define READ_TERMS(to, from)                                                 \
     UNROLL for (int quad = 0; quad < CHUNK / 4; quad++)                      \
-        to[quad] = TO_QUAD(LOAD_QUAD((from) + quad * 4))
+        to[quad] = LOAD_QUAD((from) + quad * 4)
 
 #define WORD(k) words[turn][n][k]
 #if BITS
 // Under the right exponent, a code is a float's units wherever it lies in the low half of a word.
 // One subtraction then takes off both that power of two and a zero point that is whole.
 #define RAISED(word, at) as_float((word) & ((1u << BITS) - 1) << (at) | (150u - (at)) << 23)
-#define CENTRED(word, at) (WHOLE_ZEROS ? RAISED(word, at) - ((0x800000 >> (at)) + zeros[turn][n]) \
-                                       : RAISED(word, at) - (0x800000 >> (at)) - zeros[turn][n])
+#define CENTRED(word, at)                                                         \
+    (WHOLE_ZEROS ? RAISED(word, at) - ((0x800000 >> (at)) + REAL(zeros[turn][n])) \
+                 : RAISED(word, at) - (0x800000 >> (at)) - REAL(zeros[turn][n]))
 #define TERM(k) CENTRED(WORD((k) * BITS / 32) >> (k) * BITS % 32 / 16 * 16, (k) * BITS % 16)
 #elif HALVES
 #define TERM(k) ((k) % 2 ? pair_values(WORD((k) / 2)).y : pair_values(WORD((k) / 2)).x)
@@ -41,8 +42,8 @@ UNROLL for (int row = 0; row < ROWS; row++)
 _Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
 #define OWN_CHUNK(turn) ((burst + (turn)) * TEAM + member)
     uint words[BURST][ITEM_SLOTS][CHUNK_WORDS];
-    float scales[BURST][ITEM_SLOTS], zeros[BURST][ITEM_SLOTS];
-    float4 terms[BURST][ROWS][CHUNK / 4], gains[BURST][CHUNK / 4];
+    ELEMENT scales[BURST][ITEM_SLOTS], zeros[BURST][ITEM_SLOTS];
+    QUAD terms[BURST][ROWS][CHUNK / 4], gains[BURST][CHUNK / 4];
     UNROLL for (int turn = 0; turn < BURST; turn++) {
         const uint chunk = IS_EXACT ? OWN_CHUNK(turn) : min(OWN_CHUNK(turn), CHUNKS - 1u);
         const uint k = chunk * CHUNK;
@@ -61,10 +62,11 @@ _Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
     }
     UNROLL for (int turn = 0; turn < BURST; turn++)
         UNROLL for (int row = 0; row < ROWS; row++) {
-            float4 *own = terms[turn][row], squares = 0;
+            float4 own[CHUNK / 4], squares = 0;
             UNROLL for (int quad = 0; quad < CHUNK / 4; quad++) {
+                own[quad] = TO_QUAD(terms[turn][row][quad]);
                 squares += own[quad] * own[quad];
-                if (NORMALIZED) own[quad] *= gains[turn][quad];
+                if (NORMALIZED) own[quad] *= TO_QUAD(gains[turn][quad]);
             }
             const bool counts = IS_EXACT || OWN_CHUNK(turn) < CHUNKS;
 #if NORMALIZED
@@ -76,7 +78,7 @@ _Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
                     sum = sum + own[k / 4].x * TERM(k) + own[k / 4].y * TERM(k + 1)
                         + own[k / 4].z * TERM(k + 2) + own[k / 4].w * TERM(k + 3);
                 }
-                sums[row][n] += counts ? (BITS ? sum * scales[turn][n] : sum) : 0;
+                sums[row][n] += counts ? (BITS ? sum * REAL(scales[turn][n]) : sum) : 0;
             }
         }
 }

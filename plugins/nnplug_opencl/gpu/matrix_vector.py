@@ -12,7 +12,7 @@ from attrs import frozen
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, read_source
-from nnplug_opencl.codegen.scalars import float_literal, from_real, to_real
+from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real, to_real
 from nnplug_opencl.gpu.blocks import block_arguments, has_whole_zeros
 from nnplug_opencl.gpu.quads import Defines, float_quads, instructions
 from nnplug_opencl.target import Target
@@ -108,6 +108,9 @@ def multiply(nodes: Sequence[Node], target: Target) -> Kernel:
             **finish.defines,
             **float_quads(x.info, target),
             "READ_CHUNK(to, from, chunk)": read,
+            "ELEMENT": c_type(x.dtype),
+            "QUAD": f"{c_type(x.dtype)}4",
+            "REAL(stored)": to_real(x.info, "(stored)"),
             "HALVES": x.dtype is DataType.FLOAT16,
             "NORMALIZED": bool(norm),
             "ROWS": rows,

@@ -53,6 +53,7 @@ def _of_half_tensors(problem: MatrixProduct, target: Target) -> Product:
     return Product(
         sizes=Sizes(problem.batches, problem.rows, ceil_div(depth, 2), problem.columns),
         word="uint",
+        halves=True,
         arguments={"a": problem.a, "b": problem.b},
         defines={
             **problem.defines,
@@ -109,6 +110,7 @@ def of_convolution(problem: Convolution, target: Target) -> Product:
     return Product(
         sizes=Sizes(problem.groups, problem.pixels, depth, filters),
         word=word,
+        halves=problem.x.dtype is DataType.FLOAT16,
         arguments={"x": problem.x},
         defines=defines,
         weights=make,

@@ -29,7 +29,8 @@ class Product:
 
     sizes: Sizes
     word: str = "float"
-    """`float`, `int`, or `uint` for a pair of halves."""
+    halves: bool = False
+    """Whether each word, a `uint`, is a pair of halves."""
     arguments: Mapping[str, Argument]
     defines: Mapping[str, int | str]
     """The operands' macros. `LEFT_FETCH` is the words to copy at once, or 0 to compute them."""
@@ -42,7 +43,7 @@ class Product:
     @property
     def sum_type(self) -> str:
         """The C type of a sum."""
-        return "int" if self.word == "int" else "float"
+        return "float" if self.halves else self.word
 
 
 def unfinished(sums: Scratch) -> Epilogue:
@@ -83,9 +84,9 @@ def multiply(product: Product, target: Target, *, may_split: bool = True) -> lis
 
 
 def _core(product: Product, target: Target) -> Core:
-    if product.word == "int" or not has_tensor_cores(target):
+    if product.sum_type != "float" or not has_tensor_cores(target):
         return Core.SCALAR
-    if product.word == "uint":
+    if product.halves:
         return Core.HALF
     if product.weights is None:
         return Core.SCALAR
@@ -121,7 +122,7 @@ def _tiles(
         "WORD": product.word,
         "QUAD": f"{product.word}4",
         "SUM": f"{product.sum_type}4",
-        "HALVES": product.word == "uint",
+        "HALVES": product.halves,
         "COMPENSATED": tiling.core is Core.COMPENSATED,
         "BATCHES": sizes.batches,
         "ROWS": sizes.rows,

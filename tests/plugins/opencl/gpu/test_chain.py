@@ -10,11 +10,12 @@ from pyopencl.array import to_device
 import nnplug
 import nnplug_spec as spec
 from nnplug_opencl.gpu import chain, chained, product
+from nnplug_opencl.gpu.phases import Access, phases
 from nnplug_opencl.gpu.tiling import Tiling
 from nnplug_opencl.target import Target
 from support.models import assert_agrees
 from support.opencl import disagreements, make_backend
-from support.opencl_cases import ADD, F32, Draft, weighted
+from support.opencl_cases import ADD, F32, MUL, Draft, weighted
 
 OPTIONS = {"OpenCL": {"kernels": "gpu", "share_host_memory": False}}
 
@@ -66,6 +67,33 @@ def assert_runs_agree(case, launched, **arguments):
 
 def test_brief_layers_take_one_launch(launched):
     assert_runs_agree(block(), launched)
+    assert launched == ["run"]
+
+
+def test_steps_share_a_phase_unless_one_writes_bytes_that_another_touches():
+    def step(read, written):
+        return [
+            Access(0, read, read + 8, writes=False),
+            Access(0, written, written + 8, writes=True),
+        ]
+
+    steps = [
+        step(0, 8),
+        step(0, 16),
+        step(20, 32),
+        step(0, 24),
+        step(0, 28),
+        [Access(1, 0, 99, True)],
+    ]
+    assert list(phases(steps)) == [range(2), range(2, 3), range(3, 4), range(4, 6)]
+
+
+def test_layers_that_run_side_by_side_are_all_waited_for(launched):
+    draft = Draft()
+    x = draft.data((1, 13, 11, 8))
+    windows = [{"kernel": size, "padding": size // 2} for size in (1, 3, 5)]
+    pools = [draft.add(spec.Pooling2d(spec.PoolingAlgorithm.MAX, **each), x) for each in windows]
+    assert_runs_agree(draft.case(draft.add(MUL, draft.add(ADD, *pools[:2]), pools[2])), launched)
     assert launched == ["run"]
 
 
