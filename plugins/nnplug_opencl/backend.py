@@ -52,11 +52,8 @@ class ClBackend(IBackendInternal):
 
     @property
     def layer_support(self) -> ILayerSupport:
-        return DeviceSupport(super().layer_support, self.target)
-
-    @property
-    def layer_support(self) -> ILayerSupport:
-        return GPU_LAYER_SUPPORT if self.target.family == "gpu" else super().layer_support
+        rules = GPU_LAYER_SUPPORT if self.target.family == "gpu" else super().layer_support
+        return DeviceSupport(rules, self.target)
 
     @property
     def fusions(self) -> Sequence[Fusion]:
