@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-intel lint docs clean
+.PHONY: demo test test-slow test-intel decoders lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
@@ -19,6 +19,14 @@ INTEL := $(CURDIR)/.venv/intel
 test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
 		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
+
+# Tiny decoders of many families, for the slow tests, which find them by NNPLUG_DECODERS. The builder
+# of onnxruntime-genai needs a later transformers than Optimum does, so it has a folder of its own.
+EXPORTERS := .venv/exporters
+decoders: export NNPLUG_DECODERS ?= $(CURDIR)/.venv/decoders
+decoders: $(EXPORTERS)/.has-exporters
+	$(EXPORTERS)/bin/python -P tests/support/exports.py optimum torch
+	PYTHONPATH=$(EXPORTERS)/genai $(EXPORTERS)/bin/python -P tests/support/exports.py genai
 
 lint: .venv/.has-tools
 	$(BIN)/ruff check .
@@ -39,6 +47,13 @@ clean:
 
 .venv/.has-tools: .venv/.has-product
 	$(BIN)/pip install --quiet --editable ".[pocl,onnxruntime,test,lint,docs]"
+	touch $@
+
+$(EXPORTERS)/.has-exporters: | .venv/.has-product
+	$(PYTHON) -m venv $(EXPORTERS)
+	$(EXPORTERS)/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 "transformers==4.57.*" \
+		onnxruntime onnxscript
+	$(EXPORTERS)/bin/pip install --quiet --target $(EXPORTERS)/genai onnxruntime-genai==0.18.0 "transformers==5.*"
 	touch $@
 
 $(INTEL)/vendors/intel.icd: | .venv/.has-product
