@@ -27,6 +27,7 @@ _MOVABLE: Final = (*_NUMBERS, DataType.BOOLEAN, DataType.FLOAT64)
 
 _MOVEMENTS: Final = (
     spec.BroadcastTo,
+    spec.CacheUpdate,
     spec.Concat,
     spec.Gather,
     spec.Pad,
@@ -42,6 +43,15 @@ _ON_REALS: Final = (
     spec.LogSoftmax,
     spec.Reduce,
     spec.Softmax,
+)
+_ON_FLOATS: Final = (
+    spec.Attention,
+    spec.BlockQuantizedFullyConnected,
+    spec.BlockQuantizedGather,
+    spec.LayerNormalization,
+    spec.Lstm,
+    spec.RmsNormalization,
+    spec.RotaryEmbedding,
 )
 _ON_IMAGES: Final = (
     spec.Convolution2d,
@@ -75,6 +85,7 @@ def numpy_has_its_types(node: Node) -> bool:
 
 RULES: Final = (
     *(Supports(layer, dtypes=_MOVABLE) for layer in _MOVEMENTS),
+    *(Supports(layer, dtypes=_FLOATS) for layer in _ON_FLOATS),
     *(Supports(layer, dtypes=_REALS) for layer in _ON_REALS),
     *(Supports(layer, dtypes=_REALS, data_layout=DataLayout) for layer in _ON_IMAGES),
     Supports(
@@ -91,8 +102,6 @@ RULES: Final = (
     Supports(spec.ElementwiseBinary, dtypes=DataType.BOOLEAN, operation=_LOGIC),
     Supports(spec.ElementwiseUnary, dtypes=(*_FLOATS, *_INTEGERS, DataType.BOOLEAN)),
     Supports(spec.ElementwiseUnary, dtypes=_QUANTIZED, operation=_SMOOTH_UNARY),
-    Supports(spec.LayerNormalization, dtypes=_FLOATS),
-    Supports(spec.Lstm, dtypes=_FLOATS),
     Supports(spec.Quantize, dtypes=_REALS),
     Supports(spec.Reduce, dtypes=(*_INDICES, DataType.BOOLEAN), operation=_EXTREMES),
     Supports(spec.Select, dtypes=(*_REALS, *_INDICES, DataType.UNSIGNED8)),

@@ -134,8 +134,9 @@ class LoadedModel:
         check_shapes(self.inputs, {s.name: n for s, n in zip(self.inputs, shapes, strict=True)})
         assert self._model is not None, "a fixed network has a plan for the only valid shapes"
         settings = self.settings
-        graph = pipeline.prepare_graph(self._model, shapes, values, settings, self._reference.fold)
-        return ContextPool(*pipeline.make_plan(graph, settings), settings)
+        arguments = self._model, shapes, values, settings, self._reference.fold
+        prepare = functools.partial(pipeline.prepare_graph, *arguments)
+        return ContextPool(*pipeline.plan_model(prepare, settings), settings)
 
     def _fall_back(self, error: BackendError) -> None:
         """Go on without a backend that the caller never asked for, or else raise its error."""

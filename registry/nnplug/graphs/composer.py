@@ -155,6 +155,10 @@ class Composer:
         shape = [length if index == axis else 1 for index in range(rank)]
         return self.constant(np.arange(length).reshape(shape), dtype)
 
+    def lengths(self, values: Sequence[int]) -> Tensor:
+        """Make the `SIGNED32` vector by which a layer learns these lengths as it runs."""
+        return self.constant(values, DataType.SIGNED32)
+
     def indices(self, value: ArrayLike) -> Tensor:
         """Make an int64 constant, as indices and lengths are."""
         return self.constant(value, DataType.SIGNED64)

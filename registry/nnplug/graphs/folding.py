@@ -13,7 +13,10 @@ from nnplug.graphs.sharing import SharedConstants
 from nnplug.graphs.stand_ins import is_foldable
 from nnplug.graphs.work import count_operations
 from nnplug.limits import Limits, require_within
-from nnplug_spec import Array, Graph, GraphBuilder, Node, Tensor
+from nnplug_spec import Array, Graph, GraphBuilder, Layer, Node, Tensor
+from nnplug_spec.graph import infer_outputs
+
+_Tensors: TypeAlias = Sequence[Tensor]
 
 Evaluate: TypeAlias = Callable[[Node], Sequence[Array] | None]
 """Computes a node whose inputs are all constants, or gives None if it cannot."""
@@ -28,7 +31,7 @@ class FoldingBuilder(GraphBuilder):
         limits: Limits | None = None,
         shared: SharedConstants | None = None,
         probing: bool = False,
-        is_claimed: Callable[[Node], bool] = lambda _: False,
+        is_claimed: Callable[..., bool] = lambda *_: False,
     ) -> None:
         super().__init__()
         self._share = functools.cache((shared or SharedConstants()).share)
@@ -43,7 +46,7 @@ class FoldingBuilder(GraphBuilder):
         """With a probe, any value can be had and no length is dynamic."""
         self.has_dynamic_lengths = False
         self.is_claimed = is_claimed
-        """Whether one of the plan's backends would take a stand-in."""
+        """Whether one of the plan's backends would take a node, before any takes its rival."""
 
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:
@@ -97,6 +100,14 @@ class FoldingBuilder(GraphBuilder):
             Tensor(tensor.name, tensor.info.with_shape(value.shape), value)
             for tensor, value in zip(node.outputs, values, strict=True)
         )
+
+    def prefers(self, old: Layer, old_inputs: _Tensors, new: Layer, new_inputs: _Tensors) -> bool:
+        """Whether a backend takes what API 1.0 offered, before any takes its replacement."""
+        nodes = (
+            Node("", layer, inputs, [Tensor("", info) for info in infer_outputs("", layer, inputs)])
+            for layer, inputs in ((old, old_inputs), (new, new_inputs))
+        )
+        return self.is_claimed(*nodes)
 
     def refusal(self, message: str) -> ModelError:
         """Return the error for an unreadable operator. After a dynamic length, it asks to probe."""

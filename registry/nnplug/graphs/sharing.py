@@ -1,7 +1,7 @@
 """One copy of each large constant, however many plans of a model work it out."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Final
 
 import numpy as np
@@ -31,6 +31,25 @@ class SharedConstants:
         key = tensor.name, tensor.info, data[:: len(data) // _SAMPLES | 1].tobytes()
         earlier = self._held.setdefault(key, tensor)
         return earlier if earlier is tensor or _equal(_bytes(earlier), data) else tensor
+
+
+_derived: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+
+def derived(how: Hashable, sources: Iterable[Tensor], compute: Callable[[], Tensor]) -> Tensor:
+    """Compute a constant from others, unless some plan still holds the result.
+
+    The sources live as long as the result, so `SharedConstants` gives the next plan the same ones.
+    """
+    key = how, *map(identity, sources)
+    return _derived.get(key) or _derived.setdefault(key, compute())
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Return what tells a tensor from others. Small constants are made anew, so go by value."""
+    if tensor.value is None or tensor.value.nbytes >= _LARGE_BYTES:
+        return tensor
+    return tensor.info, tensor.value.tobytes()
 
 
 def _bytes(tensor: Tensor) -> Array:

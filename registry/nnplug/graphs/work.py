@@ -30,6 +30,15 @@ def count_operations(node: Node) -> int:
             return sizes[0] * math.prod(node.inputs[1].shape[:3]) // layer.groups
         case spec.BatchMatMul():
             return output * max(node.inputs[0].shape[-1], 0)
+        case spec.BlockQuantizedFullyConnected():
+            return output * node.inputs[0].shape[-1]
+        case spec.Attention():
+            query, key = node.inputs[:2]
+            return (query.info.size + output) * key.shape[2]
+        case spec.BlockQuantizedGather():
+            return output
+        case spec.CacheUpdate():
+            return 0
         case spec.Lstm():
             return max(math.prod(node.inputs[0].shape[:2]), 0) * (sizes[1] + sizes[2])
     return 0 if isinstance(layer, MOVEMENTS) else max([output, *sizes])

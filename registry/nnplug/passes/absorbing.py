@@ -13,6 +13,7 @@ from nnplug_spec import (
     Array,
     BatchMatMul,
     BinaryOperation,
+    BlockQuantizedFullyConnected,
     Convolution2d,
     DataLayout,
     DepthwiseConvolution2d,
@@ -32,6 +33,7 @@ from nnplug_spec import (
 
 # The layers that compute `f(input) * weights + bias`, and their weights' axis of output channels.
 _FILTER_AXIS: dict[type[Layer], int] = {
+    BlockQuantizedFullyConnected: 0,
     Convolution2d: 0,
     DepthwiseConvolution2d: 3,
     FullyConnected: 0,
@@ -47,12 +49,16 @@ def fold_channel_scales(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> R
     if apply is None:
         return None
     for source, factors in _channel_operands(node, sweep, commutes=apply is np.multiply):
-        x, weights, bias = source.inputs
+        inputs = list(source.inputs)
+        # The scales of packed weights stand in for the weights.
+        index = 2 if isinstance(source.layer, BlockQuantizedFullyConnected) else 1
+        weights, bias = inputs[index], inputs[-1]
         shape = [1] * weights.info.rank
         shape[_FILTER_AXIS[type(source.layer)]] = -1
         new_weights = _folded(apply, weights, factors.reshape(shape))
         if new_weights and (new_bias := _folded(apply, bias, factors)):
-            return evolve(source, inputs=[x, new_weights, new_bias], outputs=node.outputs)
+            inputs[index], inputs[-1] = new_weights, new_bias
+            return evolve(source, inputs=inputs, outputs=node.outputs)
     return None
 
 
@@ -63,9 +69,9 @@ def fold_channel_offsets(node: Node, layer: ElementwiseBinary, sweep: Sweep) -> 
     if apply is None:
         return None
     for source, offsets in _channel_operands(node, sweep, commutes=apply is np.add):
-        x, weights, bias = source.inputs
+        *others, bias = source.inputs
         if new_bias := _folded(apply, bias, offsets):
-            return evolve(source, inputs=[x, weights, new_bias], outputs=node.outputs)
+            return evolve(source, inputs=[*others, new_bias], outputs=node.outputs)
     return None
 
 

@@ -1,14 +1,14 @@
 """Decomposing a compound float layer into simpler ones, for a backend that takes only those."""
 
+import functools
 import math
-from collections.abc import Sequence
-from functools import singledispatch
 
 import numpy as np
-from attrs import evolve
 
 from nnplug.graphs.composer import Composer
 from nnplug.graphs.compositions import Gate, LstmCell
+from nnplug.graphs.sharing import derived
+from nnplug.passes.parts import Results, build_parts
 from nnplug_spec import (
     Activation,
     ActivationFunction,
@@ -19,19 +19,17 @@ from nnplug_spec import (
     ElementwiseBinary,
     ElementwiseUnary,
     FullyConnected,
-    GraphBuilder,
     Layer,
     LayerNormalization,
     LogSoftmax,
     Lstm,
     Node,
     ReduceOperation,
+    Shape,
     Softmax,
     Tensor,
     UnaryOperation,
 )
-
-_Results = Tensor | Sequence[Tensor] | None
 
 
 def lower(node: Node) -> tuple[Node, ...] | None:
@@ -43,40 +41,22 @@ def lower(node: Node) -> tuple[Node, ...] | None:
     tensors = node.inputs + node.outputs
     if not all(tensor.dtype.is_float and tensor.info.size for tensor in tensors):
         return None
-    parts = _NodeList()
-    op = Composer(parts, node.name)
-    results = _decompose(node.layer, op, *node.inputs)
-    if results is None or op.tracker.narrows:
-        return None
-    real = dict(
-        zip([results] if isinstance(results, Tensor) else results, node.outputs, strict=True)
-    )
-    return tuple(
-        evolve(
-            part,
-            inputs=[real.get(tensor, tensor) for tensor in part.inputs],
-            outputs=[real.get(tensor, tensor) for tensor in part.outputs],
-            origin=node.origin,
-        )
-        for part in parts.nodes
-    )
+
+    def build(op: Composer) -> Results:
+        results = _decompose(node.layer, op, *node.inputs)
+        return None if op.tracker.narrows else results
+
+    return build_parts(node, build, node.name)
 
 
-class _NodeList(GraphBuilder):
-    """Collects nodes that read tensors of another graph, and so make no graph themselves."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.nodes: list[Node] = []
-
-    def append(self, node: Node) -> tuple[Tensor, ...]:
-        self.nodes.append(node)
-        return node.outputs
-
-
-@singledispatch
-def _decompose(layer: Layer, op: Composer, *inputs: Tensor) -> _Results:
+@functools.singledispatch
+def _decompose(layer: Layer, op: Composer, *inputs: Tensor) -> Results:
     return None
+
+
+def _transposed(op: Composer, weights: Tensor, permutation: Shape) -> Tensor:
+    transpose = functools.partial(op.transpose, weights, permutation)
+    return derived(permutation, [weights], transpose) if weights.is_constant else transpose()
 
 
 def _rectified(op: Composer, x: Tensor, negative: Tensor, slope: Tensor | float) -> Tensor:
@@ -86,7 +66,7 @@ def _rectified(op: Composer, x: Tensor, negative: Tensor, slope: Tensor | float)
 
 
 @_decompose.register
-def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
+def _activation(layer: Activation, op: Composer, x: Tensor) -> Results:
     kind = ActivationFunction
 
     def gated(curve: Tensor) -> Tensor:
@@ -122,7 +102,7 @@ def _activation(layer: Activation, op: Composer, x: Tensor) -> _Results:
 
 
 @_decompose.register
-def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Results:
+def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> Results:
     if layer.operation is BinaryOperation.SQUARED_DIFFERENCE:
         difference = op.sub(a, b)
         return op.mul(difference, difference)
@@ -132,13 +112,13 @@ def _binary(layer: ElementwiseBinary, op: Composer, a: Tensor, b: Tensor) -> _Re
 
 
 @_decompose.register
-def _unary(layer: ElementwiseUnary, op: Composer, x: Tensor) -> _Results:
+def _unary(layer: ElementwiseUnary, op: Composer, x: Tensor) -> Results:
     is_rsqrt = layer.operation is UnaryOperation.RSQRT
     return op.div(1, op.unary(UnaryOperation.SQRT, x)) if is_rsqrt else None
 
 
 @_decompose.register
-def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
+def _softmax(layer: Softmax, op: Composer, x: Tensor) -> Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     scaled = shifted if layer.beta == 1 else op.mul(shifted, layer.beta)
     powers = op.unary(UnaryOperation.EXP, scaled)
@@ -146,7 +126,7 @@ def _softmax(layer: Softmax, op: Composer, x: Tensor) -> _Results:
 
 
 @_decompose.register
-def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
+def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> Results:
     shifted = op.sub(x, op.reduce(ReduceOperation.MAX, x, [layer.axis], keep_dims=True))
     powers = op.unary(UnaryOperation.EXP, shifted)
     total = op.reduce(ReduceOperation.SUM, powers, [layer.axis], keep_dims=True)
@@ -156,7 +136,7 @@ def _log_softmax(layer: LogSoftmax, op: Composer, x: Tensor) -> _Results:
 @_decompose.register
 def _layer_normalization(
     layer: LayerNormalization, op: Composer, x: Tensor, scale: Tensor, bias: Tensor
-) -> _Results:
+) -> Results:
     centred = op.sub(x, op.reduce(ReduceOperation.MEAN, x, [-1], keep_dims=True))
     variance = op.reduce(ReduceOperation.MEAN, op.mul(centred, centred), [-1], keep_dims=True)
     deviation = op.unary(UnaryOperation.SQRT, op.add(variance, layer.epsilon))
@@ -166,7 +146,7 @@ def _layer_normalization(
 @_decompose.register
 def _depthwise(
     layer: DepthwiseConvolution2d, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
-) -> _Results:
+) -> Results:
     grouped = Convolution2d(
         kernel=layer.kernel,
         stride=layer.stride,
@@ -175,22 +155,22 @@ def _depthwise(
         data_layout=layer.data_layout,
         groups=layer.data_layout.split(x.shape)[3],
     )
-    return op.emit(grouped, x, op.transpose(weights, (3, 1, 2, 0)), bias)
+    return op.emit(grouped, x, _transposed(op, weights, (3, 1, 2, 0)), bias)
 
 
 @_decompose.register
 def _fully_connected(
     layer: FullyConnected, op: Composer, x: Tensor, weights: Tensor, bias: Tensor
-) -> _Results:
+) -> Results:
     is_vector = x.info.rank == 1
     rows = op.unsqueeze(x, 0) if is_vector else x
-    product = op.emit(BatchMatMul(), rows, op.transpose(weights, (1, 0)))
+    product = op.emit(BatchMatMul(), rows, _transposed(op, weights, (1, 0)))
     product = op.squeeze(product, 0) if is_vector else product
     return product if bias.value is not None and not bias.value.any() else op.add(product, bias)
 
 
 @_decompose.register
-def _lstm(layer: Lstm, op: Composer, *inputs: Tensor) -> _Results:
+def _lstm(layer: Lstm, op: Composer, *inputs: Tensor) -> Results:
     x, weights, recurrent_weights, bias, hidden, cell = inputs
     (batch, time, _), units = x.shape, hidden.shape[1]
     no_bias = op.like(bias, np.zeros(bias.shape))

@@ -7,128 +7,47 @@ layers, since the runner drops only what is unread.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Final
 
 import numpy as np
-from attrs import evolve, frozen
+from attrs import evolve
 
 from nnplug.passes.editing import constant_like
+from nnplug.passes.formula import ADD, DIV, MUL, SUB, Formula, as_number, with_number
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
 from nnplug.passes.tidying import clip_bounds
 from nnplug_spec import (
     Activation,
     ActivationFunction,
     BinaryOperation,
-    DataType,
     ElementwiseBinary,
     ElementwiseUnary,
     Layer,
     LayerNormalization,
     Node,
-    Reduce,
-    ReduceOperation,
     Tensor,
     UnaryOperation,
 )
-
-_ADD: Final = ElementwiseBinary(BinaryOperation.ADD)
-_SUB: Final = ElementwiseBinary(BinaryOperation.SUB)
-_MUL: Final = ElementwiseBinary(BinaryOperation.MUL)
-_DIV: Final = ElementwiseBinary(BinaryOperation.DIV)
-_POWER: Final = ElementwiseBinary(BinaryOperation.POWER)
-
-# Enough for any formula here, and it keeps a long chain of products from taking quadratic time.
-_MAX_PRODUCT_STEPS: Final = 12
-
-
-@frozen
-class _Formula:
-    """Reads the arithmetic that leads to tensors of one float type."""
-
-    sweep: Sweep
-    dtype: DataType
-
-    def operands(self, tensor: Tensor, layer: Layer) -> tuple[Tensor, ...]:
-        """The inputs of the node that writes the tensor, if it has this very layer."""
-        found = self.sweep.producer(tensor, type(layer))
-        fits = found and found[1] == layer and found[0].inputs[0].dtype is self.dtype
-        return found[0].inputs if found and fits else ()
-
-    def near(self, value: float | None, wanted: float) -> bool:
-        """Whether a constant is `wanted`, to within the type's precision."""
-        tolerance = {DataType.FLOAT16: 2e-3, DataType.BFLOAT16: 1e-2, DataType.FLOAT64: 1e-12}
-        return value is not None and math.isclose(
-            value, wanted, rel_tol=tolerance.get(self.dtype, 2e-6)
-        )
-
-    def plus(self, tensor: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """Read the tensor as another plus a number."""
-        return _with_number(self.operands(tensor, _ADD))
-
-    def product(self, *tensors: Tensor, leaf: Tensor | None = None) -> tuple[float, list[Tensor]]:
-        """Flatten the product of the tensors, without looking inside `leaf`."""
-        number, factors, pending = 1.0, [], list(tensors)
-        for _ in range(_MAX_PRODUCT_STEPS):
-            if not pending:
-                break
-            tensor = pending.pop()
-            if (value := _number(tensor)) is not None:
-                number *= value
-            elif tensor is leaf:
-                factors.append(tensor)
-            elif operands := self.operands(tensor, _MUL):
-                pending += operands
-            elif (operands := self.operands(tensor, _DIV)) and (value := _number(operands[1])):
-                number /= value
-                pending.append(operands[0])
-            elif (operands := self.operands(tensor, _POWER)) and _number(operands[1]) in (2, 3):
-                pending += [operands[0]] * (2 if _number(operands[1]) == 2 else 3)
-            else:
-                factors.append(tensor)
-        return number, factors + pending
-
-    def is_multiple(self, tensor: Tensor, number: float, x: Tensor, power: int = 1) -> bool:
-        """Whether the tensor is `number * x ** power`."""
-        found, factors = self.product(tensor, leaf=x)
-        return factors == [x] * power and self.near(found, number)
-
-    def mean_of(self, tensor: Tensor) -> Tensor | None:
-        """The tensor of which this is the mean along the last axis."""
-        last = Reduce(ReduceOperation.MEAN, [tensor.info.rank - 1], keep_dims=True)
-        return next(iter(self.operands(tensor, last)), None)
-
-
-def _number(tensor: Tensor) -> float | None:
-    return (
-        float(tensor.value.item()) if tensor.value is not None and tensor.value.size == 1 else None
-    )
-
-
-def _with_number(operands: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, float]]:
-    for tensor, other in zip(operands, reversed(operands), strict=True):
-        if (number := _number(other)) is not None:
-            yield tensor, number
 
 
 def _gated(
     node: Node,
     sweep: Sweep,
     function: ActivationFunction,
-    scale: Callable[[_Formula, Tensor, Tensor], float | None],
+    scale: Callable[[Formula, Tensor, Tensor], float | None],
 ) -> Replacement:
     """Recognise `x * gate * number`, where `scale` says which number suits the gate, if any."""
     if not node.output.dtype.is_float:
         return None
-    formula = _Formula(sweep, node.output.dtype)
+    formula = Formula(sweep, node.output.dtype)
     a, b = node.inputs
-    if node.layer == _MUL:
+    if node.layer == MUL:
         start, terms = 1.0, [a, b]
-    elif node.layer == _DIV and (divisor := _number(b)):
+    elif node.layer == DIV and (divisor := as_number(b)):
         start, terms = 1 / divisor, [a]
     else:
         return None
     # The input may itself be a product, so each factor on the way is tried as the place to stop.
-    inner = [t for term in terms for t in formula.operands(term, _MUL)]
+    inner = [t for term in terms for t in formula.operands(term, MUL)]
     for x in dict.fromkeys([*terms, *inner, *formula.product(*terms)[1]]):
         number, factors = formula.product(*terms, leaf=x)
         if len(factors) == 2 and x in factors and x.info == node.output.info:
@@ -138,7 +57,7 @@ def _gated(
     return None
 
 
-def _one_plus(formula: _Formula, gate: Tensor, layer: Layer) -> Iterator[Tensor]:
+def _one_plus(formula: Formula, gate: Tensor, layer: Layer) -> Iterator[Tensor]:
     """Yield `y` where the gate is `1 + layer(y)`."""
     for curve, number in formula.plus(gate):
         if number == 1:
@@ -149,7 +68,7 @@ def _one_plus(formula: _Formula, gate: Tensor, layer: Layer) -> Iterator[Tensor]
 def recognise_gelu(node: Node, _: Layer, sweep: Sweep) -> Replacement:
     """`x * (1 + erf(x / sqrt(2))) / 2`."""
 
-    def scale(formula: _Formula, x: Tensor, gate: Tensor) -> float | None:
+    def scale(formula: Formula, x: Tensor, gate: Tensor) -> float | None:
         arguments = _one_plus(formula, gate, ElementwiseUnary(UnaryOperation.ERF))
         return 0.5 if any(formula.is_multiple(y, math.sqrt(0.5), x) for y in arguments) else None
 
@@ -160,16 +79,16 @@ def recognise_gelu(node: Node, _: Layer, sweep: Sweep) -> Replacement:
 def recognise_gelu_tanh(node: Node, _: Layer, sweep: Sweep) -> Replacement:
     """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, or with `x` factored out."""
 
-    def is_cubic(formula: _Formula, x: Tensor, factors: list[Tensor]) -> bool:
+    def is_cubic(formula: Formula, x: Tensor, factors: list[Tensor]) -> bool:
         if len(factors) == 1:
-            terms = formula.operands(factors[0], _ADD)
+            terms = formula.operands(factors[0], ADD)
             return x in terms and formula.is_multiple(terms[terms[0] is x], 0.044715, x, 3)
         if len(factors) != 2 or x not in factors:
             return False
         sums = formula.plus(factors[factors[0] is x])
         return any(one == 1 and formula.is_multiple(y, 0.044715, x, 2) for y, one in sums)
 
-    def scale(formula: _Formula, x: Tensor, gate: Tensor) -> float | None:
+    def scale(formula: Formula, x: Tensor, gate: Tensor) -> float | None:
         for argument in _one_plus(formula, gate, Activation(ActivationFunction.TANH)):
             number, factors = formula.product(argument, leaf=x)
             if formula.near(number, math.sqrt(2 / math.pi)) and is_cubic(formula, x, factors):
@@ -183,7 +102,7 @@ def recognise_gelu_tanh(node: Node, _: Layer, sweep: Sweep) -> Replacement:
 def recognise_hard_swish(node: Node, _: Layer, sweep: Sweep) -> Replacement:
     """`x * clip(x + 3, 0, 6) / 6`, or `x` times the hard sigmoid that means the same."""
 
-    def scale(formula: _Formula, x: Tensor, gate: Tensor) -> float | None:
+    def scale(formula: Formula, x: Tensor, gate: Tensor) -> float | None:
         for shifted in formula.operands(gate, Activation(ActivationFunction.CLIP, 0, 6)):
             return 1 / 6 if (x, 3) in formula.plus(shifted) else None
         match sweep.producer(gate, Activation):
@@ -213,7 +132,7 @@ def _as_clip(node: Node) -> tuple[Tensor, float, float] | None:
     if isinstance(node.layer, Activation):
         bounds = clip_bounds(node.layer)
         return (node.inputs[0], *bounds) if bounds and bounds[0] <= bounds[1] else None
-    for x, number in _with_number(node.inputs):
+    for x, number in with_number(node.inputs):
         if x.info == node.output.info and not math.isnan(number):
             if node.layer == ElementwiseBinary(BinaryOperation.MAXIMUM):
                 return x, number, np.inf
@@ -231,11 +150,11 @@ def _clip(low: float, high: float) -> Activation:
 @rewrites(ElementwiseBinary)
 def recognise_layer_normalization(node: Node, layer: Layer, sweep: Sweep) -> Replacement:
     """`(x - mean) / sqrt(variance + epsilon)`. A scale and bias that follow are absorbed later."""
-    if not node.output.dtype.is_float or node.is_dynamic or layer not in (_DIV, _MUL):
+    if not node.output.dtype.is_float or node.is_dynamic or layer not in (DIV, MUL):
         return None
-    formula = _Formula(sweep, node.output.dtype)
-    root = ElementwiseUnary(UnaryOperation.SQRT if layer == _DIV else UnaryOperation.RSQRT)
-    for centred, spread in [node.inputs] if layer == _DIV else [node.inputs, node.inputs[::-1]]:
+    formula = Formula(sweep, node.output.dtype)
+    root = ElementwiseUnary(UnaryOperation.SQRT if layer == DIV else UnaryOperation.RSQRT)
+    for centred, spread in [node.inputs] if layer == DIV else [node.inputs, node.inputs[::-1]]:
         x = _before_centring(formula, centred)
         if x is None or x.info != node.output.info:
             continue
@@ -249,13 +168,13 @@ def recognise_layer_normalization(node: Node, layer: Layer, sweep: Sweep) -> Rep
     return None
 
 
-def _before_centring(formula: _Formula, tensor: Tensor) -> Tensor | None:
+def _before_centring(formula: Formula, tensor: Tensor) -> Tensor | None:
     """Return `x` where the tensor is `x - mean(x)`."""
-    operands = formula.operands(tensor, _SUB)
+    operands = formula.operands(tensor, SUB)
     return operands[0] if operands and formula.mean_of(operands[1]) is operands[0] else None
 
 
-def _is_variance(formula: _Formula, tensor: Tensor, x: Tensor) -> bool:
+def _is_variance(formula: Formula, tensor: Tensor, x: Tensor) -> bool:
     if (squares := formula.mean_of(tensor)) is None:
         return False
     if pair := formula.operands(squares, ElementwiseBinary(BinaryOperation.SQUARED_DIFFERENCE)):

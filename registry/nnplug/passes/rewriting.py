@@ -6,14 +6,16 @@ each answer and names the pass at fault. One sweep applies all the passes, so th
 not grow with their number.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeAlias, TypeVar
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from nnplug.passes.editing import reading
-from nnplug_spec import Error, Graph, Layer, LayerValidationError, Node, Tensor
+from nnplug.passes.editing import Names, reading
+from nnplug.passes.parts import Build, build_parts
+from nnplug_spec import Error, Graph, Layer, LayerValidationError, Node, Reshape, Tensor
 
 _Checked: TypeAlias = list[Node] | tuple[Tensor, ...]
 
@@ -76,9 +78,30 @@ class Sweep:
         node = self._producers.get(tensor)
         return (node, node.layer) if node and isinstance(node.layer, kind) else None
 
-    def sole_producer(self, tensor: Tensor) -> Node | None:
-        """Return the node that writes the tensor, if that is read once and is no output."""
-        return self._producers.get(tensor) if self._reads[tensor] == 1 else None
+    def writer(self, tensor: Tensor) -> Node | None:
+        """Return the node that writes the tensor, whatever its layer."""
+        return self._producers.get(tensor)
+
+    def sole_producer(self, tensor: Tensor, reads: int = 1) -> Node | None:
+        """Return the node that writes the tensor, if that has so many reads and is no output."""
+        return self._producers.get(tensor) if self._reads[tensor] == reads else None
+
+    def compose(self, node: Node, build: Build) -> list[Node] | None:
+        """Return the layers that `build` adds in the node's place, unless it gives None.
+
+        The last that is no reshape takes the node's name.
+        """
+        if (parts := build_parts(node, build, f"{node.name}/input")) is None:
+            return None
+        main = next((p for p in reversed(parts) if not isinstance(p.layer, Reshape)), parts[-1])
+        return [
+            evolve(part, name=node.name if part is main else self._names.fresh(part.name))
+            for part in parts
+        ]
+
+    @functools.cached_property
+    def _names(self) -> Names:
+        return Names(self._graph)
 
     def run(self) -> Graph:
         """Return the rewritten graph, which is the same object if nothing changed."""

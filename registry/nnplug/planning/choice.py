@@ -1,27 +1,34 @@
 """Which backend takes a layer, and in what form."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Final
 
 from attrs import evolve, field, frozen
 
-from nnplug.errors import PlanningError
 from nnplug.passes.layout import with_layout
 from nnplug.passes.lowering import lower
+from nnplug.passes.splitting import SPLITTABLE, rounds_between_parts, split
 from nnplug.passes.widen import widened
+from nnplug.planning.pins import Pins
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
 from nnplug_spec import (
-    LAYER_TYPES,
     Accepted,
+    BatchMatMul,
     DataLayout,
     Declined,
+    FullyConnected,
     Graph,
     Maybe,
     Node,
+    Reduce,
+    Softmax,
     SpatialLayer,
 )
-from nnplug_spec.errors import did_you_mean
+
+_SUBSTANTIAL: Final = (BatchMatMul, FullyConnected, Reduce, Softmax)
+"""The parts that are worth splitting a layer for, when a later backend would take it whole."""
 
 
 @frozen(kw_only=True)
@@ -38,22 +45,37 @@ class Choice:
     parts: tuple[Node, ...] = ()
 
 
+@frozen
+class _Split:
+    """A layer's parts, and the backend to which each would go."""
+
+    parts: tuple[Node, ...]
+    homes: Mapping[Node, Backend | None]
+    widens: bool
+    """Whether they are the parts of the layer's float32 form."""
+
+    def taken_by(self, backend: Backend) -> list[Node]:
+        """The parts that would go to this backend."""
+        return [part for part in self.parts if self.homes[part] is backend]
+
+
 class Chooser:
-    """Tries each preferred backend on a layer as it is, then in float32, then in parts."""
+    """Tries each preferred backend on a layer as it is, then in float32, then in parts.
+
+    A layer that arrived after API 1.0 is tried in all three ways on one backend before the next.
+    """
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
+        self.graph = graph
+        """The graph as it has been rewritten so far."""
         self._settings = settings
-        self._pins_by_name, self._pins_by_type = _resolve_pins(graph, settings.pins)
+        self._pins = Pins(graph, settings.pins)
         self._excluded: dict[str, dict[str, str]] = {}
         self._choices: dict[Node, Choice] = {}
 
     def pin(self, node: Node) -> Backend | None:
         """The backend that the caller demands for this node."""
-        return (
-            self._pins_by_name.get(node.name)
-            or self._pins_by_type.get(node.type.lower())
-            or self._pins_by_type.get(type(node.layer).__name__.lower())
-        )
+        return self._pins.of(node)
 
     def exclude(self, nodes: Iterable[Node], backend: Backend, reason: str) -> None:
         """Never offer these layers to the backend again."""
@@ -86,6 +108,12 @@ class Chooser:
 
     def _choose(self, node: Node) -> Choice:
         pinned = self.pin(node)
+        if self._pins and not pinned and any(map(self.pin, parts := self._split(node))):
+            if (wide := _widened_to_split(node)) and all(
+                _takes(backend, part) for part in self._split(wide) if (backend := self.pin(part))
+            ):
+                return Choice(backend=None, widen=True)
+            return Choice(backend=None, parts=parts)
         first = (pinned,) if pinned else self._settings.preferred
         declined = dict(self._settings.unavailable)
         if pinned:
@@ -103,11 +131,9 @@ class Chooser:
         if not isinstance(layer, SpatialLayer) or choice.widen or choice.parts or self.pin(node):
             return choice
         for backend in itertools.takewhile(lambda b: b is not chosen, self._settings.preferred):
-            steps = (step for fusion in backend.fusions for step in fusion.steps)
-            rules = [step.rule if isinstance(step, Maybe) else step for step in steps]
-            for layout in DataLayout if rules else ():
+            for layout in DataLayout if backend.fusions else ():
                 turned = with_layout(node, layout)
-                if any(isinstance(backend.judge(turned, rule), Accepted) for rule in rules) and (
+                if _may_fuse(backend, turned) and (
                     chosen is None or isinstance(chosen.judge(turned), Accepted)
                 ):
                     return evolve(choice, layout=None if turned is node else layout)
@@ -119,32 +145,100 @@ class Chooser:
         excluded = self._excluded.get(node.name, {})
         declined |= excluded
         candidates = [backend for backend in backends if backend.id not in excluded]
-        for backend in candidates:
-            verdict, layout = _ask(backend, node)
-            if isinstance(verdict, Accepted):
-                return Choice(backend=backend, accepted=verdict, declined=declined, layout=layout)
-            declined[backend.id] = verdict.reason
-        wide = widened(node) if candidates else None
-        if wide:
-            for backend in candidates:
-                verdict, _ = _ask(backend, wide)
-                if isinstance(verdict, Accepted):
-                    return Choice(backend=backend, widen=True)
-                if verdict.reason != declined[backend.id]:
-                    declined[backend.id] += f"; in float32, {verdict.reason}"
+        if isinstance(node.layer, SPLITTABLE):
+            return self._whole_or_split(candidates, node, declined)
+        return _whole(candidates, node, declined) or self._lowered(candidates, node)
+
+    def _lowered(self, candidates: Sequence[Backend], node: Node) -> Choice | None:
+        """Find a backend that takes all of a layer's parts."""
         if candidates and (parts := lower(node)):
             for backend in candidates:
                 if all(_takes(backend, part) for part in parts):
                     if self.pin(node):
-                        self._pins_by_name |= {part.name: backend for part in parts}
-                    self._excluded |= {part.name: dict(excluded) for part in parts if excluded}
-                    return Choice(backend=backend, parts=parts)
-        elif wide and (parts := lower(wide)):
+                        self._pins.add(parts, backend)
+                    return Choice(backend=backend, parts=self._inheriting(node, parts))
+        elif candidates and (wide := widened(node)) and (parts := lower(wide)):
             # The parts must compute in float32. Once widened, the layer is offered again.
             for backend in candidates:
                 if all(_takes(backend, part) for part in parts):
                     return Choice(backend=backend, widen=True)
         return None
+
+    def _whole_or_split(
+        self, candidates: Sequence[Backend], node: Node, declined: dict[str, str]
+    ) -> Choice | None:
+        """Find a backend that takes the layer, or enough of its parts to split it for."""
+        splits: list[_Split] | None = None
+        for index, backend in enumerate(candidates):
+            if choice := _whole([backend], node, declined):
+                return choice
+            if splits is None:
+                forms = filter(None, (_widened_to_split(node), node))
+                splits = [self._homes(form, candidates, widens=form is not node) for form in forms]
+            # Float32 comes first, and so wins unless the backend takes more of the narrow parts.
+            best = max(splits, key=lambda each: len(each.taken_by(backend)))
+            if not (taken := best.taken_by(backend)):
+                continue
+            is_all = len(taken) == len(best.parts)
+            is_worthwhile = is_all or any(isinstance(part.layer, _SUBSTANTIAL) for part in taken)
+            if self.pin(node):
+                # API 1.0 gave an operator's name to its last layer, so a pin may mean that alone.
+                is_named = not self._pins.of_type(node)
+                if not (is_all or (is_named and (is_worthwhile or best.parts[-1] in taken))):
+                    continue
+                self._pins.add(() if best.widens else taken, backend)
+            elif any(_takes(later, node) for later in candidates[index + 1 :]) and not (
+                is_worthwhile and all(self._choose(part).backend for part in best.parts)
+            ):
+                continue
+            if best.widens:
+                return Choice(backend=backend, widen=True)
+            return Choice(backend=backend, parts=best.parts)
+        return None
+
+    def _split(self, node: Node) -> tuple[Node, ...]:
+        return self._inheriting(node, split(node, self.graph.producer) or ())
+
+    def _homes(self, node: Node, candidates: Sequence[Backend], *, widens: bool) -> _Split:
+        parts, homes = self._split(node), {}
+        for part in parts:
+            choice = self._among(candidates, part, {})
+            chosen = choice.backend if choice else None
+            homes[part] = next((b for b in candidates if b is chosen or _may_fuse(b, part)), None)
+        return _Split(parts, homes, widens)
+
+    def _inheriting(self, node: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Close to the parts the backends that are closed to the whole."""
+        if excluded := self._excluded.get(node.name):
+            self._excluded |= {part.name: dict(excluded) for part in parts}
+        return parts
+
+
+def _whole(candidates: Sequence[Backend], node: Node, declined: dict[str, str]) -> Choice | None:
+    """Find a backend that takes the layer as it is, or else one that takes it in float32."""
+    for backend in candidates:
+        verdict, layout = _ask(backend, node)
+        if isinstance(verdict, Accepted):
+            return Choice(backend=backend, accepted=verdict, declined=declined, layout=layout)
+        declined[backend.id] = verdict.reason
+    if candidates and (wide := widened(node)):
+        for backend in candidates:
+            verdict, _ = _ask(backend, wide)
+            if isinstance(verdict, Accepted):
+                return Choice(backend=backend, widen=True)
+            if verdict.reason != declined[backend.id]:
+                declined[backend.id] += f"; in float32, {verdict.reason}"
+    return None
+
+
+def _widened_to_split(node: Node) -> Node | None:
+    return widened(node) if rounds_between_parts(node) else None
+
+
+def _may_fuse(backend: Backend, node: Node) -> bool:
+    steps = (step for fusion in backend.fusions for step in fusion.steps)
+    rules = (step.rule if isinstance(step, Maybe) else step for step in steps)
+    return any(isinstance(backend.judge(node, rule), Accepted) for rule in rules)
 
 
 def _takes(backend: Backend, node: Node) -> bool:
@@ -167,25 +261,3 @@ def _ask(backend: Backend, node: Node) -> tuple[Accepted | Declined, DataLayout 
     if rules and not any(rule.fields["data_layout"].allows(layer.data_layout) for rule in rules):
         return turned, None
     return verdict, None
-
-
-def _resolve_pins(
-    graph: Graph, pins: Mapping[str, Backend]
-) -> tuple[dict[str, Backend], dict[str, Backend]]:
-    names = {node.name for node in graph.nodes}
-    types = {layer.__name__ for layer in LAYER_TYPES} | {node.type for node in graph.nodes}
-    by_name, by_type = {}, {}
-    for key, backend in pins.items():
-        if key in names:
-            by_name[key] = backend
-        if key.lower() in map(str.lower, types):
-            by_type[key.lower()] = backend
-        elif key not in names:
-            parts = [node.name for node in graph.nodes if node.origin == key]
-            if not parts:
-                raise PlanningError(
-                    f'the pin "{key}" is neither a layer\'s name nor a layer type.'
-                    f"{did_you_mean(key, names | types)} `nnplug explain` lists both."
-                )
-            by_name = dict.fromkeys(parts, backend) | by_name
-    return by_name, by_type

@@ -6,6 +6,7 @@ from attrs import frozen
 
 from nnplug.errors import PlanningError
 from nnplug.passes.layout import adapt_layouts
+from nnplug.passes.splitting import SPLITTABLE, merge_movements
 from nnplug.passes.widen import widen
 from nnplug.planning.choice import Chooser
 from nnplug.planning.fusion import Fuser
@@ -75,10 +76,12 @@ class _Placer:
     def _adapt(self) -> None:
         """Rewrite the graph until each layer is in the form in which its backend takes it."""
         for _ in range(_ADAPTATION_ROUNDS):
-            graph = self._graph
+            graph = self._chooser.graph = self._graph
             choices = {n: self._chooser.choose(n) for n in graph.nodes if n not in self._settled}
             if parts := {node: choice.parts for node, choice in choices.items() if choice.parts}:
                 self._graph = self._with(p for n in graph.nodes for p in parts.get(n, (n,)))
+                split = {p for n in parts if isinstance(n.layer, SPLITTABLE) for p in parts[n]}
+                self._graph = merge_movements(self._graph, split) if split else self._graph
             elif narrow := {node for node, choice in choices.items() if choice.widen}:
                 self._graph = widen(graph, narrow)
             elif any(choice.layout for choice in choices.values()):

@@ -63,6 +63,15 @@ class Settings:
         everyone = [*self.preferred, *self.pins.values(), self.last_resort]
         return [backend for backend in dict.fromkeys(everyone) if backend]
 
-    def is_claimed(self, node: Node) -> bool:
-        """Whether any of the backends takes the layer as it is."""
-        return any(isinstance(backend.judge(node), Accepted) for backend in self.backends)
+    def is_claimed(self, node: Node, rival: Node | None = None) -> bool:
+        """Whether any of the backends takes the layer as it is.
+
+        A rival is a newer layer for the same work. It wins if a backend as good takes it.
+        """
+        is_pinned = node.type.lower() in map(str.lower, self.pins)
+        for backend in dict.fromkeys([*self.pins.values(), *self.backends]):
+            if rival and not is_pinned and isinstance(backend.judge(rival), Accepted):
+                return False
+            if isinstance(backend.judge(node), Accepted):
+                return True
+        return False

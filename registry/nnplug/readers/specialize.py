@@ -9,7 +9,7 @@ from nnplug.graphs.folding import Evaluate, FoldingBuilder
 from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ProbeNeededError
 from nnplug.limits import Limits, require_within
-from nnplug_spec import Array, Graph, Node, Shape, Tensor, TensorInfo
+from nnplug_spec import Array, Graph, Shape, Tensor, TensorInfo
 
 
 def specialize(
@@ -18,7 +18,7 @@ def specialize(
     values: Mapping[str, Array],
     evaluate: Evaluate,
     limits: Limits,
-    is_claimed: Callable[[Node], bool] = lambda _: False,
+    is_claimed: Callable[..., bool] = lambda *_: False,
 ) -> Graph:
     """Translate the model for a shape of each input, and for the values of some.
 

@@ -16,7 +16,7 @@ from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug.limits import require_within
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK, require
-from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode
+from nnplug.readers.onnx.structure import OnnxGraph, OnnxNode, StatedType
 from nnplug_spec import (
     DYNAMIC,
     Array,
@@ -41,6 +41,10 @@ class Lazy(abc.ABC):
     @abc.abstractmethod
     def plain(self) -> Tensor:
         """Return the tensor as ONNX describes it."""
+
+    def read_by(self, op: "Operator", inputs: Sequence["Value"]) -> "Value":
+        """Return the result of an operator that has a better way to read this, or else None."""
+        return None
 
 
 @frozen(eq=False)
@@ -94,6 +98,8 @@ class Operator(Composer):
     attributes: Mapping[str, Any]
     call: Callable[[OnnxGraph, Sequence[Value]], list[Value]]
     """Translates a subgraph, which sees the names around this node."""
+    types: Mapping[str, StatedType]
+    """What the file says of the values around this node, which need not be true."""
 
     def add_layer(self, layer: Layer, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if isinstance(layer, StandIn):
@@ -160,7 +166,7 @@ class Operator(Composer):
         require(tensor.info.size == 1, f"a parameter has the shape {list(tensor.shape)}, not []")
         return self.draft.value(tensor).item()
 
-    def lengths(self, shape: Tensor) -> list[int | None]:
+    def read_shape(self, shape: Tensor) -> list[int | None]:
         """Return the numbers in a shape, with None for each that is known only at run time."""
         require(
             shape.dtype.is_integer and not shape.info.is_dynamic and shape.info.size <= MAX_RANK,
@@ -228,6 +234,8 @@ class Translator:
     function: Callable[..., Any]
     takes: Takes
     stand_in: bool
+    only_if: Callable[..., bool] | None
+    """Takes what the function does, and says False where ONNX's function body must serve."""
 
     def takes_for(self, op: Operator) -> Takes:
         """Say what it can be given for this node."""
@@ -250,13 +258,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def translates(
-    *names: str, domain: str = STANDARD, takes: Takes = Takes.PLAIN, stand_in: bool = False
+    *names: str,
+    domain: str = STANDARD,
+    takes: Takes = Takes.PLAIN,
+    stand_in: bool = False,
+    only_if: Callable[..., bool] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register a translator. `stand_in` says that even static shapes give a `StandIn`."""
 
     def register(function: _Function) -> _Function:
         for name in names:
-            TRANSLATORS[domain, name] = Translator(function, takes, stand_in)
+            TRANSLATORS[domain, name] = Translator(function, takes, stand_in, only_if)
         return function
 
     return register

@@ -123,6 +123,9 @@ class PendingResult(Lazy):
 
 def apply(op: Operator, translator: Translator, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Translate an operator, keeping its inputs quantized if it can take them so."""
+    for value in inputs:
+        if isinstance(value, Lazy) and (result := value.read_by(op, inputs)):
+            return (result,)
     takes, first = translator.takes_for(op), next(iter(inputs), None)
     if takes is Takes.VALUES:
         return translator(op, inputs)

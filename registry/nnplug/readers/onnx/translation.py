@@ -98,6 +98,7 @@ class Translation:
             opset,
             {key: attribute.value for key, attribute in attributes.items()},
             functools.partial(self.graph, scope),
+            graph.types,
             tracker=scope.tracker or RoundingTracker(),
         )
         results: Sequence[Value]
@@ -106,7 +107,12 @@ class Translation:
                 schema.check(node, given)
             match choose_reading(node, opset, self.functions):
                 case Reading.TRANSLATOR:
-                    results = quantized.apply(op, TRANSLATORS[node.domain, node.type], inputs)
+                    translator = TRANSLATORS[node.domain, node.type]
+                    only_if = translator.only_if
+                    if schema and only_if and not only_if(op, *as_tensors(inputs)):
+                        results = self._expand(scope, op, schema, given, inputs)
+                    else:
+                        results = quantized.apply(op, translator, inputs)
                 case Reading.LOCAL_FUNCTION:
                     function = self.functions[node.domain, node.type, node.overload]
                     inner = evolve(scope, prefix=f"{name}/")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nnplug.errors import ModelError
+from nnplug.graphs.blocks import PackedMatrix
 from nnplug.readers.tflite.records import BlockwiseWeights, Sparsity, TensorRecord
 from nnplug_spec import Array, DataType, Shape, Tensor
 
@@ -32,7 +33,28 @@ def constant(record: TensorRecord, reserve: Callable[[int, str], None]) -> Tenso
     return Tensor(record.name, info, values.reshape(info.shape))
 
 
-def _dequantize_blocks(weights: BlockwiseWeights, reserve: Callable[[int, str], None]) -> Array:
+def packed_matrix(record: TensorRecord, reserve: Callable[[int, str], None]) -> PackedMatrix | None:
+    """Return blockwise weights still packed, if the block-quantized layers can read them."""
+    if (weights := record.blockwise) is None or len(record.shape) != 2 or 0 in record.shape:
+        return None
+    packed, (rows, columns) = weights.packed, record.shape
+    bits = {"INT4": 4, "INT8": 8}.get(packed.type)
+    if bits is None or packed.data is None or packed.sparsity or columns * bits % 8:
+        return None
+    scales, zero_points = _block_parameters(weights, reserve)
+    _require_bytes(packed, packed.data, rows * columns * bits // 8)
+    reserve(packed.data.size, packed.name)
+    # Flipping a signed code's highest bit adds half its range, which makes it unsigned.
+    codes = packed.data.reshape(rows, -1) ^ (0x88 if bits == 4 else 0x80)
+    zero_points = zero_points.reshape(rows if weights.zero_points else 1, -1) + 2 ** (bits - 1)
+    sizes = {"bits": bits, "block_size": weights.block_size, "columns": columns}
+    return PackedMatrix.of(record.name, codes, scales.reshape(rows, -1), zero_points, **sizes)
+
+
+def _block_parameters(
+    weights: BlockwiseWeights, reserve: Callable[[int, str], None]
+) -> tuple[Array, Array]:
+    """Check the blocks, and return a column of their scales and one of their zero points."""
     packed, size = weights.packed, weights.block_size
 
     def require(condition: object, problem: str) -> None:
@@ -46,18 +68,23 @@ def _dequantize_blocks(weights: BlockwiseWeights, reserve: Callable[[int, str], 
         packed.shape and size > 0 and packed.shape[-1] % size == 0,
         f"have the shape {list(packed.shape)}, which blocks of {size} do not divide",
     )
-    stored = constant(packed, reserve).require_value().reshape(-1, size)
 
     def per_block(record: TensorRecord) -> Array:
-        count = record.info.size
-        require(count == len(stored), f'have {len(stored)} blocks, but "{record.name}" has {count}')
+        blocks, count = packed.info.size // size, record.info.size
+        require(count == blocks, f'have {blocks} blocks, but "{record.name}" has {count}')
         return constant(record, reserve).require_value().astype(np.float32).reshape(-1, 1)
 
-    reserve(4 * stored.size, packed.name)
+    zeros = per_block(weights.zero_points) if weights.zero_points else np.zeros((1, 1), np.float32)
+    return per_block(weights.scales), zeros
+
+
+def _dequantize_blocks(weights: BlockwiseWeights, reserve: Callable[[int, str], None]) -> Array:
+    scales, zero_points = _block_parameters(weights, reserve)
+    stored = constant(weights.packed, reserve).require_value().reshape(-1, weights.block_size)
+    reserve(4 * stored.size, weights.packed.name)
     values = stored.astype(np.float32)
-    if weights.zero_points is not None:
-        values -= per_block(weights.zero_points)
-    values *= per_block(weights.scales)
+    values -= zero_points
+    values *= scales
     return values
 
 

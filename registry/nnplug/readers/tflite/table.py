@@ -27,6 +27,9 @@ class Entry:
     version: int | None
     """The only version that it reads, where versions of a custom operator differ in meaning."""
 
+    packed_input: int | None
+    """The input that it takes as a `PackedMatrix`, if that is blockwise."""
+
 
 TABLE: Final[dict[tuple[bool, str], Entry]] = {}
 """Entries by whether the operator is a custom one, and by its name."""
@@ -39,11 +42,12 @@ def reads(
     by_parts: bool = False,
     may_fail: bool = False,
     version: int | None = None,
+    packed_input: int | None = None,
 ) -> Callable[[Handler], Handler]:
     """Register a function as the translation of these operators. The note goes in the manual."""
 
     def register(handler: Handler) -> Handler:
-        entry = Entry(handler, note, by_parts, may_fail, version)
+        entry = Entry(handler, note, by_parts, may_fail, version, packed_input)
         TABLE.update({(custom, name): entry for name in names})
         return handler
 

@@ -1,6 +1,6 @@
 """Walking subgraphs operator by operator, with control flow resolved on the way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from attrs import evolve
@@ -10,7 +10,7 @@ from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.probe import ProbeNeededError, ValueNeededError
 from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
-from nnplug.readers.tflite.constants import constant
+from nnplug.readers.tflite.constants import constant, packed_matrix
 from nnplug.readers.tflite.operation import Operation, UnreadableError
 from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
@@ -48,10 +48,7 @@ class Translation:
         """Add a subgraph's layers, given some of its tensors, and return those wanted."""
         values = dict(given)
         for operator in subgraph.operators:
-            inputs = [
-                None if index == OMITTED else self._read(subgraph, values, index)
-                for index in operator.inputs
-            ]
+            inputs = list(self._inputs(subgraph, values, operator))
             with self.builder.operator(operator.name):
                 op = Operation(self.builder, operator.name, self, subgraph, operator, inputs)
                 results = self._translate(op)
@@ -103,6 +100,18 @@ class Translation:
         require_within(
             self.builder.limits, "folded_bytes", self._reserved, "expanding the constants"
         )
+
+    def _inputs(
+        self, subgraph: Subgraph, values: Mapping[int, Value], operator: Operator
+    ) -> Iterator[Value | None]:
+        entry = entry_for(operator)
+        for position, index in enumerate(operator.inputs):
+            if index == OMITTED:
+                yield None
+                continue
+            may_pack = entry and position == entry.packed_input and index not in values
+            packed = packed_matrix(subgraph.tensors[index], self.reserve) if may_pack else None
+            yield packed or self._read(subgraph, values, index)
 
     def _read(self, subgraph: Subgraph, values: Mapping[int, Value], index: int) -> Value:
         record = subgraph.tensors[index]

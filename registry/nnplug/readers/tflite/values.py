@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from attrs import frozen
 
+from nnplug.graphs.blocks import PackedMatrix
 from nnplug_spec import Tensor
 
 
@@ -23,4 +24,4 @@ class Resource:
     name: str
 
 
-Value: TypeAlias = Tensor | Complex | Resource
+Value: TypeAlias = Tensor | Complex | Resource | PackedMatrix

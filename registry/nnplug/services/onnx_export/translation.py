@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import onnx
 
+from nnplug.graphs.precision import NARROW_FLOATS
+from nnplug.passes.splitting import SPLITTABLE, rounds_between_parts, split
+
 # Importing a family of layers registers its forms.
 from nnplug.services.onnx_export import axes, elementwise, weighted  # noqa: F401
-from nnplug.services.onnx_export.dispatch import to_onnx, write
+from nnplug.services.onnx_export.dispatch import to_onnx, to_onnx_in_float32, write
 from nnplug.services.onnx_export.writer import (
     OPSET,
     ExportError,
@@ -15,7 +18,7 @@ from nnplug.services.onnx_export.writer import (
     Writer,
     attribute_type,
 )
-from nnplug_spec import Fused, Node, StandIn, SubgraphView
+from nnplug_spec import Fused, Layer, Node, StandIn, SubgraphView
 
 
 def translate(subgraph: SubgraphView) -> Writer:
@@ -39,6 +42,21 @@ def _fused(layer: Fused, node: Node, op: Writer) -> Sequence[Value]:
     for part in layer.subgraph.nodes:
         write(part, op)
     return [op.stored(tensor) for tensor in layer.subgraph.outputs]
+
+
+def _in_parts(layer: Layer, node: Node, op: Writer) -> Value | Sequence[Value]:
+    """Write a layer for which opset 21 has no operator as the layers that define it."""
+    if rounds_between_parts(node) and node.output.dtype in NARROW_FLOATS:
+        return to_onnx_in_float32(node, op)
+    if (parts := split(node, op.producers.get)) is None:
+        raise ExportError("it has an empty input")
+    for part in parts:
+        write(part, op)
+    return op.stored(node.output)
+
+
+for _kind in SPLITTABLE:
+    to_onnx.register(_kind, _in_parts)
 
 
 @to_onnx.register

@@ -66,6 +66,7 @@ class Writer:
 
     def __init__(self, subgraph: SubgraphView) -> None:
         self.layer_name = ""
+        self.producers = {tensor: node for node in subgraph.nodes for tensor in node.outputs}
         self._subgraph = subgraph
         self._operators: list[_Operator] = []
         self._values = {tensor: Value(tensor.dtype.numpy) for tensor in subgraph.inputs}

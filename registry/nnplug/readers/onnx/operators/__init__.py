@@ -1,6 +1,7 @@
 """The translators, by family. Importing a family registers it."""
 
 from nnplug.readers.onnx.operators import (  # noqa: F401
+    attention,
     control_flow,
     convolution,
     creation,

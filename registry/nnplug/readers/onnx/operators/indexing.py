@@ -4,12 +4,14 @@ import numpy as np
 
 from nnplug.graphs import compositions
 from nnplug.graphs.shapes import may_equal, normalize_axis, strides, with_length
+from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import (
     DYNAMIC,
     Array,
     BinaryOperation,
+    CacheUpdate,
     ComparisonOperation,
     DataType,
     Shape,
@@ -77,7 +79,7 @@ def scatter_nd(op: Operator, x: Tensor, indices: Tensor, updates: Tensor) -> tup
     return op.stand_in([x, indices, updates], x.info)
 
 
-@translates("TensorScatter", stand_in=True)
+@translates("TensorScatter")
 def tensor_scatter(op: Operator, cache: Tensor, update: Tensor, at: Tensor | None = None) -> Tensor:
     rank = cache.info.rank
     axis = normalize_axis(op["axis"], rank)
@@ -85,10 +87,15 @@ def tensor_scatter(op: Operator, cache: Tensor, update: Tensor, at: Tensor | Non
     positions = op.positions(update.shape[axis], axis, rank)
     if at is not None:
         positions = op.add(positions, op.unsqueeze(at, *range(1, rank)))
-    if op.choice("mode", "linear", "circular") == "circular":
+    if is_circular := op.choice("mode", "linear", "circular") == "circular":
         positions = op.binary(BinaryOperation.FLOOR_MOD, positions, cache.shape[axis])
     inputs = [cache, op.broadcast_to(positions, update.shape), update]
-    return op.at_run_time("ScatterElements", inputs, cache.info, axis=axis)
+    scatter = standard("ScatterElements", [x.info for x in inputs], [cache.info], {"axis": axis})
+    if not is_circular and not cache.info.is_dynamic:
+        start = op.cast(at, DataType.SIGNED32) if at else op.lengths([0])
+        if not op.builder.prefers(scatter, inputs, CacheUpdate(axis), [cache, update, start]):
+            return op.emit(CacheUpdate(axis), cache, update, start)
+    return op.emit(scatter, *inputs)
 
 
 @translates("ReverseSequence")
@@ -113,7 +120,7 @@ def triangle(op: Operator, x: Tensor, k: Tensor | None = None) -> Tensor:
 def top_k(op: Operator, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
     axis = normalize_axis(op["axis"], x.info.rank)
     k = op.reshape(k, [1]) if k else op.indices([op["k"]])
-    (count,) = op.lengths(k)
+    (count,) = op.read_shape(k)
     require(
         count is None or (count >= 0 and (x.shape[axis] == DYNAMIC or count <= x.shape[axis])),
         f"cannot take {count} of {x.shape[axis]} elements",

@@ -13,7 +13,7 @@ from nnplug_spec.layers.base import broadcast
 
 @translates("Reshape", takes=Takes.MOVED)
 def reshape(op: Operator, x: Tensor, shape: Tensor) -> Tensor:
-    stated = op.lengths(shape)
+    stated = op.read_shape(shape)
     copied = [i for i, n in enumerate(stated) if n == 0 and not op.get("allowzero")]
     require(all(axis < x.info.rank for axis in copied), "it copies a length that the input lacks")
     require(stated.count(-1) <= 1, "it leaves more than one length open")
@@ -80,7 +80,9 @@ def concat(op: Operator, *parts: Tensor) -> Tensor:
 def split(op: Operator, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, ...]:
     axis, count = normalize_axis(op["axis"], x.info.rank), len(op.node.outputs)
     whole = x.shape[axis]
-    lengths = op.lengths(sizes) if sizes and not sizes.is_constant else op.integers(sizes, "split")
+    lengths = (
+        op.read_shape(sizes) if sizes and not sizes.is_constant else op.integers(sizes, "split")
+    )
     if not lengths and whole != DYNAMIC:
         piece = -(-whole // count)
         lengths = [min(piece, max(whole - piece * index, 0)) for index in range(count)]
@@ -104,7 +106,7 @@ def strided_slice(
     steps: Tensor | None = None,
 ) -> Tensor:
     starts, ends = starts or op.indices(op["starts"]), ends or op.indices(op["ends"])
-    firsts, lasts = op.lengths(starts), op.lengths(ends)
+    firsts, lasts = op.read_shape(starts), op.read_shape(ends)
     along = [
         normalize_axis(a, x.info.rank) for a in op.integers(axes, "axes") or range(len(firsts))
     ]
@@ -131,7 +133,7 @@ def strided_slice(
 
 @translates("Expand", takes=Takes.MOVED)
 def expand(op: Operator, x: Tensor, shape: Tensor) -> Tensor:
-    stated = op.lengths(shape)
+    stated = op.read_shape(shape)
     require(all(n is None or n >= 0 for n in stated), f"the shape {stated} has a negative length")
     lengths = broadcast(x.shape, tuple(DYNAMIC if n is None else n for n in stated))
     if DYNAMIC in lengths or x.info.is_dynamic:
@@ -141,7 +143,7 @@ def expand(op: Operator, x: Tensor, shape: Tensor) -> Tensor:
 
 @translates("Tile", takes=Takes.MOVED)
 def tile(op: Operator, x: Tensor, repeats: Tensor) -> Tensor:
-    stated = op.lengths(repeats)
+    stated = op.read_shape(repeats)
     require(
         len(stated) == x.info.rank and all(n is None or n >= 0 for n in stated),
         f"cannot repeat {list(x.shape)} by {stated}",

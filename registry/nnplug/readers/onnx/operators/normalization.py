@@ -15,6 +15,7 @@ from nnplug_spec import (
     ComparisonOperation,
     LayerNormalization,
     ReduceOperation,
+    RmsNormalization,
     Tensor,
     UnaryOperation,
 )
@@ -87,8 +88,15 @@ def group_normalization(op: Operator, x: Tensor, scale: Tensor, bias: Tensor) ->
 
 def root_mean_square(op: Operator, x: Tensor, axis: int, scale: Tensor) -> Tensor:
     """Give a mean square of 1 over the axes from `axis` on, then scale."""
-    energy = op.reduce(ReduceOperation.MEAN, op.mul(x, x), range(axis, x.info.rank), True)
-    return op.mul(op.cast(op.mul(x, _inverse_deviation(op, energy)), scale.dtype), scale)
+    tail = x.shape[axis:]
+    if DYNAMIC in tail:
+        energy = op.reduce(ReduceOperation.MEAN, op.mul(x, x), range(axis, x.info.rank), True)
+        return op.mul(op.cast(op.mul(x, _inverse_deviation(op, energy)), scale.dtype), scale)
+    size, fits = math.prod(tail), scale.dtype is x.dtype and scale.info.rank <= len(tail)
+    factors = op.reshape(op.broadcast_to(scale if fits else op.constant(1, x.dtype), tail), [size])
+    rows = op.reshape(x, (*x.shape[:axis], size))
+    y = op.reshape(op.emit(RmsNormalization(epsilon=op["epsilon"]), rows, factors), x.shape)
+    return y if fits else op.mul(op.cast(y, scale.dtype), scale)
 
 
 def _with_defaults(op: Operator) -> Operator:
@@ -96,8 +104,8 @@ def _with_defaults(op: Operator) -> Operator:
     return evolve(op, attributes={"axis": -1, "epsilon": 1e-5, "stash_type": 1, **op.attributes})
 
 
-@translates("SimplifiedLayerNormalization")
-def simplified_layer_normalization(op: Operator, x: Tensor, scale: Tensor) -> Tensor:
+@translates("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_normalization(op: Operator, x: Tensor, scale: Tensor) -> Tensor:
     op = _with_defaults(op)
     return root_mean_square(op, x, normalize_axis(op["axis"], x.info.rank), scale)
 

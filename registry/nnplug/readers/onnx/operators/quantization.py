@@ -15,6 +15,7 @@ from onnx import TensorProto
 
 from nnplug.graphs.shapes import normalize_axis
 from nnplug.graphs.stand_ins import STANDARD
+from nnplug.readers.onnx.blockwise import Blockwise, in_blocks
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import (
     TRANSLATORS,
@@ -52,7 +53,10 @@ _EXACT_IN_FLOAT32: Final = 2**24
 @translates("DequantizeLinear", takes=Takes.VALUES)
 def dequantize_linear(op: Operator, x: Value, scale: Value, zero_point: Value = None) -> Value:
     dtype = data_type(op["output_dtype"]) if op.get("output_dtype") else None
-    return dequantize(op, x, scale, zero_point, op.get("axis", 1), dtype)
+    expand = functools.partial(dequantize, op, x, scale, zero_point, op.get("axis", 1), dtype)
+    if dtype in (None, as_tensor(scale).dtype) and (found := in_blocks(op, x, scale, zero_point)):
+        return Blockwise(*found, lambda: as_tensor(expand()))
+    return expand()
 
 
 @translates("QuantizeLinear", takes=Takes.VALUES)

@@ -120,7 +120,7 @@ def _resized_axes(
     counts: Sequence[int]
     if sizes is not None:
         # A size that is known only at run time must be a dynamic length that stays unchanged.
-        stated = op.lengths(sizes) if x.info.is_dynamic else op.integers(sizes) or []
+        stated = op.read_shape(sizes) if x.info.is_dynamic else op.integers(sizes) or []
         require(len(stated) == len(along), f"it has {len(stated)} sizes for {len(along)} axes")
         counts = [DYNAMIC if count is None else count for count in stated]
         factors = [

@@ -6,6 +6,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.graphs import compositions
+from nnplug.graphs.blocks import PackedMatrix
 from nnplug.graphs.shapes import normalize_axis, product
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import clamp
@@ -13,6 +14,7 @@ from nnplug.readers.tflite.table import reads
 from nnplug_spec import (
     DYNAMIC,
     BinaryOperation,
+    CacheUpdate,
     ComparisonOperation,
     DataType,
     Gather,
@@ -60,8 +62,14 @@ def gather_nd(op: Operation) -> Tensor:
     return compositions.gather_nd(op, op.input(), _indices(op, 1))
 
 
-@reads("EMBEDDING_LOOKUP", note="a quantized table stays so; only the rows read become floats")
+@reads(
+    "EMBEDDING_LOOKUP",
+    note="a quantized table stays so; only the rows read become floats",
+    packed_input=1,
+)
 def embedding_lookup(op: Operation) -> Tensor:
+    if isinstance(matrix := op.value(1), PackedMatrix):
+        return matrix.gather(op, _indices(op, 0), op.main)
     indices, table = _indices(op, 0), op.input(1)
     code = table.info.quantization
     if code is None or not op.outputs[0].dtype.is_float:
@@ -100,10 +108,12 @@ def matrix_diagonal(op: Operation) -> Tensor:
     return op.main(Select(), on, op.reshape(diagonal, diagonal.shape[:-1] + placed_shape), rest)
 
 
-@reads("DYNAMIC_UPDATE_SLICE", note="as gathers and a select")
+@reads("DYNAMIC_UPDATE_SLICE", note="along one axis a cache update, else gathers and a select")
 def dynamic_update_slice(op: Operation) -> Tensor:
     x, update, starts = op.input(0), op.input(1), _indices(op, 2)
+    update = op.cast(update, x.dtype, x.info.quantization)
     inside = op.constant(np.True_)
+    axes = [axis for axis, (a, b) in enumerate(zip(x.shape, update.shape, strict=True)) if a != b]
     for axis, (whole, part) in enumerate(zip(op.static_shape(x), update.shape, strict=True)):
         op.require(part <= whole, f"{list(update.shape)} does not fit in {list(x.shape)}")
         if part == 0:
@@ -111,13 +121,18 @@ def dynamic_update_slice(op: Operation) -> Tensor:
         if part == whole:
             continue
         start = clamp(op, op.take(starts, 0, slice(axis, axis + 1)), 0, whole - part)
+        if axes == [axis]:
+            flags = Tensor(op.name, TensorInfo(x.shape, DataType.BOOLEAN))
+            inputs = x, update, Tensor(op.name, TensorInfo([1], DataType.SIGNED32))
+            if not op.builder.prefers(Select(), (flags, x, x), CacheUpdate(axis), inputs):
+                return op.main(CacheUpdate(axis), x, update, op.cast(start, DataType.SIGNED32))
         offset = op.sub(op.positions(whole, dtype=start.dtype), start)
         nearest = clamp(op, offset, 0, part - 1)
         update = op.gather(update, nearest, axis) if part > 1 else update
         covered = op.compare(ComparisonOperation.EQUAL, offset, nearest)
         covered = op.reshape(covered, (whole, *[1] * (x.info.rank - axis - 1)))
         inside = op.binary(BinaryOperation.AND, inside, covered)
-    return op.main(Select(), inside, op.cast(update, x.dtype, x.info.quantization), x)
+    return op.main(Select(), inside, update, x)
 
 
 @reads("WHERE", note="as ONNX's NonZero")

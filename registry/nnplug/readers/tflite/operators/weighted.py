@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnplug.graphs.blocks import PackedMatrix
 from nnplug.graphs.shapes import product
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import fused_activation
@@ -15,6 +16,7 @@ from nnplug_spec import (
     DataType,
     DepthwiseConvolution2d,
     FullyConnected,
+    Shape,
     Tensor,
     TransposeConvolution2d,
 )
@@ -50,14 +52,24 @@ def _operands(
     return x, weights, op.reshape(op.cast(bias, bias_type), [bias.info.size])
 
 
-@reads("FULLY_CONNECTED")
+@reads("FULLY_CONNECTED", note="blockwise weights stay packed", packed_input=1)
 def fully_connected(op: Operation) -> Tensor:
     op.require(not op.option("weights_format"), "shuffled weights are not supported")
+    if isinstance(matrix := op.value(1), PackedMatrix):
+        x = _rows(op, op.cast(op.dequantize(op.input()), DataType.FLOAT32), op.declared(1).shape)
+        has_bias = op.has(2) and op.input(2).info.size > 0
+        offsets = op.reshape(op.cast(op.real(2), x.dtype), [-1]) if has_bias else None
+        return fused_activation(op, matrix.multiply(op, x, offsets, op.main))
     x, weights, bias = _operands(op, op.input(), bias_index=2)
-    if not op.option("keep_num_dims"):
-        depth = weights.shape[-1]
-        x = op.reshape(x, (-1 if x.info.is_dynamic else x.info.size // depth, depth))
-    return fused_activation(op, op.main(FullyConnected(), x, weights, bias))
+    return fused_activation(
+        op, op.main(FullyConnected(), _rows(op, x, weights.shape), weights, bias)
+    )
+
+
+def _rows(op: Operation, x: Tensor, weights: Shape) -> Tensor:
+    if op.option("keep_num_dims"):
+        return x
+    return op.reshape(x, (-1 if x.info.is_dynamic else x.info.size // weights[-1], weights[-1]))
 
 
 @reads("BATCH_MATMUL")

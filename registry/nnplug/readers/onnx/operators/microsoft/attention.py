@@ -4,46 +4,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from nnplug.graphs.attention import as_mask, attend, keep_where, no_mask
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, as_tensor, filled
+from nnplug.readers.onnx.operators.attention import by_head, by_token, rotate
 from nnplug.readers.onnx.operators.linear import matmul
 from nnplug.readers.onnx.operators.microsoft.registration import require_only, translates
-from nnplug_spec import ActivationFunction, ComparisonOperation, DataType, Softmax, Tensor
+from nnplug_spec import Attention, CacheUpdate, ComparisonOperation, DataType, Tensor
 
 _AT_MOST = ComparisonOperation.LESS_OR_EQUAL
 _BELOW = ComparisonOperation.LESS
 
 
-def _by_head(op: Operator, x: Tensor, heads: int) -> Tensor:
-    batch, tokens, width = x.shape
-    require(heads > 0 and width % heads == 0, f"{width} features are not {heads} heads")
-    return op.transpose(op.reshape(x, (batch, tokens, heads, width // heads)), (0, 2, 1, 3))
-
-
-def _by_token(op: Operator, x: Tensor) -> Tensor:
-    batch, heads, tokens, size = x.shape
-    return op.reshape(op.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * size))
-
-
-def _scores(op: Operator, query: Tensor, key: Tensor) -> Tensor:
-    """Heads that share their keys are multiplied as one long head, so that no key is copied."""
-    (batch, heads, tokens, size), shared = query.shape, key.shape[1]
-    require(heads % shared == 0, f"{heads} heads cannot share {shared} keys")
-    query = op.mul(query, op.get("scale") or size**-0.5)
-    query = op.reshape(query, (batch, shared, heads // shared * tokens, size))
-    scores = matmul(op, query, op.move_axis(key, 2, 3))
-    return op.reshape(scores, (batch, heads, tokens, key.shape[2]))
-
-
-def _attend(op: Operator, scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
-    """Weigh the values. A sink is one more score for each head, which has no value."""
-    (batch, heads, tokens, length), (_, shared, _, size) = scores.shape, value.shape
-    if sink is not None:
-        column = op.broadcast_to(op.reshape(sink, (-1, 1, 1)), (batch, heads, tokens, 1))
-        scores = op.concat([scores, column], 3)
-    weights = op.take(op.emit(Softmax(axis=3), scores), 3, slice(length))
-    y = matmul(op, op.reshape(weights, (batch, shared, heads // shared * tokens, length)), value)
-    return _by_token(op, op.reshape(y, (batch, heads, tokens, size)))
+def _scale(op: Operator, query: Tensor) -> float:
+    return float(op.get("scale") or query.shape[3] ** -0.5)
 
 
 def _kept_keys(op: Operator, mask: Tensor, batch: int, length: int) -> Iterable[Tensor]:
@@ -62,21 +36,25 @@ def _kept_keys(op: Operator, mask: Tensor, batch: int, length: int) -> Iterable[
     return [kept, op.compare(_AT_MOST, op.take(bounds, 0, 1), keys)]
 
 
-def _masked(
-    op: Operator, scores: Tensor, mask: Tensor | None, bias: Tensor | None, past: int
+def _attend(
+    op: Operator, heads: Iterable[Tensor], mask: Tensor | None, bias: Tensor | None, past: int
 ) -> Tensor:
-    """Apply the bias and the masks. Causally, the first query sees the `past` keys and one more."""
-    batch, _, tokens, length = scores.shape
-    scores = op.add(scores, bias) if bias else scores
-    penalty = op.constant(op.get("mask_filter_value", -10000.0), scores.dtype)
-    for kept in _kept_keys(op, mask, batch, length) if mask else ():
-        scores = op.add(scores, op.select(kept, 0, penalty))
-    if op.get("unidirectional") and tokens > 1:
+    """Attend with a mask and a bias. Causally, the first query sees `past` keys and one more."""
+    query, key, value = heads
+    (batch, _, tokens, _), keys = query.shape, key.shape[2]
+    penalty = op.constant(op.get("mask_filter_value", -10000.0), query.dtype)
+    for kept in _kept_keys(op, mask, batch, keys) if mask else ():
+        bias = op.add(bias, op.select(kept, 0, penalty)) if bias else op.select(kept, 0, penalty)
+    bias = as_mask(op, bias) if bias else no_mask(op, query.dtype)
+    causal = bool(op.get("unidirectional"))
+    if causal and keys > past + tokens:
         # ONNX Runtime never masks the last query, even where keys outnumber the queries.
-        op.reserve_table([tokens])
-        positions = op.indices(np.append(past + np.arange(tokens - 1), length)[:, None])
-        scores = op.select(op.compare(_AT_MOST, op.positions(length), positions), scores, -np.inf)
-    return scores
+        causal, lasts = False, op.add(op.positions(tokens, 0, 2), past)
+        lasts = op.select(op.compare(_BELOW, lasts, past + tokens - 1), lasts, keys)
+        bias = op.select(op.compare(_AT_MOST, op.positions(keys), lasts), bias, -np.inf)
+    layer = Attention(scale=_scale(op, query), causal=causal)
+    positions = op.lengths([keys]), op.lengths([past])
+    return by_token(op, op.emit(layer, query, key, value, bias, *positions))
 
 
 @translates("Attention")
@@ -93,11 +71,10 @@ def self_attention(
         op, "num_heads", "scale", "mask_filter_value", "unidirectional", "qkv_hidden_sizes"
     )
     widths = op.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
-    query, key, value = (_by_head(op, x, op["num_heads"]) for x in op.split(projected, 2, widths))
+    query, key, value = (by_head(op, x, op["num_heads"]) for x in op.split(projected, 2, widths))
     if past is not None:
         key, value = (op.concat([op.take(past, 0, i), x], 2) for i, x in enumerate((key, value)))
-    earlier = past.shape[3] if past else 0
-    y = _attend(op, _masked(op, _scores(op, query, key), mask, bias, earlier), value)
+    y = _attend(op, (query, key, value), mask, bias, past.shape[3] if past else 0)
     return (y, op.stack([key, value], 0)) if op.wants(1) else (y,)
 
 
@@ -112,34 +89,19 @@ def multi_head_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> t
     biases = op.split(bias, 0, [width, width, bias.shape[0] - 2 * width]) if bias else [None] * 3
     # Keys and values that are already by head have had their bias.
     query, *cached = (
-        x if x.info.rank == 4 else _by_head(op, op.add(x, b) if b else x, op["num_heads"])
+        x if x.info.rank == 4 else by_head(op, op.add(x, b) if b else x, op["num_heads"])
         for x, b in zip(parts, biases, strict=True)
     )
     keys, values = (
         op.concat([past, x], 2) if past else x for past, x in zip(pasts, cached, strict=True)
     )
     earlier = pasts[0].shape[2] if pasts[0] else 0
-    scores = _masked(op, _scores(op, query, keys), mask, score_bias, earlier)
-    return _attend(op, scores, values), keys, values
+    return _attend(op, (query, keys, values), mask, score_bias, earlier), keys, values
 
 
-def _rotated(
-    op: Operator, x: Tensor, positions: Tensor, tables: Iterable[Tensor], interleaved: bool
-) -> Tensor:
-    """Turn pairs of the first features by the angles for `positions`, `[batch or 1, tokens]`."""
-    cos, sin = (op.unsqueeze(op.gather(table, positions), 1) for table in tables)
-    pairs, size = cos.shape[3], x.shape[3]
-    require(2 * pairs <= size, f"it turns {2 * pairs} of {size} features")
-    if interleaved:
-        a, b = (op.take(x, 3, slice(first, 2 * pairs, 2)) for first in (0, 1))
-    else:
-        a, b = (op.take(x, 3, slice(first, first + pairs)) for first in (0, pairs))
-    parts = [op.sub(op.mul(a, cos), op.mul(b, sin)), op.add(op.mul(a, sin), op.mul(b, cos))]
-    if interleaved:
-        parts = [op.reshape(op.stack(parts, 4), (*x.shape[:3], 2 * pairs))]
-    if 2 * pairs < size:
-        parts.append(op.take(x, 3, slice(2 * pairs, None)))
-    return op.concat(parts, 3)
+def _counted_from(op: Operator, first: Tensor, tokens: int) -> Tensor:
+    """Return the positions of tokens that follow each other, as `[batch or 1, tokens]`."""
+    return op.add(op.reshape(first, (-1, 1)), op.positions(tokens, dtype=first.dtype))
 
 
 @translates("RotaryEmbedding")
@@ -148,19 +110,20 @@ def rotary_embedding(
 ) -> Tensor:
     require_only(op, "interleaved", "num_heads", "rotary_embedding_dim", "scale")
     op.choice("scale", 1.0)
-    heads = x
-    if x.info.rank == 3:
-        heads = _by_head(op, x, op.get("num_heads") or x.shape[2] // (2 * cos.shape[1]))
+    heads = by_head(op, x, op.get("num_heads") or x.shape[-1] // (2 * cos.shape[1]))
     if positions.info.size == 1:
-        positions = op.add(op.reshape(positions, (1, 1)), op.positions(heads.shape[2]))
+        positions = _counted_from(op, positions, heads.shape[2])
     pairs = op.get("rotary_embedding_dim", 0) // 2 or cos.shape[1]
     # ONNX Runtime reads a table in rows of `pairs` numbers, even if the table is wider.
-    tables = (
+    cos, sin = (
         op.reshape(op.take(op.reshape(table, [-1]), 0, slice(table.shape[0] * pairs)), (-1, pairs))
+        if table.shape[1] != pairs
+        else table
         for table in (cos, sin)
     )
-    y = _rotated(op, heads, positions, tables, bool(op.get("interleaved")))
-    return _by_token(op, y) if x.info.rank == 3 else y
+    angles = op.gather(cos, positions), op.gather(sin, positions)
+    y = rotate(op, heads, *angles, op.get("interleaved"))
+    return by_token(op, y) if x.info.rank == 3 else y
 
 
 @translates("GroupQueryAttention")
@@ -175,55 +138,77 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     key, value, *pasts, lasts, total, cos, sin, turns, bias, sink = filled(rest[:11], 11)
     heads, shared = op["num_heads"], op["kv_num_heads"]
     if key is None or value is None:
-        packed = _by_head(op, query, heads + 2 * shared)
+        packed = by_head(op, query, heads + 2 * shared)
         query, key, value = op.split(packed, 1, [heads, shared, shared])
     else:
-        query = _by_head(op, query, heads)
-        key, value = (_by_head(op, x, shared) for x in (key, value))
-    (batch, _, tokens, _), length = query.shape, op.scalar(as_tensor(total))
+        query = by_head(op, query, heads)
+        key, value = (by_head(op, x, shared) for x in (key, value))
+    (batch, _, tokens, _), total = query.shape, op.reshape(as_tensor(total), [1])
 
     # Each item of the batch has its own number of earlier tokens, unless this is the first prompt.
-    last = op.reshape(op.cast(as_tensor(lasts), DataType.SIGNED64), (batch, 1))
-    earlier = op.zeros((batch, 1), last.dtype) if tokens == length else op.sub(last, tokens - 1)
-    positions = op.add(earlier, op.positions(tokens))
+    count = op.lengths([tokens])
+    length = op.add(op.reshape(op.cast(as_tensor(lasts), count.dtype), [batch]), 1)
+    is_first = op.compare(ComparisonOperation.EQUAL, op.cast(total, count.dtype), count)
+    start = keep_where(op, is_first, op.lengths([0]), op.sub(length, count))
     if op.get("do_rotary"):
-        tables, interleaved = (as_tensor(cos), as_tensor(sin)), bool(op.get("rotary_interleaved"))
-        angles = turns if turns and tokens < length else positions
-        if turns and tokens == length:
-            angles = op.add(op.crop(turns, [slice(1)] * 2), positions)
-        query, key = (_rotated(op, x, angles, tables, interleaved) for x in (query, key))
+        if turns:
+            first = op.gather(op.reshape(turns, [-1]), np.array([0]))
+            positions = keep_where(op, is_first, _counted_from(op, first, tokens), turns)
+        else:
+            positions = _counted_from(op, start, tokens)
+        angles = op.gather(as_tensor(cos), positions), op.gather(as_tensor(sin), positions)
+        # The cache holds rounded keys anyway.
+        query, key = (
+            op.allow_rounding(rotate(op, x, angles[0], angles[1], op.get("rotary_interleaved")))
+            for x in (query, key)
+        )
+    held = pasts[0].shape[2] if pasts[0] else 0
+    slots = _present_length(op, total, held, tokens)
     keys, values = (
-        _appended(op, past, x, earlier, length) for past, x in zip(pasts, (key, value), strict=True)
+        _appended(op, past, x, start, slots) for past, x in zip(pasts, (key, value), strict=True)
     )
 
-    scores = _scores(op, query, op.take(keys, 2, slice(length)))
-    if cap := op.get("softcap"):
-        scores = op.mul(op.activate(ActivationFunction.TANH, op.div(scores, cap)), cap)
-    scores = op.add(scores, bias) if bias else scores
-    # The padding at the end of a short prompt attends as its last real token does.
-    ages = op.sub(
-        op.reshape(op.minimum(positions, last), (batch, 1, tokens, 1)), op.positions(length)
+    window = op.get("local_window_size", -1)
+    require(window != 0, "its window is empty")
+    layer = Attention(
+        scale=_scale(op, query), causal=True, window=max(window, 0), softcap=op.get("softcap", 0)
     )
-    scores = op.select(op.compare(_AT_MOST, 0, ages), scores, -np.inf)
-    if (window := op.get("local_window_size", -1)) >= 0:
-        scores = op.select(op.compare(_BELOW, ages, window), scores, -np.inf)
+    mask = op.pad(bias, [(0, slots - bias.shape[-1])]) if bias else no_mask(op, query.dtype)
+    inputs = query, keys, values, as_mask(op, mask), length, start
     if sink is None and op.get("smooth_softmax") == 1:
-        sink = op.constant([0], scores.dtype)
-    return _attend(op, scores, op.take(values, 2, slice(length)), sink), keys, values
+        sink = op.constant([0], query.dtype)
+    y = attend(op, layer, *inputs, sink=sink) if sink else op.emit(layer, *inputs)
+
+    # ONNX Runtime clears what follows an item's tokens. A lone item fills a cache that grows.
+    if batch > 1 or slots != held + tokens:
+        ends = op.reshape(op.add(start, count), (-1, 1, 1, 1))
+        is_used = op.compare(_BELOW, op.positions(slots, 2, 4, ends.dtype), ends)
+        keys, values = (keep_where(op, is_used, x, 0) for x in (keys, values))
+    return by_token(op, y), keys, values
 
 
-def _appended(
-    op: Operator, past: Tensor | None, new: Tensor, earlier: Tensor, length: int
-) -> Tensor:
-    """Return a cache with each item's `earlier` tokens, then the new ones, then zeros."""
-    batch, heads, tokens, size = new.shape
-    held = past.shape[2] if past else 0
-    slots = op.positions(max(length, held))
-    if past is None or tokens == length:
-        return op.pad(new, [(0, slots.shape[0] - tokens), (0, 0)])
-    rows = op.concat([past, new, op.zeros((batch, heads, 1, size), new.dtype)], 2)
-    fresh = op.sub(slots, earlier)
-    later = op.add(op.select(op.compare(_BELOW, fresh, tokens), fresh, tokens), held)
-    sources = op.select(op.compare(_BELOW, fresh, 0), slots, later)
-    starts = op.reshape(op.mul(op.positions(batch * heads), rows.shape[2]), (batch, heads, 1))
-    return op.gather(op.reshape(rows, (-1, size)), op.add(starts, op.unsqueeze(sources, 1)))
+def _present_length(op: Operator, total: Tensor, held: int, tokens: int) -> int:
+    """Return the length of the cache that comes out, which is the past's if that has room.
+
+    The value of `total` would cost a plan for each, so it is asked for only if nothing else tells.
+    """
+    if not op.wants(1) and not op.wants(2):
+        return held + tokens
+    names = (*op.node.inputs[3:4], op.node.outputs[1])
+    stated = [(op.types[name].shape or ())[2:3] for name in names if name in op.types]
+    is_one_buffer = len(stated) == 2 and stated[0] == stated[1] and stated[0] not in ((), ("?",))
+    if is_one_buffer and not total.is_constant and held >= tokens:
+        return held
+    return max(held, op.scalar(total))
+
+
+def _appended(op: Operator, past: Tensor | None, new: Tensor, start: Tensor, slots: int) -> Tensor:
+    """Return a cache of `slots` tokens, in which the new ones follow each item's `start` first."""
+    held, tokens = past.shape[2] if past else 0, new.shape[2]
+    if past is None or slots == held + tokens:
+        cache = op.concat([past, new], 2) if past else op.pad(new, [(0, slots - tokens), (0, 0)])
+        if past is None or (start.value is not None and all(n == held for n in start.value.flat)):
+            return cache
+    else:
+        cache = op.pad(past, [(0, slots - held), (0, 0)])
+    return op.allow_rounding(op.emit(CacheUpdate(2), cache, new, start))
