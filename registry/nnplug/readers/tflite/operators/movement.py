@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from nnplug.graphs import compositions
+from nnplug.graphs.precision import holds_exactly
 from nnplug.graphs.shapes import normalize_axis, product
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import fused_activation
@@ -25,7 +26,6 @@ from nnplug_spec import (
     ViewsDescriptor,
 )
 
-_EXACT_IN_FLOAT32 = 2**24
 _BEYOND = 2**62
 """An index beyond the end of any axis."""
 
@@ -173,16 +173,13 @@ def pad(op: Operation) -> Tensor:
 
 
 def pad_with(op: Operation, x: Tensor, sides: Sequence[Shape], filler: Tensor) -> Tensor:
-    """Pad with the one element of `filler`.
-
-    `Pad.value` is a float that is fixed at load. A filler that is computed, or an integer that a
-    float would round, is selected into the padding instead.
-    """
+    """Pad with the one element of `filler`. One that is computed is selected into the padding."""
     filler = op.cast(op.reshape(filler, ()), x.dtype, x.info.quantization)
     if filler.value is not None:
         value = (x.info.dequantize(filler.value) if x.dtype.is_quantized else filler.value).item()
-        if not x.dtype.is_integer or abs(value) <= _EXACT_IN_FLOAT32:
-            return op.main(Pad(sides, value=value), x)
+        if x.dtype.is_integer and not holds_exactly(DataType.FLOAT32, value):
+            return op.pad(x, sides, value=value)  # It keeps the integer out of `Pad.value`.
+        return op.main(Pad(sides, value=value), x)
     flags = op.cast(x, DataType.BOOLEAN)  # Only its shape matters, which may depend on data.
     inside = op.emit(Pad(sides), op.binary(BinaryOperation.OR, flags, True))
     return op.main(Select(), inside, op.emit(Pad(sides), x), filler)

@@ -85,8 +85,6 @@ def l2_normalization(op: Operation) -> Tensor:
 @reads("LOCAL_RESPONSE_NORMALIZATION", note="as pooling across channels")
 def local_response_normalization(op: Operation) -> Tensor:
     x = op.real()
-    if 0 in x.shape:
-        return x
     size = 2 * min(op.option("radius"), x.shape[-1]) + 1
     alpha = op.option("alpha") * size  # TFLite scales the window's sum, not its mean.
     return compositions.local_response_normalization(
