@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Final, SupportsIndex
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
-from nnplug.blame.units import Unit, recording_units
+from nnplug.blame.units import Unit, units_in
 from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
@@ -85,12 +86,11 @@ def diff(
     }
     with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
-        for id, reason in network._loaded.settings.unavailable.items():
-            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
+        search = _Search(runtime, network, float_tolerance)
+        search.require_available()
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
             inputs = seeded_inputs(network.inputs, known, limits or Limits())
-        search = _Search(runtime, network, float_tolerance)
         search.observe(*_as_read(runtime, model, network, inputs, arguments))
         search.compare_units(progress)
         search.require_compared(network.plan_for(inputs))
@@ -124,6 +124,7 @@ class _Search:
     def __init__(self, runtime: Runtime, network: Network, float_tolerance: float | None) -> None:
         self._runtime = runtime
         self._network = network
+        self._settings = network._loaded.settings
         self._float_tolerance = float_tolerance
         self._oracle = Oracle(runtime._registry.reference(), float_tolerance)
         self._actual: _Values = {}
@@ -138,9 +139,15 @@ class _Search:
         self._drifts: list[OutputDrift] = []
         self._notes: list[str] = []
 
+    def require_available(self) -> None:
+        """Raise if a backend that was asked for cannot work here."""
+        for id, reason in self._settings.unavailable.items():
+            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
+
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
-        settings, units = recording_units(self._network._loaded.settings)
+        units: list[Unit] = []
+        settings = evolve(self._settings, on_answer=lambda *answer: units.extend(units_in(*answer)))
         with GuardedContext(graph, settings) as guarded:
             guarded.execute(feed, POISONS[0])
             placed = guarded.plan.graph
@@ -185,7 +192,7 @@ class _Search:
         """Raise if no unit was compared. Note each backend of which none was."""
         reference = self._oracle.reference.backend
         compared = {unit.backend for unit in self._results if unit.verdict != "skipped"}
-        for id in (b.id for b in self._network._loaded.settings.backends if b is not reference):
+        for id in (b.id for b in self._settings.backends if b is not reference):
             if id not in plan.backends:
                 reasons = (layer.declined[id] for layer in plan.layers if id in layer.declined)
                 self._notes.append(f"{id} takes no layer: {next(reasons, 'it is offered none')}.")

@@ -153,9 +153,8 @@ class Session:
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
-            case, finding = shrink(
-                case, finding, self.run, Oracle(runtime._registry.reference()), budget
-            )
+            oracle = Oracle(runtime._registry.reference())
+            case, finding = shrink(case, finding, self.run, oracle, budget)
         request, path = self.request, None
         if request.reproducers is not None:
             saved = Reproducer(

@@ -1,7 +1,7 @@
 """Which slots are the same bytes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from attrs import frozen
@@ -52,6 +52,13 @@ class Storage:
         """Hang a root below another slot."""
         self.links[slot] = link
         self._children.setdefault(link.parent, []).append(slot)
+
+    def with_links(self, links: Mapping[Slot, Link]) -> "Storage":
+        """Return a copy in which these roots also hang below other slots."""
+        storage = Storage()
+        for slot, link in {**self.links, **links}.items():
+            storage.link(slot, link)
+        return storage
 
     def children(self, slot: Slot) -> list[Slot]:
         """The slots that hang directly below this one."""

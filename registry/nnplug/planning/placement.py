@@ -130,7 +130,10 @@ class _Placer:
                 break
             sheds = False
             for group in own:
-                answer = offer(backend, SubgraphView.of(graph, group), names)
+                partition = SubgraphView.of(graph, group)
+                answer = offer(backend, partition, names)
+                if self._settings.on_answer:
+                    self._settings.on_answer(backend, partition, answer.views)
                 group[:] = answer.nodes
                 self._settled |= dict.fromkeys(answer.kept, backend)
                 for failed, reason in answer.failed:

@@ -7,7 +7,7 @@ from attrs import evolve, field, frozen
 
 from nnplug.limits import Limits
 from nnplug.plugins.backend import Backend
-from nnplug_spec import Accepted, Node
+from nnplug_spec import Accepted, Node, OptimizationViews, SubgraphView
 
 
 @frozen(kw_only=True)
@@ -56,6 +56,9 @@ class Settings:
             unavailable={**self.unavailable, backend.id: reason},
             dispensable=None,
         )
+
+    on_answer: Callable[[Backend, SubgraphView, OptimizationViews], None] | None = None
+    """Called with each backend's answer to a partition. A plan keeps only what replaced a part."""
 
     @property
     def backends(self) -> list[Backend]:

@@ -28,6 +28,7 @@ class Answer:
     kept: list[Node]
     """Those of `nodes` that stay on the backend."""
     failed: list[tuple[tuple[Node, ...], str]]
+    views: OptimizationViews
 
 
 def offer(backend: Backend, partition: SubgraphView, names: set[str]) -> Answer:
@@ -38,7 +39,7 @@ def offer(backend: Backend, partition: SubgraphView, names: set[str]) -> Answer:
         failed = [(failure.part.nodes, str(failure.reason)) for failure in views.failed]
         kept = [node for part in views.untouched for node in part.nodes]
         if not views.substitutions:
-            return Answer(list(partition.nodes), kept, failed)
+            return Answer(list(partition.nodes), kept, failed, views)
 
         replaced = {node for change in views.substitutions for node in change.part.nodes}
         groups = [[node] for node in partition.nodes if node not in replaced]
@@ -55,7 +56,7 @@ def offer(backend: Backend, partition: SubgraphView, names: set[str]) -> Answer:
                 "a path leaves a substituted part and comes back into it, making a cycle. "
                 "subgraph.without(nodes) gives parts that have none"
             )
-        return Answer([node for group in ordered for node in group], kept, failed)
+        return Answer([node for group in ordered for node in group], kept, failed, views)
 
 
 def _check_cover(partition: SubgraphView, views: OptimizationViews) -> None:

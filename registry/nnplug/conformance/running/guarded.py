@@ -1,7 +1,8 @@
 """A network bound to memory that is laid out for inspection.
 
 The host's own planner and execution context do the work, so it suits any kind of backend.
-Only the memory plan differs: no bytes are reused, and each tensor lies between guard bytes.
+Only the memory differs, in a copy of the plan: no bytes are reused, and each tensor lies between
+guard bytes.
 """
 
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ _NO_SHARING: Final = Optimizations(
 class _Frame:
     """A larger tensor that a slot is a view of."""
 
-    parent: Slot
+    link: SubTensor
     box: tuple[slice, ...]
 
 
@@ -51,8 +52,7 @@ class GuardedContext(ExecutionContext):
         self._registry = BackendFactories(backends)
         self._given = {end.name: end.slot for end in plan.inputs if end.slot}
         self._frames: dict[Slot, _Frame] = {}
-        self._overwritten: set[Slot] = set()
-        self._aliases: set[Slot] = set()
+        self._aliases: dict[Slot, Alias] = {}
         self._wholes: dict[Slot, Arena] = {}
         if probe is Probe.IN_PLACE:
             self._overlay()
@@ -63,9 +63,11 @@ class GuardedContext(ExecutionContext):
         )
         arenas = [slot for arena in memory.arenas for slot in arena.offsets]
         self._tensors = [slot for slot in (*arenas, *memory.unpooled) if slot not in self._wholes]
+        views = {slot: frame.link for slot, frame in self._frames.items()}
+        storage = plan.storage.with_links({**views, **self._aliases})
         # With no inputs or outputs, a run only walks the steps. `execute` and `read` move data.
         self._own_constants = Constants(backends)
-        bare = evolve(plan, inputs=(), outputs=(), memory=memory)
+        bare = evolve(plan, inputs=(), outputs=(), memory=memory, storage=storage)
         super().__init__(bare, backends, self._own_constants, settings.limits)
 
     @classmethod
@@ -94,7 +96,7 @@ class GuardedContext(ExecutionContext):
         for name, slot in self._given.items():
             values = feed[name]
             if frame := self._frames.get(slot):
-                slot, values = frame.parent, poisoned(frame.parent.tensor.info, poison)
+                slot, values = frame.link.parent, poisoned(frame.link.parent.tensor.info, poison)
                 values[frame.box] = feed[name]
             self._write(slot, values)
         self.run([], {})
@@ -110,8 +112,8 @@ class GuardedContext(ExecutionContext):
             if stray.any():
                 raise _overrun(np.flatnonzero(stray), spans)
         for slot, frame in self._frames.items():
-            around = self._read(frame.parent)
-            clean = poisoned(frame.parent.tensor.info, poison)
+            around = self._read(frame.link.parent)
+            clean = poisoned(frame.link.parent.tensor.info, poison)
             around[frame.box] = clean[frame.box]
             if around.tobytes() != clean.tobytes():
                 raise CaseFailedError(
@@ -119,18 +121,16 @@ class GuardedContext(ExecutionContext):
                     f'"{slot.tensor.name}" is a view into a larger tensor, and elements outside '
                     "the view were written. Honour the handle's offset and strides",
                 )
+        overwritten = {alias.parent for alias in self._aliases.values()}
         for name, slot in self._given.items():
-            if (
-                slot not in self._overwritten
-                and self.read(slot.tensor).tobytes() != feed[name].tobytes()
-            ):
+            if slot not in overwritten and self.read(slot.tensor).tobytes() != feed[name].tobytes():
                 raise CaseFailedError(Kind.INPUT_CHANGED, f'the run changed its input "{name}"')
 
     def read(self, tensor: Tensor) -> Array:
         """Return what a tensor of the plan holds."""
         slot = self.plan.routes[tensor].home
         if frame := self._frames.get(slot):
-            return self._read(frame.parent)[frame.box].copy()
+            return self._read(frame.link.parent)[frame.box].copy()
         return self._read(slot)
 
     def _read(self, slot: Slot) -> Array:
@@ -166,10 +166,7 @@ class GuardedContext(ExecutionContext):
         if not alike or not (factory.allocator or is_copyable(factory)):
             raise InapplicableError("no input can share its bytes with the output")
         # Either operand may be overwritten. Choosing by size makes a replay choose the same.
-        overwritten = alike[output.tensor.info.size % len(alike)]
-        self.plan.storage.link(output, Alias(overwritten))
-        self._overwritten.add(overwritten)
-        self._aliases.add(output)
+        self._aliases[output] = Alias(alike[output.tensor.info.size % len(alike)])
 
     def _frame(self, *, gaps: bool) -> None:
         """Make each input and output a view, as a Splitter before or a Concat after would."""
@@ -193,15 +190,14 @@ class GuardedContext(ExecutionContext):
             if accepts and factory.supports_sub_tensors:
                 parent = evolve(slot, tensor=Tensor(slot.tensor.name, info.with_shape(outer)))
                 box = tuple(slice(at, at + n) for at, n in zip(origin, info.shape, strict=True))
-                self._frames[slot] = _Frame(parent, box)
-                self.plan.storage.link(slot, SubTensor(parent, origin))
+                self._frames[slot] = _Frame(SubTensor(parent, origin), box)
         if not self._frames:
             raise InapplicableError("its factory makes no such sub-tensors")
 
     def _roots(self, slots: tuple[Slot, ...]) -> Iterator[Slot]:
         for slot in slots:
             if slot not in self._aliases:
-                yield self._frames[slot].parent if slot in self._frames else slot
+                yield self._frames[slot].link.parent if slot in self._frames else slot
 
     def _guarded(self, arena: Arena) -> Arena:
         """Spread the tensors out, and add a slot through which to see the whole arena."""
