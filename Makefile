@@ -27,10 +27,10 @@ lint: .venv/.has-tools
 	PYTHONPATH=plugins/sample_npu $(BIN)/lint-imports
 
 docs: .venv/.has-tools
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --strict
 
 clean:
-	rm -rf .venv site .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis
+	rm -rf .venv site .cache .pytest_cache .mypy_cache .ruff_cache .import_linter_cache .hypothesis
 
 .venv/.has-product: pyproject.toml
 	$(PYTHON) -m venv .venv

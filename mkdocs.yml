@@ -1,10 +1,10 @@
+# Built by Zensical, which reads MkDocs' configuration.
 site_name: nnplug
 strict: true
 exclude_docs: |
   /*.py
   __pycache__
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 validation:
@@ -57,6 +57,7 @@ nav:
       - opencl-gpu.md
       - onnxruntime.md
   - Reference:
+      - glossary.md
       - operators.md
       - reference/declaring.md
       - reference/workloads.md
@@ -68,5 +69,6 @@ nav:
       - limits.md
   - Project:
       - architecture.md
+      - design.md
       - passes.md
       - contributing.md

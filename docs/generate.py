@@ -1,4 +1,4 @@
-"""Write operators.md from the code: python docs/generate.py"""
+"""Write operators.md and the reference pages' tables from the code: python docs/generate.py"""
 
 from pathlib import Path
 
@@ -72,4 +72,8 @@ rules in full.
 
 
 if __name__ == "__main__":
+    import reference_index
+
     PAGE.write_text(page())
+    for reference in reference_index.PAGES:
+        reference.write_text(reference_index.indexed(reference), "utf-8")

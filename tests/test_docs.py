@@ -8,6 +8,7 @@ import textwrap
 import click
 import pytest
 
+import nnplug_spec
 from support.models import model_path
 from support.pages import DOCS, PAGES, ROOT, blocks, inline_code
 from support.reader import Reader, command_lines, find_command, parse, shows
@@ -140,6 +141,18 @@ def test_a_wrong_command_is_caught_without_being_run(line):
 def test_the_operator_table_is_what_the_code_says():
     generator = runpy.run_path(str(DOCS / "generate.py"))
     assert generator["PAGE"].read_text() == generator["page"](), "run python docs/generate.py"
+
+
+def test_the_reference_tables_are_what_the_code_says():
+    index = runpy.run_path(str(DOCS / "reference_index.py"))
+    for page in index["PAGES"]:
+        assert page.read_text("utf-8") == index["indexed"](page), "run python docs/generate.py"
+
+
+def test_every_name_of_the_contract_is_in_the_reference():
+    index = runpy.run_path(str(DOCS / "reference_index.py"))
+    documented = {name for page in index["PAGES"] for name in index["documented"](page)}
+    assert {f"nnplug_spec.{name}" for name in nnplug_spec.__all__} <= documented
 
 
 def test_the_readmes_backend_is_the_example_that_the_install_test_installs():

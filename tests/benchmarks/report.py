@@ -9,15 +9,13 @@ _BAR, _GAP, _LABELS, _SCALE = 15, 12, 230, 330
 def markdown(results):
     """Return tables of the times, the loads and the host's costs, for whichever were measured."""
     rows, machine = results["rows"], results["machine"]
-    heads = ["Row", "nnplug, ms", "Peer", "Peer, ms", "Ratio", "Goal", "Also, ms (ratio)"]
+    heads = ["Row", "nnplug, ms", "Peer", "Peer, ms", "Ratio", "Also, ms (ratio)"]
+    loads = ["Cold load, s", "Warm load, s", "Peer's load, s"]
     parts = [
         "; ".join(f"{key}: {value}" for key, value in machine.items()),
         _table(heads, map(_times, rows)),
-        _table(
-            ["Row", "Cold load, s", "Warm load, s", "Peer's, s", "Peak, MB", "Cold", "Peer's"],
-            map(_loads, rows),
-        ),
-        _table(["Host", "Measured", "Goal"], map(_host, results["host"])),
+        _table(["Row", *loads, "Warm peak, MB", "Cold peak", "Peer's peak"], map(_loads, rows)),
+        _table(["Host", "Measured"], map(_host, results["host"])),
         "\n".join(f"- {name} failed: {reason}" for name, reason in results["failed"].items()),
     ]
     return "\n\n".join(part for part in parts if part) + "\n"
@@ -39,26 +37,14 @@ def _number(value):
     return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
 
 
-def _verdict(value, goal):
-    return "" if goal is None else f"{goal:g}, {'met' if value <= goal else '**missed**'}"
-
-
 def _times(row):
     ours, peer, *others = row["engines"]
     also = [
         f"{o['name']}: {_number(o['median_ms'])} ({ours['median_ms'] / o['median_ms']:.2f})"
         for o in others
     ]
-    ratio, verdict = f"{row['ratio']:.2f}", _verdict(row["ratio"], row["goal"])
-    return [
-        row["name"],
-        _spread(ours),
-        peer["name"],
-        _spread(peer),
-        ratio,
-        verdict,
-        "; ".join(also),
-    ]
+    ratio = f"{row['ratio']:.2f}"
+    return [row["name"], _spread(ours), peer["name"], _spread(peer), ratio, "; ".join(also)]
 
 
 def _loads(row):
@@ -73,8 +59,7 @@ def _loads(row):
 
 
 def _host(figure):
-    value = figure["value"]
-    return [figure["name"], f"{value:.3g} {figure['unit']}", _verdict(value, figure["goal"])]
+    return [figure["name"], f"{figure['value']:.3g} {figure['unit']}"]
 
 
 def svg(rows):
