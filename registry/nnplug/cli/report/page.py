@@ -35,7 +35,7 @@ def render_page(plan: Plan, title: str, assumptions: Sequence[str] = ()) -> str:
         resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8")
         for kind in ("html", "css", "js")
     )
-    data = _visible(
+    data = _escaped(
         {"title": title, "assumptions": list(assumptions), **page_data(plan._blueprint)}
     )
     return string.Template(template).substitute(
@@ -181,12 +181,12 @@ def _fields(layer: PlannedLayer) -> Iterator[tuple[str, str]]:
         yield name, text if len(text) <= _MAX_FIELD else f"{text[:_MAX_FIELD]}..."
 
 
-def _visible(value: Any) -> Any:
-    """Spell out control characters, which could hide or reorder the text around a name."""
+def _escaped(value: Any) -> Any:
+    """Escape control characters, which could hide or reorder the text around a name."""
     if isinstance(value, dict):
-        return {key: _visible(item) for key, item in value.items()}
+        return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_visible(item) for item in value]
+        return [_escaped(item) for item in value]
     return printable(value) if isinstance(value, str) else value
 
 
