@@ -51,6 +51,11 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray(a / b) if a.dtype.kind == "f" else divide_towards_zero(a, b)
 
 
+def _floor_divide(a: Array, b: Array) -> Array:
+    # As LiteRT does, divide in float64. In float32, 1 / 0.1 would round up to 10.
+    return np.asarray(np.floor(a / b.astype(np.float64)) if a.dtype.kind == "f" else a // b)
+
+
 def _floor_mod(a: Array, b: Array) -> Array:
     rest = np.mod(a, b)
     # A zero remainder has the dividend's sign, as in LiteRT. numpy gives it the divisor's.
@@ -100,7 +105,7 @@ _BINARY: Final[Mapping[BinaryOperation, Callable[[Array, Array], Any]]] = {
     BinaryOperation.SUB: np.subtract,
     BinaryOperation.MUL: np.multiply,
     BinaryOperation.DIV: _divide,
-    BinaryOperation.FLOOR_DIV: lambda a, b: np.floor(a / b) if a.dtype.kind == "f" else a // b,
+    BinaryOperation.FLOOR_DIV: _floor_divide,
     BinaryOperation.FLOOR_MOD: _floor_mod,
     BinaryOperation.POWER: _power,
     BinaryOperation.MAXIMUM: np.maximum,

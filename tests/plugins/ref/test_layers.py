@@ -260,3 +260,15 @@ def test_an_empty_batch_gives_an_empty_result(run, layer, parameters, shape, dyn
 def test_an_empty_axis_reduces_to_the_identity(run, operation, dtype, expected):
     layer = Reduce(ReduceOperation[operation], [0])
     assert run(layer, np.zeros((0, 2), dtype), dynamic=True).tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("operation", "a", "b", "expected"),
+    [
+        ("FLOOR_DIV", [1, 6, -0.0, -1], [0.1, 0.2, 2, np.inf], [9, 29, -0.0, -0.0]),
+        ("FLOOR_MOD", [-4, 4, -1, 1], [2, -2, np.inf, np.inf], [-0.0, 0, np.inf, 1]),
+    ],
+)
+def test_floored_floats_have_the_values_and_signs_of_litert(run, operation, a, b, expected):
+    y = run(ElementwiseBinary(BinaryOperation[operation]), np.float32(a), np.float32(b))
+    assert y.tobytes() == np.float32(expected).tobytes()

@@ -183,3 +183,12 @@ def test_a_float16_lstm_that_clips_its_cell_is_unrolled_in_float32():
     feeds = {x.name: np.ones(x.shape, np.float16) for x in inputs}
     (y,) = OnnxRuntime(exported(whole(builder, cell))).run(feeds).values()
     assert (y.dtype, y.item()) == (np.float16, 0.5)
+
+
+def test_floor_division_is_not_misled_by_a_quotient_that_rounds_up():
+    builder = GraphBuilder()
+    a, b = (builder.input(name, [4]) for name in "ab")
+    model = exported(
+        whole(builder, builder.add(ElementwiseBinary(BinaryOperation.FLOOR_DIV), a, b))
+    )
+    assert run(model, [1, -1, 6, -7], [0.1, 0.1, 2, 0.7]) == [[9, -10, 3, -11]]

@@ -88,12 +88,9 @@ def _binary(layer: ElementwiseBinary, node: Node, op: Writer) -> Value:
         case BinaryOperation.AND | BinaryOperation.OR | BinaryOperation.XOR if a.dtype != bool:
             return op(f"Bitwise{kind}", a, b)
         case BinaryOperation.FLOOR_DIV:
-            return op("Floor", op("Div", a, b))
+            return _floor_divide(a, b, op)
         case BinaryOperation.FLOOR_MOD:
-            # On floats ONNX has only C's remainder, which takes the sign of a, not that of b.
-            rest = op("Mod", a, b, fmod=1)
-            opposed = op("Less", op("Mul", rest, op("Sign", b)), 0, gives=bool)
-            return op("Where", opposed, op("Add", rest, b), rest, gives=a.dtype)
+            return _floor_mod(a, b, op)
         case BinaryOperation.SQUARED_DIFFERENCE:
             difference = op("Sub", a, b)
             return op("Mul", difference, difference)
@@ -103,6 +100,22 @@ def _binary(layer: ElementwiseBinary, node: Node, op: Writer) -> Value:
             positive = op("Greater", a, 0, gives=bool)
             return op("Where", positive, a, op("Mul", a, b), gives=a.dtype)
     return op(kind, a, b)
+
+
+def _floor_mod(a: Value, b: Value, op: Writer) -> Value:
+    # On floats this opset has only C's remainder, which takes the sign of a, not that of b.
+    rest = op("Mod", a, b, fmod=1)
+    opposed = op("Less", op("Mul", rest, op("Sign", b)), 0, gives=bool)
+    return op("Where", opposed, op("Add", rest, b), rest, gives=a.dtype)
+
+
+def _floor_divide(a: Value, b: Value, op: Writer) -> Value:
+    """A whole quotient with a remainder near `b` was rounded up, so its floor is 1 too large."""
+    quotient = op("Div", a, b)
+    whole = op("Floor", quotient)
+    is_near = op("Greater", op("Div", _floor_mod(a, b, op), b), 0.5, gives=bool)
+    rounded_up = op("And", op("Equal", whole, quotient, gives=bool), is_near)
+    return op("Sub", whole, op.cast(rounded_up, a.dtype))
 
 
 def _divide_integers(operation: BinaryOperation, a: Value, b: Value, op: Writer) -> Value:
