@@ -26,7 +26,7 @@ def run(graph):
     return result
 
 
-@pytest.mark.parametrize("kind", ["ATAN2"])
+@pytest.mark.parametrize("kind", ["ATAN2", "FLOOR_DIV"])
 def test_every_pair_of_special_floats_gives_litert_s_value_and_sign(kind):
     divisors = SPECIAL[2:] if kind == "FLOOR_DIV" else SPECIAL  # LiteRT refuses to divide by 0.
     graph = Graph(Op(kind, map(feed, np.meshgrid(SPECIAL, divisors)), Tensor()))
