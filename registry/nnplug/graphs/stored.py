@@ -66,10 +66,7 @@ class Encoder:
         tensors = dict.fromkeys([*graph.inputs, *used, *graph.outputs.values()])
         index = {tensor: position for position, tensor in enumerate(tensors)}
         return {
-            "tensors": [
-                {"name": t.name, "info": self.value(t.info), "value": self.value(t.value)}
-                for t in tensors
-            ],
+            "tensors": list(map(self.tensor, tensors)),
             "layers": [
                 {
                     "name": node.name,
@@ -82,6 +79,10 @@ class Encoder:
             "inputs": [index[tensor] for tensor in graph.inputs],
             "outputs": [{"name": name, "tensor": index[t]} for name, t in graph.outputs.items()],
         }
+
+    def tensor(self, t: Tensor) -> dict[str, Any]:
+        """Return the document of one of a graph's tensors."""
+        return {"name": t.name, "info": self.value(t.info), "value": self.value(t.value)}
 
     def value(self, value: Any) -> Any:
         """Return a value's document. What JSON lacks becomes an object whose `is` names it."""
@@ -136,10 +137,7 @@ class Decoder:
     def graph(self, document: Any) -> Graph:
         """Return the graph, validated as any other is."""
         # A mapping, because a list would accept a negative index.
-        tensors = {
-            index: Tensor(str(t["name"]), _bounded(self.value(t["info"])), self.value(t["value"]))
-            for index, t in enumerate(document["tensors"])
-        }
+        tensors = dict(enumerate(map(self.tensor, document["tensors"])))
         nodes = [
             Node(
                 str(layer["name"]),
@@ -151,6 +149,11 @@ class Decoder:
         ]
         outputs = {str(each["name"]): tensors[each["tensor"]] for each in document["outputs"]}
         return Graph(nodes, [tensors[index] for index in document["inputs"]], outputs)
+
+    def tensor(self, document: Any) -> Tensor:
+        """Return one of a graph's tensors."""
+        info = _bounded(self.value(document["info"]))
+        return Tensor(str(document["name"]), info, self.value(document["value"]))
 
     def value(self, document: Any) -> Any:
         """Return a value, with tuples for lists. Call it inside `validating`."""

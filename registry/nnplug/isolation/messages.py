@@ -7,13 +7,13 @@ The worker starts with a line that gives its protocol version. After that, each 
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numpy as np
 
 from nnplug.graphs import stored
-from nnplug_spec import Graph
+from nnplug_spec import Graph, Tensor
 
 VERSION: Final = 1
 
@@ -86,30 +86,45 @@ class Channel:
 
 
 class _Encoder(stored.Encoder):
-    """Also takes paths and graphs. A graph that a message holds twice arrives as one object."""
+    """Also takes paths and graphs. A graph or a tensor that occurs twice arrives as one object.
+
+    Plugins may key a cache by a tensor, so networks that share one must still share it.
+    """
 
     def __init__(self, *types: type) -> None:
         super().__init__(*types)
-        self._graphs: dict[Graph, int] = {}
+        self._ids: dict[Graph | Tensor, int] = {}
+
+    def tensor(self, t: Tensor) -> dict[str, Any]:
+        return self._once(t, super().tensor)
+
+    def _once(self, item: Any, encode: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        fields = {} if item in self._ids else encode(item)
+        return {"id": self._ids.setdefault(item, len(self._ids)), **fields}
 
     def value(self, value: Any) -> Any:
         if not isinstance(value, Graph):
             return super().value(os.fspath(value) if isinstance(value, os.PathLike) else value)
-        fields = {} if value in self._graphs else self.graph(value)
-        return {"is": "Graph", "id": self._graphs.setdefault(value, len(self._graphs)), **fields}
+        return {"is": "Graph", **self._once(value, self.graph)}
 
 
 class _Decoder(stored.Decoder):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._graphs: dict[int, Graph] = {}
+        self._seen: dict[int, Graph | Tensor] = {}
+
+    def tensor(self, document: Any) -> Any:
+        return self._once(document, super().tensor)
+
+    def _once(self, document: Any, decode: Callable[[Any], Graph | Tensor]) -> Graph | Tensor:
+        if document["id"] not in self._seen:
+            self._seen[document["id"]] = decode(document)
+        return self._seen[document["id"]]
 
     def value(self, document: Any) -> Any:
         if not isinstance(document, dict) or document["is"] != "Graph":
             return _checked(super().value(document))
-        if document["id"] not in self._graphs:
-            self._graphs[document["id"]] = self.graph(document)
-        return self._graphs[document["id"]]
+        return self._once(document, self.graph)
 
 
 def _checked(value: object) -> object:

@@ -49,6 +49,12 @@ def test_graphs_arrays_and_records_cross_whatever_the_plugin_prints(worker):
     assert np.array_equal(back, array) and note == Note("größe")
 
 
+def test_graphs_that_share_a_tensor_still_share_it(worker):
+    constant = spec.Tensor("w", spec.TensorInfo([2]), np.ones(2, np.float32))
+    first, second = worker.call("echo", *(spec.Graph([], [], {name: constant}) for name in "ab"))
+    assert first.outputs["a"] is second.outputs["b"]
+
+
 def test_a_command_may_print_before_it_starts_python():
     script = f'echo welcome; printf "no newline"; PYTHONPATH="$0" exec "{sys.executable}" "$@"'
     worker = Worker(Service, timeout=30, command=["sh", "-c", script, PATH])
