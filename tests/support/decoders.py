@@ -1,5 +1,6 @@
 """Small Llama-like decoders in the two styles that exporters write, and a loop that decodes."""
 
+import collections
 import os
 from pathlib import Path
 
@@ -32,6 +33,16 @@ def exported(name):
     return folder
 
 
+def load_exact(path):
+    """Load a model without the setting that lets ONNX Runtime round activations to 8 bits."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    return model
+
+
 def empty_cache(model, batch=1, depth=DEPTH):
     """The cache inputs of a first step. `depth` is for files that leave the last axis open."""
     if not isinstance(model, onnx.ModelProto):
@@ -62,6 +73,11 @@ def decode(run, names, cache, chunks, padding=0):
         results = run(feed)
         yield feed, results
         cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
+
+
+def layer_counts(plan):
+    """How many layers of each type a plan has."""
+    return collections.Counter(layer.type for layer in plan.layers)
 
 
 class _Decoder:

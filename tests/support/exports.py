@@ -186,7 +186,7 @@ TINY = {
             ("llama", "int4"),
             ("qwen3", "int4"),
             ("gemma2", "fp32"),
-            ("phi3", "fp32"),
+            ("qwen2", "fp32"),
         ]
     },
 }

@@ -241,8 +241,7 @@ def fold_attention_scales(node: Node, layer: Attention, sweep: Sweep) -> Replace
 
 def _before_repeating(sweep: Sweep, x: Tensor) -> tuple[Tensor, int] | None:
     """Return the tensor of which `x` has each head several times in a row, and how many."""
-    reshape = sweep.producer(x, Reshape)
-    if (found := sweep.producer(reshape[0].inputs[0] if reshape else x, BroadcastTo)) is None:
+    if (found := sweep.producer(sweep.before_reshape(x), BroadcastTo)) is None:
         return None
     (source,), shape = found[0].inputs, found[1].shape
     lengths = (1,) * (len(shape) - source.info.rank) + source.shape

@@ -82,6 +82,11 @@ class Sweep:
         """Return the node that writes the tensor, whatever its layer."""
         return self._producers.get(tensor)
 
+    def before_reshape(self, tensor: Tensor) -> Tensor:
+        """Return the tensor that this one is a reshape of, or else itself."""
+        found = self.producer(tensor, Reshape)
+        return found[0].inputs[0] if found else tensor
+
     def sole_producer(self, tensor: Tensor, reads: int = 1) -> Node | None:
         """Return the node that writes the tensor, if that has so many reads and is no output."""
         return self._producers.get(tensor) if self._reads[tensor] == reads else None

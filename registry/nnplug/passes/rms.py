@@ -1,4 +1,7 @@
-"""Passes that find RMS normalization where an exporter has spelled it out."""
+"""Passes that find RMS normalization where an exporter has spelled it out.
+
+Converters drop the reduced axis and put it back at any later step, so reshapes are passed over.
+"""
 
 import numpy as np
 from attrs import evolve
@@ -15,22 +18,15 @@ from nnplug_spec import (
     Node,
     Reduce,
     ReduceOperation,
-    Reshape,
     RmsNormalization,
     Tensor,
     UnaryOperation,
 )
 
 
-def _before_reshaping(sweep: Sweep, x: Tensor) -> Tensor:
-    """Converters drop the reduced axis, and put it back at any later step."""
-    found = sweep.producer(x, Reshape)
-    return found[0].inputs[0] if found else x
-
-
 def _radicand(formula: Formula, x: Tensor, *, is_inverse: bool) -> Tensor | None:
     """Return `y` where `x` is `sqrt(y)`, or if it `is_inverse`, one over that."""
-    x = _before_reshaping(formula.sweep, x)
+    x = formula.sweep.before_reshape(x)
     root = UnaryOperation.RSQRT if is_inverse else UnaryOperation.SQRT
     if operands := formula.operands(x, ElementwiseUnary(root)):
         return operands[0]
@@ -43,8 +39,8 @@ def _radicand(formula: Formula, x: Tensor, *, is_inverse: bool) -> Tensor | None
 
 def _is_mean_square(formula: Formula, mean: Tensor, x: Tensor) -> bool:
     sweep = formula.sweep
-    factor, terms = formula.product(_before_reshaping(sweep, mean))
-    found = sweep.producer(_before_reshaping(sweep, terms[0]), Reduce) if len(terms) == 1 else None
+    factor, terms = formula.product(sweep.before_reshape(mean))
+    found = sweep.producer(sweep.before_reshape(terms[0]), Reduce) if len(terms) == 1 else None
     if found is None or found[1].axes != (x.info.rank - 1,):
         return False
     (squares,) = found[0].inputs
@@ -63,7 +59,7 @@ def recognise_rms_normalization(node: Node, layer: Layer, sweep: Sweep) -> Repla
         if x.info != node.output.info or spread.shape != (*x.shape[:-1], 1):
             continue
         if padded := _radicand(formula, spread, is_inverse=layer == MUL):
-            for mean, epsilon in formula.plus(_before_reshaping(sweep, padded)):
+            for mean, epsilon in formula.plus(sweep.before_reshape(padded)):
                 if epsilon >= 0 and _is_mean_square(formula, mean, x):
                     scale = constant_like(x, np.ones(x.shape[-1]), f"{node.name}/scale")
                     return evolve(node, layer=RmsNormalization(epsilon=epsilon), inputs=(x, scale))

@@ -109,7 +109,7 @@ def _is_doubled(sweep: Sweep, table: Tensor, interleaved: bool) -> bool:
                 return False
             continue
         node = sweep.writer(x)
-        sources = None if node is None else _doubled_if(node, interleaved)
+        sources = None if node is None else _doubled_if(sweep, node, interleaved)
         if sources is None:
             return False
         pending += sources
@@ -121,7 +121,7 @@ def _holds_pairs(values: Array, interleaved: bool) -> bool:
     return np.array_equal(values[..., first], values[..., second])
 
 
-def _doubled_if(node: Node, interleaved: bool) -> Sequence[Tensor] | None:
+def _doubled_if(sweep: Sweep, node: Node, interleaved: bool) -> Sequence[Tensor] | None:
     """Return the tensors that must be doubled for the node's output to be, if that follows."""
     if not node.inputs:
         return None
@@ -129,7 +129,9 @@ def _doubled_if(node: Node, interleaved: bool) -> Sequence[Tensor] | None:
     before = x.shape[-1] if x.shape else 1
     match node.layer:
         case Concat(axis) if axis == last:
-            return () if node.inputs == (x, x) and (length == 2 or not interleaved) else None
+            sources = [sweep.before_reshape(part) for part in node.inputs]
+            is_twice = sources == sources[:1] * 2
+            return () if is_twice and (length == 2 or not interleaved) else None
         case Gather(axis) if axis == x.info.rank - 1:
             return node.inputs[1:] if node.inputs[1].info.rank else None
         case Concat():

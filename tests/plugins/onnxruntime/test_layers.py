@@ -17,6 +17,7 @@ from nnplug_spec.layers.linear import parameter_types
 WINDOW = {"kernel": (3, 2), "stride": (2, 1), "dilation": (1, 2), "padding": ((1, 0), (0, 1))}
 BOX = (2, 3, 4)
 LSTM = [(2, 3, 5), (16, 5), (16, 4), (16,), (2, 4), (2, 4)]
+HEADS = [(2, 4, 3, 4), (2, 2, 9, 4), (2, 2, 9, 5), (2, 1, 3, 9), (2,), (2,)]
 CODE = Quantization(0.5, 3)
 
 
@@ -81,6 +82,14 @@ CASES = [
     (spec.LayerNormalization(epsilon=0.1), [BOX, (4,), (4,)]),
     *((spec.Reduce(each, [0, 2], keep), [BOX]) for each in spec.ReduceOperation for keep in (0, 1)),
     *((spec.ArgMinMax(each, 1), [BOX]) for each in spec.ArgMinMaxFunction),
+    (spec.RmsNormalization(epsilon=0.1), [BOX, (4,)]),
+    (spec.RotaryEmbedding(), [BOX, (1, 3, 2), (1, 3, 2)]),
+    (spec.RotaryEmbedding(interleaved=True), [(2, 3, 5), (2, 1, 2), (2, 1, 2)]),
+    (spec.Attention(scale=0.5), HEADS),
+    (spec.Attention(causal=True, window=3, softcap=2), HEADS),
+    (spec.CacheUpdate(1), [(2, 9, 4), BOX, (2,)]),
+    (spec.BlockQuantizedFullyConnected(block_size=4), [(3, 8), (5, 2, 2), (5, 2), (1, 1), (5,)]),
+    (spec.BlockQuantizedGather(bits=2, block_size=4), [(5, 2, 1), (5, 2), (5, 2), (2, 3)]),
     *image_cases(DataLayout.NHWC),
     *image_cases(DataLayout.NCHW),
 ]
@@ -92,8 +101,10 @@ def input_infos(layer, shapes, dtype):
     )
     code = Quantization(scale, zero) if dtype.is_quantized else None
     for name, shape in itertools.zip_longest(layer.input_names or (), shapes):
-        if name in ("condition", "indices"):
+        if name in ("condition", "indices", "length", "start"):
             yield TensorInfo(shape, DataType.BOOLEAN if name == "condition" else DataType.SIGNED32)
+        elif name == "weights" and isinstance(layer, spec.BlockQuantizedLayer):
+            yield TensorInfo(shape, DataType.UNSIGNED8)
         elif code and name == "weights":
             axis = 3 if isinstance(layer, spec.DepthwiseConvolution2d) else 0
             scales = Quantization(np.linspace(1e-3, 3e-3, shape[axis]), axis=axis)

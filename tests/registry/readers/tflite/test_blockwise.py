@@ -79,3 +79,18 @@ def test_other_spellings_of_the_same_blocks_give_the_same_result(fields):
 def test_blocks_that_do_not_fit_are_refused(fields, problem):
     with pytest.raises(ModelError, match=problem):
         run(blockwise("FULLY_CONNECTED", **fields))
+
+
+@pytest.mark.parametrize(("type_", "size"), [("int4", BLOCK // 2), ("int8", BLOCK)])
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [
+        ("FULLY_CONNECTED", "BlockQuantizedFullyConnected"),
+        ("EMBEDDING_LOOKUP", "BlockQuantizedGather"),
+    ],
+)
+def test_blocks_reach_a_backend_packed(kind, layer, type_, size):
+    with nnplug.load(blockwise(kind, type_).file(), backends=["CpuRef"]) as network:
+        [node] = [planned.node for planned in network.plan.layers]
+    assert node.type == layer
+    assert node.inputs[node.layer.input_names.index("weights")].shape == (ROWS, 2, size)
