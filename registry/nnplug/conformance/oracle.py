@@ -112,7 +112,7 @@ class Oracle:
         tensors, reals = list(node.inputs), list(inputs)
         for position, name in enumerate(layer.input_names or ["input"] * len(tensors)):
             info = tensors[position].info
-            if name in ("indices", "condition"):
+            if name in ("indices", "condition", "start"):
                 continue
             reals[position] = np.asarray(info.dequantize(inputs[position]))
             if name == "bias":

@@ -42,7 +42,7 @@ ILL_CONDITIONED: Final = (
 )
 """Operations that can turn a permitted error in their input into any error."""
 
-MOVEMENTS: Final = (*work.MOVEMENTS, spec.Select)
+MOVEMENTS: Final = (*work.MOVEMENTS, spec.Select, spec.CacheUpdate)
 
 _SUMS: Final = (spec.WindowLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce, spec.Resize)
 _FUNCTION_FLOOR: Final = 0.05
@@ -110,15 +110,52 @@ def layer_tolerance(
         lost = np.where(np.isfinite(scores), scores, 0) * _INPUT_SHARE
         is_log = isinstance(layer, spec.LogSoftmax)
         size = size + 1 + lost if is_log else size * (1 + np.minimum(lost, 50)) + _FUNCTION_FLOOR
+    elif isinstance(layer, spec.Attention):
+        query, key, value, *rest = inputs
+        terms = compute([query, key, np.abs(value), *rest]).astype(np.float64)
+        # Scores are kept in float32 at least, and an error in one is relative in its probability.
+        lost = _largest_scores(layer, inputs) * _INPUT_SHARE
+        lost = lost * min(relative[DataType.FLOAT32] / rate, 1)
+        largest = np.abs(value[np.isfinite(value)].astype(np.float64)).max(initial=0)
+        size = terms * (1 + lost) + _FUNCTION_FLOOR * largest
+    elif isinstance(layer, spec.RotaryEmbedding):
+        x, cos, sin = map(np.abs, inputs)
+        halves = [x, cos, np.zeros_like(sin)], [x, np.zeros_like(cos), sin]
+        size = np.add(*(np.abs(compute(half).astype(np.float64)) for half in halves))
+    elif isinstance(layer, spec.BlockQuantizedLayer):
+        # A kernel may sum the codes first, and take the zero points away afterwards.
+        named = dict(zip(layer.input_names or (), inputs, strict=True))
+        named |= {name: np.abs(x) for name, x in named.items() if name != "indices"}
+        named["zero_points"] = -named["zero_points"]
+        size = compute(list(named.values())).astype(np.float64)
+    elif isinstance(layer, spec.Dequantize):
+        # `code * scale - zero point * scale` rounds each product.
+        scales, zero_points = node.inputs[0].require_quantization().broadcast(size.ndim)
+        size = size + np.abs(scales * zero_points) * _INPUT_SHARE
     elif isinstance(layer, spec.Activation | spec.ElementwiseUnary):
         size = size + _FUNCTION_FLOOR
     elif operation_of(layer) is BinaryOperation.FLOOR_MOD:
         size = size + np.abs(inputs[0].astype(np.float64))
-    elif not layer.elementwise:
+    elif not (layer.elementwise or isinstance(layer, spec.RmsNormalization)):
         size = size + max(1.0, _mean(size))
     is_narrow = output.dtype is DataType.FLOAT16
     smallest = np.finfo(np.float16 if is_narrow else np.float32).smallest_normal
     return np.asarray((rate + drift) * size + float(smallest))
+
+
+def _largest_scores(layer: spec.Attention, inputs: Sequence[Array]) -> Array:
+    """For each query, a bound on the terms of the scores that count in its softmax."""
+    query, key, _, mask, length, start = (x.astype(np.float64) for x in inputs)
+    keys = np.arange(key.shape[2])
+    behind = start.reshape(-1, 1, 1, 1) + np.arange(query.shape[2])[:, None] - keys
+    seen = (keys < length.reshape(-1, 1, 1, 1)) & ((behind >= 0) | (not layer.causal))
+    seen &= behind < (layer.window or np.inf)
+    key = np.repeat(np.abs(key), query.shape[1] // key.shape[1], axis=1)
+    products = np.where(seen, np.abs(layer.scale * query) @ key.mT, 0)
+    # A large finite mask costs digits only where it covers every key that the query sees.
+    offset = np.where(seen, mask, -np.inf).max(-1, keepdims=True, initial=-np.inf)
+    offset = np.where(np.isfinite(offset), np.abs(offset), 0)
+    return np.asarray(products.max(-1, keepdims=True, initial=0) + offset + layer.softcap)
 
 
 def _drift(node: Node) -> float:
@@ -126,6 +163,8 @@ def _drift(node: Node) -> float:
     layer, x = node.layer, node.inputs[0].info if node.inputs else node.output.info
     if isinstance(layer, spec.Softmax | spec.LogSoftmax | spec.LayerNormalization):
         terms = x.shape[getattr(layer, "axis", -1)]
+    elif isinstance(layer, spec.RmsNormalization | spec.Attention):
+        terms = node.inputs[1].shape[-2 if isinstance(layer, spec.Attention) else -1]
     elif operation_of(layer) in (spec.ReduceOperation.SUM, spec.ReduceOperation.MEAN):
         terms = x.size // max(node.output.info.size, 1)
     elif getattr(layer, "algorithm", None) is spec.PoolingAlgorithm.AVERAGE:

@@ -200,6 +200,12 @@ def test_a_backend_that_declares_no_layer_does_not_conform(only):
     assert report.passed and not report.failed and not report.conforms
 
 
+def test_a_plugin_is_not_held_to_layers_that_its_version_cannot_be_offered():
+    rules = [spec.Supports(layer, dtypes=spec.DataType.SIGNED8) for layer in spec.LAYER_TYPES]
+    with Session(Request(ID, plugins=[declare(layer_support=rules, create=Idle)])) as session:
+        assert "rule Softmax" in session.subjects and "rule Attention" not in session.subjects
+
+
 def test_weights_that_were_packed_once_are_said_to_have_changed():
     backend = spec.ArrayBackend(ID)
 

@@ -16,6 +16,7 @@ from nnplug.conformance.editing import with_quantization
 from nnplug.conformance.generation.data import Pattern, make_data
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, info_of
+from nnplug.conformance.generation.transformer_data import with_unseen_keys_poisoned
 from nnplug.conformance.tolerances import MOVEMENTS
 from nnplug.isolation import heartbeat
 from nnplug_spec import Array, DataType, Graph, Layer, Node, Quantization, Tensor, TensorInfo
@@ -25,7 +26,7 @@ from nnplug_spec.layers.base import require
 Rejection = Callable[[Node], str | None]
 """Returns why a node is unsuitable, or None if it suits."""
 
-_PARAMETERS: Final = ("weights", "recurrent_weights", "bias", "scale")
+_PARAMETERS: Final = ("weights", "recurrent_weights", "bias", "scale", "scales", "zero_points")
 _MOST_PRODUCTS: Final = 600_000
 _MOST_INVALID: Final = 30
 _FIXED_RANGES: Final[Mapping[object, tuple[float, float]]] = {
@@ -182,7 +183,7 @@ def _require_small(
     sizes = [info.size for info in (*inputs, *outputs)]
     require(0 < min(sizes) <= max(sizes) <= sampler.most_elements, "it is empty or large")
     require(max(sizes) >= sampler.least_elements, "it has no such length")
-    if "weights" in (layer.input_names or ()):
+    if {"weights", "bias"} <= set(layer.input_names or ()):
         terms = inputs[1].size // inputs[-1].shape[-1]
     else:
         terms = math.prod(getattr(layer, "kernel", ()))
@@ -207,7 +208,7 @@ def make_trial(
             node = readers[tensor]
             infos, position = [t.info for t in node.inputs], node.inputs.index(tensor)
             arrays[tensor.name] = make_data(node.layer, infos, position, pattern, rng)
-        return arrays
+        return with_unseen_keys_poisoned(nodes, arrays)
 
     graph = Graph(nodes, inputs, {tensor.name: tensor for tensor in leaving})
     return Trial(graph, tuple(map(feed, Pattern)))

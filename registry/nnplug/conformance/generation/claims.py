@@ -15,6 +15,7 @@ from nnplug.conformance.generation.builder import TrialBuilder, refusal
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, constraints_of
 from nnplug.conformance.generation.stand_ins import operators_in
+from nnplug.plugins.version_gate import gate_for
 from nnplug_spec import DataType, Layer, Node, OneOf, StandIn, Supports
 
 _SIZES = ("kernel", "stride", "dilation", "padding", "groups", "multiplier")
@@ -29,14 +30,16 @@ class Claims:
         backend = tested.backend
         self.sampled: list[Supports] = []
         """Rules inferred from the sample layers that a custom `ILayerSupport` accepted."""
+        unknown = gate_for(backend.declaration.api_version).arrivals
+        offered = [layer for layer in RECIPES if layer.__name__ not in unknown]
         if type(backend.layer_support) not in (spec.RuleSupport, Supports):
             stated = {rule.layer for rule in backend.rules}
-            found = (self._sample(layer) for layer in RECIPES if layer not in stated)
+            found = (self._sample(layer) for layer in offered if layer not in stated)
             self.sampled = [rule for rule in found if rule]
         self.rules: dict[str, Supports] = {}
         """Users' scripts hold these names, so they depend only on the order of declaration."""
         counts: Counter[str] = Counter()
-        for rule in (*backend.rules, *self.sampled):
+        for rule in (rule for rule in (*backend.rules, *self.sampled) if rule.layer in offered):
             counts[kind := rule.layer.__name__] += 1
             self.rules[kind if counts[kind] == 1 else f"{kind} #{counts[kind]}"] = rule
 

@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
+from nnplug.conformance.generation.transformer_data import special_input
 from nnplug.conformance.tolerances import DISCONTINUOUS, operation_of
 from nnplug_spec import Array, BinaryOperation, DataType, Layer, TensorInfo, UnaryOperation
 
@@ -43,11 +44,14 @@ def make_data(
     info = inputs[position]
     role = layer.input_names[position] if layer.input_names else "input"
     values: Array
-    if role == "indices":
+    is_wild = pattern in (Pattern.EXTREME, Pattern.COARSE)
+    if (special := special_input(layer, role, inputs, rng, wild=is_wild)) is not None:
+        values = special
+    elif role == "indices":
         length = inputs[0].shape[getattr(layer, "axis", 0)]
         bounds = {Pattern.EXTREME: (-length - 3, length + 3), Pattern.NEGATIVE: (-length, 0)}
         values = rng.integers(*bounds.get(pattern, (0, length)), info.shape)
-    elif role not in ("input", "a", "b"):
+    elif role not in ("input", "a", "b", "query", "key", "value", "cache", "update"):
         values = _parameter(role, inputs, info, rng)
     elif info.dtype is DataType.BOOLEAN:
         values = rng.random(info.shape) < {Pattern.SMALL: 0.03, Pattern.EXTREME: 0.97}.get(
@@ -87,6 +91,7 @@ def _floats(
     if operation is spec.ReduceOperation.PROD:
         return np.asarray(np.copysign(np.exp(x / 32), x))
     is_moderate = operation in (*_MODERATE, BinaryOperation.POWER) or isinstance(layer, spec.Lstm)
+    is_moderate |= isinstance(layer, spec.Attention)  # Its scores are products of two inputs.
     if pattern is Pattern.EXTREME:
         x = x * (2 if is_moderate else 8 if info.dtype is DataType.FLOAT16 else 60)
         if isinstance(layer, spec.Softmax):

@@ -23,7 +23,10 @@ from nnplug_spec.constraints import show
 
 _Target = tuple[DataType, Mapping[str, object]]
 
-_COMPLEX_LAYERS: Final = (spec.SpatialLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce)
+_COMPLEX_LAYERS: Final = (
+    *(spec.SpatialLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce),
+    *(spec.Attention, spec.BlockQuantizedFullyConnected),
+)
 """Layers with many paths through a kernel, which get a larger share of the cases."""
 _USUAL_TYPES: Final = (DataType.FLOAT32, DataType.QASYMM_S8, DataType.SIGNED32)
 _LONG_AXES: Final = (

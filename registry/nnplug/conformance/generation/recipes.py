@@ -12,6 +12,7 @@ import numpy as np
 import nnplug_spec as spec
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.generation.stand_ins import draw_stand_in
+from nnplug.conformance.generation.transformers import TRANSFORMER_RECIPES
 from nnplug.conformance.tolerances import DISCONTINUOUS
 from nnplug_spec import ActivationFunction, DataType, Layer, Quantization, Shape, TensorInfo
 from nnplug_spec.layers.base import require
@@ -21,7 +22,7 @@ Sample: TypeAlias = tuple[Layer, Sequence[TensorInfo | spec.Array]]
 """A descriptor and its inputs. An array is a constant whose value matters."""
 Recipe: TypeAlias = Callable[[LayerSampler], Sample]
 
-RECIPES: Final[dict[type[Layer], Recipe]] = {spec.StandIn: draw_stand_in}
+RECIPES: Final[dict[type[Layer], Recipe]] = {spec.StandIn: draw_stand_in, **TRANSFORMER_RECIPES}
 
 _COEFFICIENTS: Final = {
     ActivationFunction.CLIP: ((0.0, -1.0, -0.7, 0.4), (6.0, 1.0, 2.3)),
@@ -415,6 +416,5 @@ def _pad(sampler: LayerSampler) -> Sample:
 @_recipe(spec.Gather)
 def _gather(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
-    shape = sampler.vary("indices", ((5,), (), (2, 3), (11,)))
-    indices = TensorInfo(shape, sampler.vary("index type", (DataType.SIGNED32, DataType.SIGNED64)))
+    indices = sampler.indices()
     return spec.Gather(sampler.axis(x.rank)), [x, indices]

@@ -212,6 +212,11 @@ class LayerSampler:
         dtype = dtype or self.dtype
         return TensorInfo(shape, dtype, self.quantization(dtype))
 
+    def indices(self) -> TensorInfo:
+        """Describe the indices of a lookup."""
+        shape = self.vary("indices", ((5,), (), (2, 3), (11,)))
+        return TensorInfo(shape, self.vary("index type", (DataType.SIGNED32, DataType.SIGNED64)))
+
     def quantization(self, dtype: DataType) -> Quantization | None:
         """Choose a per-tensor quantization whose range spans a few units."""
         if not dtype.is_quantized:

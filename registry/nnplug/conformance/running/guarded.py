@@ -163,6 +163,8 @@ class GuardedContext(ExecutionContext):
             if (slot.tensor.shape, slot.tensor.dtype, slot.factory)
             == (output.tensor.shape, output.tensor.dtype, output.factory)
         ]
+        if not (node := self.plan.layers[0].node).layer.elementwise:
+            alike = [slot for slot in alike if slot.tensor is node.inputs[0]]  # The cache.
         if not alike or not (factory.allocator or is_copyable(factory)):
             raise InapplicableError("no input can share its bytes with the output")
         # Either operand may be overwritten. Choosing by size makes a replay choose the same.
