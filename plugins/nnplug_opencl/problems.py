@@ -7,10 +7,10 @@ import numpy as np
 from attrs import frozen
 
 from nnplug_opencl.codegen.epilogue import Epilogue
-from nnplug_opencl.codegen.kernel import Kernel
-from nnplug_opencl.codegen.scalars import zero_point
+from nnplug_opencl.codegen.kernel import Argument, Kernel
+from nnplug_opencl.codegen.scalars import to_real, zero_point
 from nnplug_opencl.target import Target
-from nnplug_spec import Array, Shape, Tensor
+from nnplug_spec import Array, BlockQuantizedLayer, Shape, Tensor
 
 Pair = tuple[int, int]
 
@@ -131,6 +131,47 @@ class MatrixProduct:
             "A(batch, row, k)": f"a[{self.a_start} + (row) * {a_row} + (k) * {a_column}]",
             "B(batch, k, column)": f"b[{self.b_start} + (k) * {b_row} + (column) * {b_column}]",
             **self.epilogue.defines,
+        }
+
+
+@frozen(eq=False)
+class BlockMatrix:
+    """A layer's block-quantized weights, as the model packed them."""
+
+    layer: BlockQuantizedLayer
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+    @property
+    def rows(self) -> int:
+        """The rows, each of which makes a column of a product."""
+        return self.scales.shape[0]
+
+    @property
+    def depth(self) -> int:
+        """The weights in a row."""
+        return self.scales.shape[1] * self.layer.block_size
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        """The tensors under the names that the macros use."""
+        return {"codes": self.codes, "scales": self.scales, "zeros": self.zeros}
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        """The sizes, `SCALE(row, block)`, `ZERO(row, block)` and the float `WEIGHT(row, k)`."""
+        bits, info, block = self.layer.bits, self.scales.info, f"(k) / {self.layer.block_size}"
+        at = f"(row) * {self.scales.shape[1]} + (block)"
+        byte = f"codes[(row) * {self.depth * bits // 8} + (k) / {8 // bits}]"
+        code = f"({byte} >> (k) % {8 // bits} * BITS & CODE_MASK)"
+        return {
+            "DEPTH": self.depth,
+            "BITS": bits,
+            "CODE_MASK": 2**bits - 1,
+            "SCALE(row, block)": to_real(info, f"scales[{at}]"),
+            "ZERO(row, block)": to_real(info, f"zeros[{at if self.zeros.info.size > 1 else 0}]"),
+            "WEIGHT(row, k)": f"(({code} - ZERO(row, {block})) * SCALE(row, {block}))",
         }
 
 

@@ -42,6 +42,7 @@ _PRODUCTS = {
     "transposed convolution": Supports(spec.TransposeConvolution2d, dtypes=_REALS),
     "fully connected": Supports(spec.FullyConnected, dtypes=_REALS),
     "matrix product": Supports(spec.BatchMatMul, dtypes=_NUMBERS),
+    "block-quantized product": Supports(spec.BlockQuantizedFullyConnected),
 }
 
 _COPYING = (
@@ -82,6 +83,8 @@ LAYER_SUPPORT = _Support(
         Supports(spec.LayerNormalization),
         Supports(spec.RmsNormalization),
         Supports(spec.RotaryEmbedding, strided=True),
+        Supports(spec.Attention, strided=True),
+        Supports(spec.CacheUpdate, dtypes=_ALL, in_place=True),
         Supports(spec.BlockQuantizedGather),
         Supports(spec.Reduce, dtypes=_ALL),
         Supports(spec.ArgMinMax, dtypes=_ALL),
@@ -131,15 +134,11 @@ def heads_are_small(node: Node) -> bool:
     return sum(x.shape[3] * x.dtype.numpy.itemsize for x in node.inputs[1:3]) <= 1024
 
 
-_BLOCK_PRODUCT = Supports(spec.BlockQuantizedFullyConnected)
 _GPU_RULES = (
-    *LAYER_SUPPORT.rules,
-    _BLOCK_PRODUCT,
+    *(rule for rule in LAYER_SUPPORT.rules if rule.layer is not spec.Attention),
     Supports(spec.Attention, when=heads_are_small),
-    Supports(spec.CacheUpdate, dtypes=_ALL, in_place=True),
 )
-_GPU_FUSIONS = (Fusion("block-quantized product", _BLOCK_PRODUCT, *_EPILOGUE), *FUSIONS)
 
 # A CPU has no faster arithmetic for float16, so there the host widens it.
 GPU_LAYER_SUPPORT = _Support(map(_with_half, _GPU_RULES))
-GPU_FUSIONS = tuple(Fusion(old.name, *map(_step_with_half, old.steps)) for old in _GPU_FUSIONS)
+GPU_FUSIONS = tuple(Fusion(old.name, *map(_step_with_half, old.steps)) for old in FUSIONS)

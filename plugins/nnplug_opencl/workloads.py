@@ -25,7 +25,7 @@ from nnplug_spec import (
     WorkloadInfo,
 )
 
-_LARGE_CONSTANT_BYTES = 1 << 20
+_LARGE_CONSTANT_BYTES = 16 << 10
 
 
 @frozen

@@ -310,6 +310,71 @@ def resamplings() -> Iterator[Case]:
         yield single(layer, dtype, (2, 3, 5, 3))
 
 
+def attend(
+    shape: Sequence[int],
+    *,
+    length: Sequence[int] | None = None,
+    start: Sequence[int] = (0,),
+    mask: Array | None = None,
+    **fields: Any,
+) -> Case:
+    """An attention in which all that lies beyond each length is NaN."""
+    batch, heads, groups, queries, keys, depth, width = shape
+    draft = Draft()
+    key, value = (draft.draw((batch, groups, keys, size), F32) for size in (depth, width))
+    lengths = np.array([keys] if length is None else length, np.int32)
+    for item, valid in enumerate(np.broadcast_to(lengths, batch).clip(0)):
+        key[item, :, valid:] = value[item, :, valid:] = np.nan
+    inputs = map(draft.given, (draft.draw((batch, heads, queries, depth), F32), key, value))
+    added = np.zeros((1, 1, 1, 1), np.float32) if mask is None else draft.given(mask)
+    positions = draft.given(lengths), draft.given(np.array(start, np.int32))
+    layer = spec.Attention(scale=depth**-0.5, **fields)
+    return draft.case(draft.add(layer, *inputs, added, *positions))
+
+
+def attentions() -> Iterator[Case]:
+    most = 2**31 - 1
+    for queries in (2, 19):
+        shape = 3, 2, 1, queries, 75, 16, 32
+        yield attend(shape, length=[most, 21, -most], start=[56, -3, 0], causal=True, window=40)
+        yield attend(shape, start=[most, -most, 70], window=3, softcap=1.5)
+        mask = Draft().draw((1, 2, queries, 40), F32)
+        mask[0, 0, 0], mask[0, 0, 1], mask[0, 1, :, :35] = -np.inf, np.finfo("f").min, -np.inf
+        mask[..., 38:] = np.nan
+        yield attend((2, 2, 1, queries, 40, 16, 16), length=[38], mask=mask)
+    yield attend((1, 6, 2, 37, 37, 5, 11), causal=True)
+    yield attend((1, 2, 1, 2, 5, 3, 1030), length=[4], start=[-1], causal=True)
+
+
+def block_product(
+    rows: int, depth: int, columns: int, *, symmetric: bool = True, **fields: Any
+) -> Case:
+    """A product with block-quantized weights, and a residual sum."""
+    draft, layer = Draft(), spec.BlockQuantizedFullyConnected(**fields)
+    shape, codes = (columns, depth // layer.block_size), 2**layer.bits
+    weights = draft.draw((*shape, layer.block_size * layer.bits // 8), DataType.UNSIGNED8)
+    zeros = np.full((1, 1), codes / 2) if symmetric else draft.random.uniform(0, codes, shape)
+    matrix = weights, draft.draw(shape, F32) / codes, zeros.astype(np.float32)
+    y = draft.add(layer, draft.data((rows, depth)), *matrix, draft.draw([columns], F32))
+    return draft.case(draft.add(ADD, y, draft.data(y.shape)))
+
+
+def decoding() -> Iterator[Case]:
+    for rows in (1, 3, 13):
+        yield block_product(rows, 160, 37)
+        yield block_product(rows, 320, 19, bits=2, block_size=16, symmetric=False)
+    yield block_product(2, 256, 5, bits=8, block_size=128, symmetric=False)
+    yield block_product(1, 48, 9, block_size=24)
+    yield block_product(2, 18, 9, block_size=6, symmetric=False)
+    for dtype, axis, starts in ((F32, 2, [-1, 5]), (S8, 1, [2**31 - 1]), (F32, 0, [1])):
+        draft, shape = Draft(), [2, 3, 7, 5]
+        cache = draft.data(shape, dtype)
+        shape[axis] = 3
+        update = draft.given(draft.draw(shape, dtype), cache.info.quantization)
+        start = draft.given(np.array(starts, np.int32))
+        yield draft.case(draft.add(spec.CacheUpdate(axis), cache, update, start))
+
+
 GROUPS = {
     group.__name__: group
     for group in (
@@ -322,5 +387,7 @@ GROUPS = {
         movements,
         reductions,
         resamplings,
+        attentions,
+        decoding,
     )
 }

@@ -5,6 +5,7 @@
 
 #define FUNCTION static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define JOIN(a, b) a##b
 
 #if defined(__clang__) && defined(__x86_64__)
 #define INLINE_MATH 1
@@ -15,6 +16,7 @@
            unroll(disable))
 #define NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define PREFETCH(address) __builtin_prefetch((const void *)(ulong)(address), 0, 2)
+#define CONVERT(type, vector) __builtin_convertvector(vector, type)
 #define FABS __builtin_fabsf
 #define COPYSIGN __builtin_copysignf
 #define SQRT __builtin_sqrtf
@@ -26,6 +28,7 @@
 #define VECTORIZE(width)
 #define NO_UNROLL
 #define PREFETCH(address)
+#define CONVERT(type, vector) JOIN(convert_, type)(vector)
 #define FABS fabs
 #define COPYSIGN copysign
 #define SQRT sqrt
@@ -51,6 +54,16 @@ FUNCTION ushort half_bits(float value) {
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// A value of this type in global memory, at any address.
+#define UNALIGNED(type, address) \
+    (((global struct __attribute__((packed)) { type value; } *)(address))->value)
+
+#define SUM_LANES(lanes, vector) JOIN(SUM_OF_, lanes)(vector)
+#define SUM_OF_2(v) ((v).lo + (v).hi)
+#define SUM_OF_4(v) SUM_OF_2((v).lo + (v).hi)
+#define SUM_OF_8(v) SUM_OF_4((v).lo + (v).hi)
+#define SUM_OF_16(v) SUM_OF_8((v).lo + (v).hi)
 
 FUNCTION int bits_of(float x) { union { float f; int i; } u; u.f = x; return u.i; }
 FUNCTION float float_of(int x) { union { float f; int i; } u; u.i = x; return u.f; }

@@ -1,57 +1,35 @@
-// A block of rows times a range of panels. A panel is TILE_VECTORS vectors of columns, packed so
-// that the inner loop reads it in order. Each tile's sums stay in registers over the whole depth.
-#define PANEL_COLUMNS (TILE_VECTORS * LANES)
+// A block of rows times one panel, which is TILE_VECTORS vectors of columns. Each tile's sums stay
+// in registers over the whole depth.
+NO_UNROLL for (int tile = 0; tile < tiles; tile++) {
+    VECTOR sums[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = FIRST_SUM(j);
 
-NO_UNROLL for (int panel = FIRST_PANEL(id1); panel < FIRST_PANEL(id1 + 1); panel++) {
-    const int first_column = panel * PANEL_COLUMNS;
-    const int columns = PANELS == 1                   ? COLUMNS
-                        : COLUMNS % PANEL_COLUMNS == 0 ? PANEL_COLUMNS
-                                                      : MIN(PANEL_COLUMNS, COLUMNS - first_column);
-#ifdef B
-    union {
-        float elements[STEPS][PANEL_COLUMNS];
-        VECTOR vectors[STEPS * TILE_VECTORS];
-    } packed;
-    NO_UNROLL for (int step = 0; step < STEPS; step++)
-        VECTORIZE(LANES) for (int j = 0; j < PANEL_COLUMNS; j++)
-            packed.elements[step][j] = j < columns ? B(id2, step, first_column + j) : 0.0f;
-    const VECTOR *right = packed.vectors;
-#else
-    global const VECTOR *right =
-        (global const VECTOR *)weights + (id2 * PANELS + panel) * (STEPS * TILE_VECTORS);
-#endif
-
-    NO_UNROLL for (int tile = 0; tile < tiles; tile++) {
-        VECTOR sums[TILE_ROWS][TILE_VECTORS];
-        UNROLL for (int i = 0; i < TILE_ROWS; i++)
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = FIRST_SUM(j);
-
-        NO_UNROLL for (long step = 0; step < STEPS; step++) {
+    NO_UNROLL for (long step = 0; step < STEPS; step++) {
 #if AHEAD_BYTES
-            // Between them the tiles fetch the next panel, so that it never has to be waited for.
-            UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64)
-                PREFETCH((global const char *)(right + STEPS * TILE_VECTORS) +
-                         ((long)tile * STEPS + step) * AHEAD_BYTES + line);
+        // Between them the tiles fetch the next panel, so that it never has to be waited for.
+        UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64)
+            PREFETCH((global const char *)&RIGHT(0, STEPS * TILE_VECTORS) +
+                     ((long)tile * STEPS + step) * AHEAD_BYTES + line);
 #endif
-            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                const VECTOR factor = (VECTOR)(LEFT(tile, i, step));
-                UNROLL for (int j = 0; j < TILE_VECTORS; j++)
-                    MULTIPLY_ADD(sums[i][j], factor, right[step * TILE_VECTORS + j]);
-            }
+        UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+            const VECTOR factor = (VECTOR)(LEFT(tile, i, step));
+            UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+                MULTIPLY_ADD(sums[i][j], factor, RIGHT(j, step));
         }
-
-        // Through memory, so that the epilogue is compiled once and not for every register.
-        union {
-            VECTOR vectors[TILE_ROWS][TILE_VECTORS];
-            WORD elements[TILE_ROWS][PANEL_COLUMNS];
-        } done;
-        UNROLL for (int i = 0; i < TILE_ROWS; i++)
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) done.vectors[i][j] = sums[i][j];
-
-        const int tile_row = first_row + tile * TILE_ROWS, skipped = tile_row - TILE_START(tile);
-        NO_UNROLL for (int i = 0; i < MIN(TILE_ROWS, ROWS - tile_row); i++)
-            VECTORIZE(STORE_WIDTH) for (int j = 0; j < columns; j++)
-                STORE(done.elements[skipped + i][j], OUTPUT_ROW(tile_row + i),
-                      OUTPUT_COLUMN(first_column + j));
     }
+
+    // Through memory, so that the epilogue is compiled once and not for every register.
+    union {
+        VECTOR vectors[TILE_ROWS][TILE_VECTORS];
+        WORD elements[TILE_ROWS][PANEL_COLUMNS];
+    } done;
+    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        UNROLL for (int j = 0; j < TILE_VECTORS; j++) done.vectors[i][j] = sums[i][j];
+
+    const int tile_row = first_row + tile * TILE_ROWS, skipped = tile_row - TILE_START(tile);
+    NO_UNROLL for (int i = 0; i < MIN(TILE_ROWS, ROWS - tile_row); i++)
+        VECTORIZE(STORE_WIDTH) for (int j = 0; j < columns; j++)
+            STORE(done.elements[skipped + i][j], OUTPUT_ROW(tile_row + i),
+                  OUTPUT_COLUMN(first_column + j));
 }

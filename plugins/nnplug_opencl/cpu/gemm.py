@@ -12,15 +12,27 @@ from nnplug_opencl.problems import Convolution, MatrixProduct
 from nnplug_opencl.target import Target
 from nnplug_spec import Array
 
-_STACK_BYTES = 1 << 20
+STACK_BYTES = 1 << 20
 """The most that a work item keeps in private memory, which is its thread's stack."""
 
 _BLOCK = """\
 const int first_row = FIRST_TILE(id0) * TILE_ROWS, tiles = FIRST_TILE(id0 + 1) - FIRST_TILE(id0);
 """
 
+_EACH_PANEL = """\
+#define PANEL_COLUMNS (TILE_VECTORS * LANES)
+NO_UNROLL for (int panel = FIRST_PANEL(id1); panel < FIRST_PANEL(id1 + 1); panel++) {
+const int first_column = panel * PANEL_COLUMNS;
+const int columns = PANELS == 1                   ? COLUMNS
+                    : COLUMNS % PANEL_COLUMNS == 0 ? PANEL_COLUMNS
+                                                  : MIN(PANEL_COLUMNS, COLUMNS - first_column);
+"""
+
 # Rows that are read where they lie cannot be padded, so the last tile overlaps its neighbour.
 IN_PLACE = {"TILE_START(tile)": "MIN(first_row + (tile) * TILE_ROWS, ROWS - TILE_ROWS)"}
+DENSE_LEFT = IN_PLACE | {
+    "LEFT(tile, i, step)": "(x + TILE_START(tile) * DEPTH)[(i) * DEPTH + (step)]"
+}
 
 
 def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | None:
@@ -39,15 +51,11 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
     if arithmetic.input_shift is not None:
         zero = zero_point(problem.x.info) + arithmetic.input_shift
         arguments["first_sums"] = Packed("int", lambda: _zero_point_sums(problem, tiling, zero))
-        place = "(id2 * PANELS + panel) * TILE_VECTORS + (j)"
-        defines["FIRST_SUM(j)"] = f"((global const VECTOR *)first_sums)[{place}]"
+        defines["FIRST_SUM(j)"] = "((global const VECTOR *)first_sums)[VECTOR_NUMBER(j)]"
 
     if problem.is_float and problem.is_pointwise and problem.groups == 1:
-        defines |= IN_PLACE | {
-            "LEFT(tile, i, step)": "(x + TILE_START(tile) * DEPTH)[(i) * DEPTH + (step)]"
-        }
-        return [gemm_kernel(tiling, arithmetic, 1, arguments, defines)]
-    if 4 * steps * tiling.tile_rows * tiling.block_tiles > _STACK_BYTES:
+        return [gemm_kernel(tiling, arithmetic, 1, arguments, defines | DENSE_LEFT)]
+    if 4 * steps * tiling.tile_rows * tiling.block_tiles > STACK_BYTES:
         return None
     widest, channels = target.lanes * arithmetic.per_word, problem.channels // problem.groups
     defines |= {
@@ -64,7 +72,7 @@ def matrix_product(problem: MatrixProduct, target: Target) -> list[Kernel] | Non
     tiling = choose_tiling(
         target, problem.rows, problem.columns, problem.depth, problem.batches, repacks=True
     )
-    if 4 * problem.depth * tiling.panel_columns > _STACK_BYTES:
+    if 4 * problem.depth * tiling.panel_columns > STACK_BYTES:
         return None
     arguments = {"a": problem.a, "b": problem.b, **problem.epilogue.arguments}
     defines = problem.defines | IN_PLACE
@@ -72,7 +80,8 @@ def matrix_product(problem: MatrixProduct, target: Target) -> list[Kernel] | Non
         "LEFT(tile, i, step)": "A(id2, (long)TILE_START(tile) + (i), step)",
         "OUTPUT_ROW(row)": "(id2 * ROWS + (row))",
     }
-    return [gemm_kernel(tiling, FLOATS, problem.batches, arguments, defines)]
+    panel = read_source(__package__, "tensor_panel.cl")
+    return [gemm_kernel(tiling, FLOATS, problem.batches, arguments, defines, panel=panel)]
 
 
 def gemm_kernel(
@@ -82,8 +91,14 @@ def gemm_kernel(
     arguments: Mapping[str, Argument],
     defines: Mapping[str, int | str],
     gather: str = "",
+    panel: str = "",
 ) -> Kernel:
-    """Return `gemm.cl`, for defines that give at least `LEFT`, `TILE_START` and `STORE`."""
+    """Return `gemm.cl`, for defines that give at least `LEFT`, `TILE_START` and `STORE`.
+
+    `gather` runs once for a block of rows. `panel` runs for each panel, and defines `RIGHT`. By
+    default it finds the panel in the argument `weights`.
+    """
+    panel = panel or read_source(__package__, "weights_panel.cl")
     defaults = {
         "VECTOR": f"{arithmetic.word}{tiling.lanes}",
         "FIRST_SUM(j)": "(VECTOR)(0)",
@@ -92,7 +107,7 @@ def gemm_kernel(
     }
     return Kernel(
         kind="gemm",
-        body=_BLOCK + gather + read_source(__package__, "gemm.cl"),
+        body=_BLOCK + gather + _EACH_PANEL + panel + read_source(__package__, "gemm.cl") + "}",
         arguments=arguments,
         defines={**defaults, **defines, **arithmetic.defines, **tiling.defines},
         global_size=(tiling.blocks, tiling.ranges, batches),
@@ -106,23 +121,23 @@ def _copy_width(widest: int, length: int) -> int:
     return min(widths, key=lambda width: sum(divmod(length, width)))
 
 
-def by_panel(by_filter: Array, groups: int, tiling: Tiling, depth: int) -> Array:
-    """Pad `[filters, ...]` with zeros into `[groups, panels, panel columns, depth]`."""
+def by_vector(by_filter: Array, groups: int, tiling: Tiling, depth: int) -> Array:
+    """Pad `[filters, ...]` with zeros into `[groups, vectors, lanes, depth]`."""
     matrix = by_filter.reshape(groups, tiling.columns, -1)
-    missing = tiling.panels * tiling.panel_columns - tiling.columns, depth - matrix.shape[2]
+    missing = tiling.vectors * tiling.lanes - tiling.columns, depth - matrix.shape[2]
     if any(missing):
         matrix = np.pad(matrix, [(0, 0), (0, missing[0]), (0, missing[1])])
-    return matrix.reshape(groups, tiling.panels, tiling.panel_columns, depth)
+    return matrix.reshape(groups, tiling.vectors, tiling.lanes, depth)
 
 
 def _pack_weights(problem: Convolution, arithmetic: Arithmetic, tiling: Tiling) -> Array:
-    """Return the weights as `[groups, panels, steps, panel columns, elements of a word]`."""
+    """Return the weights as `[groups, vectors, steps, lanes, elements of a word]`."""
     weights = problem.centred_weights().astype(arithmetic.weight_dtype, copy=False)
-    panels = by_panel(weights, problem.groups, tiling, tiling.steps * arithmetic.per_word)
-    return panels.reshape(*panels.shape[:3], tiling.steps, -1).swapaxes(2, 3)
+    vectors = by_vector(weights, problem.groups, tiling, tiling.steps * arithmetic.per_word)
+    return vectors.reshape(*vectors.shape[:3], tiling.steps, -1).swapaxes(2, 3)
 
 
 def _zero_point_sums(problem: Convolution, tiling: Tiling, zero: int) -> Array:
     """Return what cancels the input's zero point in each filter's sum."""
     sums = -zero * problem.centred_weights().sum((1, 2, 3), np.int64)
-    return by_panel(sums.astype(np.int32), problem.groups, tiling, 1)
+    return by_vector(sums.astype(np.int32), problem.groups, tiling, 1)

@@ -15,6 +15,9 @@ _SHORT_BLOCK_BYTES = 16 << 10
 
 _FEW_ROWS = 256
 
+_ROWS_PER_PACKING = 144
+"""Enough rows that packing a panel for them is a small part of the work."""
+
 _PARALLEL_STEPS = 16384
 """Below this many vector multiply-adds, a second core costs more to wake than it saves."""
 
@@ -43,6 +46,11 @@ class Tiling:
         return self.tile_vectors * self.lanes
 
     @property
+    def vectors(self) -> int:
+        """The vectors across the output."""
+        return ceil_div(self.columns, self.lanes)
+
+    @property
     def panels(self) -> int:
         """The tiles across the output."""
         return ceil_div(self.columns, self.panel_columns)
@@ -59,8 +67,8 @@ class Tiling:
 
     @property
     def packed_bytes(self) -> int:
-        """The size of the right matrix as whole panels of 32-bit words."""
-        return 4 * self.panels * self.panel_columns * self.steps
+        """The size of the right matrix as whole vectors of 32-bit words."""
+        return 4 * self.vectors * self.lanes * self.steps
 
     @property
     def defines(self) -> dict[str, int | str]:
@@ -73,6 +81,7 @@ class Tiling:
             "TILE_ROWS": self.tile_rows,
             "TILE_VECTORS": self.tile_vectors,
             "BLOCK_TILES": self.block_tiles,
+            "VECTORS": self.vectors,
             "PANELS": self.panels,
             "FIRST_TILE(block)": f"((int)((long)(block) * {self.tiles} / {self.blocks}))",
             "FIRST_PANEL(range)": f"((range) * PANELS / {self.ranges})",
@@ -96,6 +105,8 @@ def choose_tiling(
     block_rows = _SHORT_BLOCK_BYTES // (4 * (steps + columns))
     if not is_cached or block_rows < 2 * tile_rows:
         block_rows = _BLOCK_BYTES // (4 * steps)
+    if repacks:
+        block_rows = max(block_rows, _ROWS_PER_PACKING)
     blocks = ceil_div(tiles, max(block_rows // tile_rows, 1))
     # Cores share out the larger operand, so that each reads only its part of that one.
     ranges = min(cores, panels) if columns > rows else 1

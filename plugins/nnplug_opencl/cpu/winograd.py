@@ -12,7 +12,7 @@ from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, Scratch, ceil
 from nnplug_opencl.codegen.loops import share
 from nnplug_opencl.codegen.scalars import float_literal
 from nnplug_opencl.cpu.arithmetic import FLOATS
-from nnplug_opencl.cpu.gemm import IN_PLACE, by_panel, gemm_kernel
+from nnplug_opencl.cpu.gemm import IN_PLACE, by_vector, gemm_kernel
 from nnplug_opencl.cpu.tiling import Tiling, choose_tiling
 from nnplug_opencl.problems import Convolution
 from nnplug_opencl.target import Target
@@ -122,8 +122,8 @@ def _cost(problem: Convolution, tile: int) -> int:
 
 
 def _pack_weights(problem: Convolution, tile: int, tiling: Tiling) -> Array:
-    """Return the transformed weights as `[positions, panels, channels, panel columns]`."""
+    """Return the transformed weights as `[positions, vectors, channels, lanes]`."""
     both_ways = np.kron(_WEIGHT_TRANSFORMS[tile], _WEIGHT_TRANSFORMS[tile]).astype(np.float32)
     by_tap = problem.weights.reshape(problem.filters, 9, problem.channels).swapaxes(0, 1)
-    panels = by_panel(by_tap, 9, tiling, problem.channels).swapaxes(2, 3)
-    return np.asarray(both_ways @ panels.reshape(9, -1))
+    vectors = by_vector(by_tap, 9, tiling, problem.channels).swapaxes(2, 3)
+    return np.asarray(both_ways @ vectors.reshape(9, -1))

@@ -9,7 +9,9 @@ import nnplug_spec as spec
 from nnplug_opencl.codegen.kernel import Kernel, through_scratch
 from nnplug_opencl.gpu.layers import gpu_kernels
 from nnplug_opencl.layers import elementwise, movement, products, recurrent, reductions, resampling
-from nnplug_opencl.layers.block_gather import block_gather
+from nnplug_opencl.layers.attention import attention
+from nnplug_opencl.layers.blocks import block_gather, block_product
+from nnplug_opencl.layers.cache_update import cache_update
 from nnplug_opencl.layers.job import Job
 from nnplug_opencl.layers.rearranging import is_traceable, rearrange
 from nnplug_opencl.layers.rotary import rotary_embedding
@@ -18,9 +20,12 @@ from nnplug_opencl.target import Target
 
 _GENERATORS: Mapping[type[spec.Layer], Callable[[Any, Job], Sequence[Kernel]]] = {
     spec.ArgMinMax: reductions.arg_min_max,
+    spec.Attention: attention,
     spec.BatchMatMul: products.product,
+    spec.BlockQuantizedFullyConnected: block_product,
     spec.BlockQuantizedGather: block_gather,
     spec.BroadcastTo: movement.broadcast_to,
+    spec.CacheUpdate: cache_update,
     spec.Concat: movement.concat,
     spec.Convolution2d: products.product,
     spec.DepthwiseConvolution2d: products.product,

@@ -26,6 +26,8 @@ def test_each_family_agrees_with_the_reference(kernels, group, caplog):
     "group",
     [
         "matrix_products",
+        "decoding",
+        pytest.param("attentions", marks=pytest.mark.slow),
         *(pytest.param(g, marks=pytest.mark.slow) for g in GROUPS if "convol" in g),
     ],
 )
@@ -40,7 +42,8 @@ def test_products_agree_on_older_processors(features, monkeypatch):
     if not features < make_backend(kernels="cpu").target.x86_features:
         pytest.skip("needs a processor with more extensions than these")
     monkeypatch.setattr(devices, "_x86_features", lambda: frozenset(features))
-    assert disagreements(make_backend(kernels="cpu"), GROUPS["matrix_products"]()) == []
+    cases = [*GROUPS["matrix_products"](), *GROUPS["decoding"]()]
+    assert disagreements(make_backend(kernels="cpu"), cases) == []
 
 
 def test_layers_large_enough_to_be_shared_among_many_cores_agree():

@@ -1,0 +1,21 @@
+// Unpacks a panel of block-quantized weights into floats. Each lane takes words from its own row.
+union {
+    float elements[TILE_VECTORS][STEPS][LANES];
+    VECTOR vectors[TILE_VECTORS][STEPS];
+} packed;
+#define RIGHT(j, step) packed.vectors[j][step]
+#define EACH_LANE VECTORIZE(LANES) for (int lane = 0; lane < LANES; lane++)
+#define COLUMN MIN(first_column + j * LANES + lane, COLUMNS - 1)
+
+NO_UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+    NO_UNROLL for (int block = 0; block < WORDS / BLOCK_WORDS; block++) {
+        float scale[LANES], zero[LANES];
+        EACH_LANE scale[lane] = SCALE(COLUMN, block), zero[lane] = ZERO(COLUMN, block);
+        NO_UNROLL for (int word = block * BLOCK_WORDS; word < (block + 1) * BLOCK_WORDS; word++)
+            EACH_LANE {
+                const int bits = UNALIGNED(int, codes + 4L * (COLUMN * WORDS + word));
+                UNROLL for (int i = 0; i < WORD_CODES; i++)
+                    packed.elements[j][word * WORD_CODES + i][lane] =
+                        ((bits >> i * BITS & CODE_MASK) - zero[lane]) * scale[lane];
+            }
+    }
