@@ -125,7 +125,7 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
             target = evolve(target, aligned=not any(n % VECTOR_ALIGNMENT for n in offsets))
 
         def prepare() -> list[Launch]:
-            return [self._prepare(kernel) for kernel in generate(node, target, views)]
+            return [self._prepare(kernel, info) for kernel in generate(node, target, views)]
 
         workload = self._workload(info.shared((target, *views.items()), prepare), info)
         self._unbuilt.append(workload)
@@ -160,12 +160,12 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
     def _build(self, workloads: Sequence[_W]) -> None:
         """Give these workloads their kernels."""
 
-    def _prepare(self, kernel: Kernel) -> Launch:
+    def _prepare(self, kernel: Kernel, info: WorkloadInfo) -> Launch:
         arguments: list[ClMemory | Place] = []
         for argument in kernel.arguments.values():
             match argument:
                 case Packed():
-                    arguments.append(self._allocator.store(argument.make()))
+                    arguments.append(self._store(argument, info))
                 case Scratch():
                     arguments.append(Place(None, argument.offset))
                 case Part(tensor, start):
@@ -176,6 +176,14 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
                     arguments.append(Place(argument, 0))
         source = render(kernel, self._target)
         return Launch(source, kernel.global_size, kernel.local_size, tuple(arguments))
+
+    def _store(self, packed: Packed, info: WorkloadInfo) -> ClMemory:
+        def store() -> ClMemory:
+            return self._allocator.store(packed.make())
+
+        if packed.weights is None:
+            return store()
+        return info.packed([packed.weights], packed.layout, store)
 
     def _reads_in_place(self, constant: Array) -> bool:
         """Whether to spare a copy of, say, an embedding table. Small ones gain from alignment."""

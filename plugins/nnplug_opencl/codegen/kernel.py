@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -21,6 +21,11 @@ class Packed:
     make: Callable[[], Array]
     size: int = 0
     """Its bytes. Give them if packing can make it larger than the tensor that it comes from."""
+
+    layout: Hashable = None
+    """For weights: all that decides the data besides their values. A network's plans share it."""
+    weights: Tensor | None = None
+    """The constant that it is made from, which `packed_from` fills in."""
 
 
 @frozen
@@ -120,6 +125,17 @@ def fit_device(kernels: Sequence[Kernel], target: Target) -> bool:
         and kernel.local_bytes <= target.local_memory_bytes
         for kernel in kernels
     )
+
+
+def packed_from(kernels: Sequence[Kernel], weights: Tensor, reading: Hashable) -> list[Kernel]:
+    """Say that the kernels' packed weights come from this constant, read in this way."""
+    packed = {
+        argument: evolve(argument, layout=(reading, argument.layout), weights=weights)
+        for kernel in kernels
+        for argument in kernel.arguments.values()
+        if isinstance(argument, Packed) and argument.layout is not None
+    }
+    return [kernel.replacing(packed) for kernel in kernels]
 
 
 def through_scratch(kernels: Sequence[Kernel], tensor: Tensor) -> list[Kernel]:

@@ -37,6 +37,7 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
         kind,
         lambda: problem.centred_weights().reshape(channels, -1).T.astype(dtype),
         4 * problem.weights.size,
+        layout=("by tap", kind),
     )
     kernel = Kernel(
         kind="depthwise",

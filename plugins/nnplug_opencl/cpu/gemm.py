@@ -44,13 +44,18 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
         arithmetic.word,
         lambda: _pack_weights(problem, arithmetic, tiling),
         problem.groups * tiling.packed_bytes,
+        layout=("by vector", tiling.lanes, arithmetic.weight_dtype),
     )
     arguments: dict[str, Argument] = {"x": problem.x, "weights": weights}
     arguments |= problem.epilogue.arguments
     defines = problem.defines | {"OUTPUT_COLUMN(column)": "(id2 * COLUMNS + (column))"}
     if arithmetic.input_shift is not None:
         zero = zero_point(problem.x.info) + arithmetic.input_shift
-        arguments["first_sums"] = Packed("int", lambda: _zero_point_sums(problem, tiling, zero))
+        arguments["first_sums"] = Packed(
+            "int",
+            lambda: _zero_point_sums(problem, tiling, zero),
+            layout=("sums", tiling.lanes, zero),
+        )
         defines["FIRST_SUM(j)"] = "((global const VECTOR *)first_sums)[VECTOR_NUMBER(j)]"
 
     if problem.is_float and problem.is_pointwise and problem.groups == 1:

@@ -91,7 +91,10 @@ def winograd(problem: Convolution, target: Target) -> list[Kernel] | None:
 
     tiling = choose_tiling(target, tiles, problem.filters, problem.channels, positions)
     weights = Packed(
-        "float", lambda: _pack_weights(problem, tile, tiling), positions * tiling.packed_bytes
+        "float",
+        lambda: _pack_weights(problem, tile, tiling),
+        positions * tiling.packed_bytes,
+        layout=("winograd", tile, tiling.lanes),
     )
     defines = (
         geometry

@@ -21,6 +21,7 @@ def depthwise(problem: Convolution, target: Target) -> list[Kernel] | None:
         word,
         lambda: problem.centred_weights().reshape(problem.filters, -1).T.astype(element),
         4 * problem.weights.size,
+        layout=("by tap", word),
     )
     is_half = problem.x.dtype is DataType.FLOAT16
     block, group = choose_block(problem, target), target.group_size

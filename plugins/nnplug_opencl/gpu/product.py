@@ -111,7 +111,11 @@ def _tiles(
     arguments = {**product.arguments, **epilogue.arguments}
     if weights is not None:
         size = 4 * math.prod(_padded_shape(tiling, sizes))
-        arguments["weights"] = Packed(product.word, lambda: _pack(weights(), tiling, sizes), size)
+        matrix = product.word, sizes.depth, _padded_shape(tiling, sizes)
+        layout = "panels", matrix, tiling.columns, tiling.core
+        arguments["weights"] = Packed(
+            product.word, lambda: _pack(weights(), tiling, sizes), size, layout
+        )
     defines: Defines = {
         "MULTIPLY_ADD(a, b, sum)": "((a) * (b) + (sum))",
         "COPY_LEFT": "STREAM_QUAD",

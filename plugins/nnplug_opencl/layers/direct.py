@@ -69,7 +69,7 @@ def _weight(weights: Tensor, at: list[str], column: str, arguments: dict[str, Ar
     if value is not None and at[0] == column:
         # With filters last, neighbouring outputs read neighbouring weights.
         moved = np.moveaxis(value, 0, -1)
-        arguments["weights"] = Packed(c_type(weights.dtype), lambda: moved)
+        arguments["weights"] = Packed(c_type(weights.dtype), lambda: moved, layout="filters last")
         stored = f"weights[{offset([*at[1:], column], dense(moved.shape))}]"
     if code is None or len(code.zero_points) == 1:
         return centred(weights.info, stored)

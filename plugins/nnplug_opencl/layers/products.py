@@ -8,7 +8,7 @@ import numpy as np
 from nnplug_opencl import cpu, gpu
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
-from nnplug_opencl.codegen.kernel import Kernel, fit_device
+from nnplug_opencl.codegen.kernel import Kernel, fit_device, packed_from
 from nnplug_opencl.codegen.scalars import limits, zero_point
 from nnplug_opencl.layers.direct import direct
 from nnplug_opencl.layers.job import Job
@@ -57,7 +57,10 @@ def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel
         kernels = (family.depthwise if is_depthwise else family.convolution)(problem, target)
     elif isinstance(node.layer, BatchMatMul) and node.output.dtype.is_float:
         kernels = family.matrix_product(_as_matrix_product(node, epilogue), target)
-    return kernels if kernels and fit_device(kernels, target) else [direct(node, epilogue, target)]
+    if not kernels or not fit_device(kernels, target):
+        kernels = [direct(node, epilogue, target)]
+    weights, groups = node.inputs[1], problem.groups if problem else None
+    return packed_from(kernels, weights, (type(node.layer), weights.info, groups))
 
 
 def _as_convolution(node: Node, epilogue: Epilogue) -> Convolution | None:

@@ -40,7 +40,9 @@ def lstm(layer: Lstm, job: Job) -> list[Kernel]:
     }
     weight = "recurrent[(gate) * LENGTH + (k)]"
     if (value := recurrent.value) is not None:
-        arguments["recurrent"] = Packed(c_type(recurrent.dtype), lambda: value.T)
+        arguments["recurrent"] = Packed(
+            c_type(recurrent.dtype), lambda: value.T, layout="transposed", weights=recurrent
+        )
         weight = "recurrent[(k) * GATES + (gate)]"
     limit = layer.cell_clip if layer.cell_clip > 0 else math.inf
     low, high = float_literal(-limit), float_literal(limit)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import dense, names, offset
-from nnplug_opencl.codegen.kernel import Kernel, through_scratch
+from nnplug_opencl.codegen.kernel import Kernel, packed_from, through_scratch
 from nnplug_opencl.codegen.loops import Fold, for_each
 from nnplug_opencl.codegen.scalars import c_type
 from nnplug_opencl.layers.direct import sum_type
@@ -49,7 +49,7 @@ def transposed_convolution(layer: TransposeConvolution2d, job: Job) -> Sequence[
     second = for_each(
         job.target, "overlap", shape, store, arguments, fold=fold, defines=epilogue.defines
     )
-    return through_scratch([*first, second], terms)
+    return through_scratch([*packed_from(first, weights, "by tap"), second], terms)
 
 
 def _by_tap(weights: Tensor, value: Array) -> Tensor:
