@@ -37,7 +37,7 @@ def count_operations(node: Node) -> int:
             return (query.info.size + output) * key.shape[2]
         case spec.BlockQuantizedGather():
             return output
-        case spec.CacheUpdate():
+        case spec.CacheUpdate() | spec.Select():  # They only choose between elements.
             return 0
         case spec.Lstm():
             return max(math.prod(node.inputs[0].shape[:2]), 0) * (sizes[1] + sizes[2])

@@ -194,10 +194,10 @@ def _present_length(op: Operator, total: Tensor, held: int, tokens: int) -> int:
     """
     if not op.wants(1) and not op.wants(2):
         return held + tokens
-    names = (*op.node.inputs[3:4], op.node.outputs[1])
+    names = (*op.node.inputs[3:4], *op.node.outputs[1:2])
     stated = [(op.types[name].shape or ())[2:3] for name in names if name in op.types]
-    is_one_buffer = len(stated) == 2 and stated[0] == stated[1] and stated[0] not in ((), ("?",))
-    if is_one_buffer and not total.is_constant and held >= tokens:
+    # Only a number is trusted, since exporters reuse a symbol for lengths that differ.
+    if stated == [(held,)] * 2 and not total.is_constant:
         return held
     return max(held, op.scalar(total))
 
