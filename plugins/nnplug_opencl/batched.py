@@ -1,27 +1,31 @@
 """Running many layers in one launch, where the device is the host's own processor.
 
 Between two launches PoCL's threads go to sleep, and waking them takes longer than a small layer.
-So here each kernel is a function, and consecutive workloads are rows of a table that one kernel,
-`codegen/run_steps.cl`, walks with a work group on each core.
+So here each kernel is a function, and consecutive workloads are rows of a table that
+`codegen/run_steps.cl` walks. The calling thread starts on it at once, and PoCL's join as they wake.
 """
 
 import math
 import struct
+import time
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
 
 from nnplug_opencl.codegen.program import STEP_HEADER
+from nnplug_opencl.devices import is_forked
 from nnplug_opencl.memory import ClMemory, Stream
+from nnplug_opencl.native import NativeWorker
 from nnplug_opencl.programs import Programs
 from nnplug_opencl.workloads import ClWorkload, ClWorkloadFactory, Launch
-from nnplug_spec import WorkloadInfo
+from nnplug_spec import Array, HostAllocator, WorkloadInfo
 
-_pack_arguments = struct.Struct("4Q").pack
+_pack_range = struct.Struct("6Q").pack
 
-_COUNTERS = 16
-"""The claims on work items start one cache line after the count of finished ones."""
+_FINISHED, _ENTRY, _CLAIMS = 0, 1, 8
+"""The words of `Progress`."""
 
 
 class _Batch:
@@ -43,30 +47,50 @@ class _Batch:
 
         self.stream = stream
         self.start = self.end = 0
-        self._table = np.array(words, np.uint64)
-        self._memories: dict[int, tuple[ClMemory, int]] = {}
-        self._progress = np.zeros(_COUNTERS + most_items, np.uint32)
-        self._addresses = self._table.ctypes.data, self._progress.ctypes.data
-        self._workers = (min(cores, most_items),)
+        table = np.array(words, np.uint64)
+        progress = HostAllocator().allocate(8 * (_CLAIMS + most_items), 64).view(np.uint64)
+        progress.fill(0)
+        self._table, self._progress = table.data, progress.data
+        self._addresses = table.ctypes.data, progress.ctypes.data
+        self._memories: dict[int, ClMemory] = {}
+        self._helpers = min(cores, most_items) - 1
         self._kernel = programs.batch_kernel(sources)
-        self.run()  # PoCL opens the library at the first launch, so do that while loading.
+        # No run waits for a helper that is late, so they have a queue of their own.
+        self._queue = cl.CommandQueue(stream.context)
+        weakref.finalize(self, _outlast, self._queue, table, progress)
+
+        self._launch(self._range(), 1)  # For an empty range the kernel only gives its entry.
+        self._queue.finish()
+        self._work = NativeWorker(self._progress[_ENTRY])
 
     def point(self, word: int, memory: ClMemory, offset: int) -> None:
         """Write an address into the table, and keep what it points to alive."""
-        known = self._memories.get(word)
-        if known is None or known[0] is not memory:
-            known = self._memories[word] = memory, memory.address(self.stream.queue)
-        self._table[word] = known[1] + offset
+        self._memories[word] = memory
+        self._table[word] = memory.address(self.stream.queue) + offset
 
-    def run(self) -> cl.Event:
-        """Run the range, and wait for it: the table and the counters are in use until then."""
-        self._progress.fill(0)
-        self._kernel.set_arg(0, _pack_arguments(*self._addresses, self.start, self.end))
+    def run(self) -> None:
+        """Run the range to its end."""
+        steps = self._range()
         self.start = self.end = 0
-        queue = self.stream.queue
-        event = cl.enqueue_nd_range_kernel(queue, self._kernel, self._workers, (1,))
+        self.stream.queue.finish()
+        if self._helpers:
+            self._launch(steps, self._helpers)
+        self._work(steps)
+
+    def _range(self) -> bytes:
+        finished, workers = self._progress[_FINISHED], self._helpers + 1
+        return _pack_range(*self._addresses, self.start, self.end, finished, workers)
+
+    def _launch(self, steps: bytes, helpers: int) -> None:
+        self._kernel.set_arg(0, steps)
+        cl.enqueue_nd_range_kernel(self._queue, self._kernel, (helpers,), (1,))
+        self._queue.flush()
+
+
+def _outlast(queue: cl.CommandQueue, *arrays: Array) -> None:
+    """Hold the arrays that late helpers read until the last of them has gone."""
+    if not is_forked():
         queue.finish()
-        return event
 
 
 class BatchedWorkload(ClWorkload):
@@ -97,10 +121,16 @@ class BatchedWorkload(ClWorkload):
 
 
 class _TimedWorkload(BatchedWorkload):
+    _seconds: float | None = None
+
     def execute(self) -> None:
         super().execute()
-        self._batch.stream.pending = None
-        self.events = [self._batch.run()]
+        start = time.perf_counter()
+        self._batch.stream.flush()
+        self._seconds = time.perf_counter() - start
+
+    def device_seconds(self) -> float | None:
+        return self._seconds
 
 
 class BatchedWorkloadFactory(ClWorkloadFactory[BatchedWorkload]):

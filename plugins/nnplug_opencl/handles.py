@@ -1,5 +1,6 @@
 """Tensors in OpenCL buffers."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -114,22 +115,26 @@ class ClTensorHandle(ITensorHandle):
 class ClImportTensorHandle(ClTensorHandle):
     """A tensor in someone else's memory: a numpy array or a pyopencl array."""
 
+    @functools.cached_property
+    def _imports_arrays(self) -> bool:
+        return MemorySource.MALLOC in self.factory.import_flags
+
+    @functools.cached_property
+    def _elements(self) -> tuple[np.dtype[Any], int]:
+        return self.info.dtype.numpy, self.info.size
+
     def can_be_imported(self, memory: Any, source: MemorySource) -> bool:
         if not self.can_take_memory:
             return False
         if source is MemorySource.MALLOC:
             usable = (
-                source in self.factory.import_flags
-                and isinstance(memory, np.ndarray)
-                and memory.flags.aligned
+                self._imports_arrays and isinstance(memory, np.ndarray) and memory.flags.aligned
             )
         else:
             usable = source is MemorySource.DEVICE and self._is_our_device_array(memory)
-        info = self.info
         return bool(
             usable
-            and memory.dtype == info.dtype.numpy
-            and (memory.shape == info.shape or memory.size == info.size)
+            and (memory.dtype, memory.size) == self._elements
             and memory.size
             and memory.flags.c_contiguous
         )

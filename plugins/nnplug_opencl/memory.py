@@ -64,6 +64,7 @@ class ClMemory:
     def __init__(self, context: cl.Context, block: cl.Buffer | Array) -> None:
         self._context = context
         self.host: Array | None = None
+        self._address = 0
         if isinstance(block, np.ndarray):
             self.host = block
         else:
@@ -79,11 +80,13 @@ class ClMemory:
 
     def address(self, queue: cl.CommandQueue) -> int:
         """Return where the bytes lie, on a device that is the host's own processor."""
-        if self.host is not None:
-            return self.host.ctypes.data
-        span, mapping = self.map(queue, 0, 1)
-        mapping.release(queue)
-        return span.ctypes.data
+        if not self._address:
+            span = self.host
+            if span is None:
+                span, mapping = self.map(queue, 0, 1)
+                mapping.release(queue)
+            self._address = span.ctypes.data
+        return self._address
 
     def map(
         self, queue: cl.CommandQueue, offset: int, size: int, blocking: bool = True

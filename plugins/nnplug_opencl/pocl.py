@@ -21,7 +21,6 @@ import pyopencl as cl
 from nnplug_opencl.environment import default_variables
 from nnplug_spec import Error
 
-_THREAD_LIMITS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")
 _REMEDY = "Set POCL_CACHE_DIR to a folder that has room, can be written and is not mounted noexec."
 
 
@@ -36,8 +35,7 @@ def startup_settings() -> contextlib.AbstractContextManager[None]:
     # A binary holds each kernel's general form. By default PoCL would compile it again at the first
     # launch, for that launch's sizes. It reads this variable at every launch, so it has to stay.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    affinity = "1" if _has_every_core() else None
-    return default_variables(POCL_CACHE_DIR=_folder(), POCL_AFFINITY=affinity)
+    return default_variables(POCL_CACHE_DIR=_folder())
 
 
 def missing_linker() -> str | None:
@@ -106,14 +104,3 @@ def _remove(folder: str, owner: int) -> None:
     # A forked child runs its parent's exit handlers too, while the parent still needs the folder.
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _has_every_core() -> bool:
-    """Whether PoCL will have a thread for every core, and so should pin each to its own.
-
-    Otherwise Linux often wakes two on one core, and a small model ends before it moves either.
-    PoCL counts cores from 0, so processes that use only some would all crowd onto the first.
-    """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
-    threads = {os.environ.get(name, str(cores)) for name in _THREAD_LIMITS}
-    return cores == os.cpu_count() and threads == {str(cores)}

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import pyopencl as cl
-from attrs import evolve, frozen
+from attrs import define, evolve, field, frozen
 
 from nnplug_opencl.codegen.kernel import Kernel, Packed, Part, Scratch
 from nnplug_opencl.codegen.program import KernelSource, render
@@ -46,6 +46,16 @@ class Launch:
     arguments: tuple[ClMemory | Place, ...]
 
 
+@define
+class _Use:
+    """Where a workload last found a tensor, or its scratch, and the arguments that point there."""
+
+    tensor: Tensor | None
+    place: tuple[ClMemory, int] | None = None
+    arguments: list[tuple[int, int, int]] = field(factory=list)
+    """The launch, the argument's position, and the bytes into the tensor."""
+
+
 class ClWorkload(IWorkload):
     """A layer's launches. They get their arguments once their kernels are built."""
 
@@ -54,7 +64,7 @@ class ClWorkload(IWorkload):
         self.events: Sequence[cl.Event] = ()
         """Those of the last `execute`, if it was profiled."""
         self._info = info
-        self._movable: list[tuple[int, int, Place]] = []
+        self._movable: list[_Use] = []
         # Asking for a constant's handle uploads it, so do that while loading.
         for _, _, argument in self._arguments():
             if isinstance(argument, Place) and argument.tensor is not None:
@@ -62,18 +72,27 @@ class ClWorkload(IWorkload):
 
     def rebind(self, info: WorkloadInfo) -> None:
         self._info = info
-        for launch, index, place in self._movable:
-            self._bind(launch, index, place)
+        for use in self._movable:
+            self._follow(use)
 
     def bind(self) -> None:
         """Set every argument."""
+        uses: dict[Tensor | None, _Use] = {}
         for launch, index, argument in self._arguments():
             if isinstance(argument, ClMemory):
                 self._set_argument(launch, index, argument, None)
-                continue
-            self._bind(launch, index, argument)
-            if argument.tensor is not None and not argument.tensor.is_constant:
-                self._movable.append((launch, index, argument))
+            else:
+                use = uses.setdefault(argument.tensor, _Use(argument.tensor))
+                use.arguments.append((launch, index, argument.start))
+        for use in uses.values():
+            self._follow(use)
+        self._movable = [use for use in uses.values() if use.tensor and not use.tensor.is_constant]
+
+    def device_seconds(self) -> float | None:
+        """Return how long the last `execute` took, if it was profiled."""
+        if not self.events:
+            return None
+        return 1e-9 * sum(int(e.profile.end - e.profile.start) for e in self.events)
 
     @abc.abstractmethod
     def _set_argument(self, launch: int, index: int, memory: ClMemory, offset: int | None) -> None:
@@ -84,13 +103,15 @@ class ClWorkload(IWorkload):
             for index, argument in enumerate(launch.arguments):
                 yield number, index, argument
 
-    def _bind(self, launch: int, index: int, place: Place) -> None:
-        info = self._info
-        handle = info.scratch if place.tensor is None else info.handle(place.tensor)
+    def _follow(self, use: _Use) -> None:
+        """Point a tensor's arguments at its memory, if that has moved."""
+        handle = self._info.scratch if use.tensor is None else self._info.handle(use.tensor)
         assert handle is not None
         # A handle at the network's ends may get its memory only with the first run.
-        if handle.has_memory:
-            self._set_argument(launch, index, handle.memory, handle.offset + place.start)
+        if handle.has_memory and (place := (handle.memory, handle.offset)) != use.place:
+            memory, offset = use.place = place
+            for launch, index, start in use.arguments:
+                self._set_argument(launch, index, memory, offset + start)
 
 
 _W = TypeVar("_W", bound=ClWorkload)
@@ -192,6 +213,4 @@ class ClWorkloadFactory(IWorkloadFactory, Generic[_W]):
 
 class _ProfilingContext(IBackendProfilingContext):
     def device_seconds(self, workload: IWorkload) -> float | None:
-        if not isinstance(workload, ClWorkload) or not workload.events:
-            return None
-        return 1e-9 * sum(int(e.profile.end - e.profile.start) for e in workload.events)
+        return workload.device_seconds() if isinstance(workload, ClWorkload) else None

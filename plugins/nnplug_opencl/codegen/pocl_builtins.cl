@@ -7,7 +7,6 @@
 #define PURE __attribute__((overloadable, const))
 
 size_t PURE get_global_id(uint);
-size_t PURE get_global_size(uint);
 float PURE cos(float);
 float PURE expm1(float);
 float PURE fma(float, float, float);

@@ -1,8 +1,9 @@
-// Walks a table of steps, with every work group helping in each. CALLS has the functions' cases.
+// Walks a table of steps, with every worker helping in each. CALLS has the functions' cases.
 //
 // A worker claims work items one by one, starting at its own share so that it meets the same rows
 // in step after step, then waits for those that others have claimed. It never waits for an item
-// that nobody is running, so this ends however few of the groups the driver runs at once.
+// that nobody is running, so one worker alone can finish. The counters only grow, so a worker that
+// starts late, even after the run has ended, finds the finished steps claimed and passes them by.
 
 #define PATIENCE 1000
 #define LINUX_SCHED_YIELD 24
@@ -12,12 +13,12 @@ typedef struct {
 } Step;
 
 typedef struct {
-    uint finished, rest_of_line[15];
-    uint claims[];  // For each work item, the last step in which it was taken.
+    ulong finished, entry, rest_of_line[6];
+    ulong claims[];  // For each work item, what `finished` is after the last step that took it.
 } Progress;
 
 typedef struct {
-    ulong table, progress, start, end;
+    ulong table, progress, start, end, finished, workers;
 } Range;
 
 static __attribute__((noinline)) void run_item(global const Step *step, uint item) {
@@ -28,7 +29,7 @@ static __attribute__((noinline)) void run_item(global const Step *step, uint ite
 }
 
 // Spins briefly. After that the worker that we wait for may have lost its core, so offer it ours.
-FUNCTION void wait_for(global uint *finished, uint due) {
+FUNCTION void wait_for(global ulong *finished, ulong due) {
     for (uint spins = 0; __atomic_load_n(finished, __ATOMIC_ACQUIRE) < due; spins++) {
         long call = LINUX_SCHED_YIELD;
         if (spins < PATIENCE) __builtin_ia32_pause();
@@ -36,32 +37,41 @@ FUNCTION void wait_for(global uint *finished, uint due) {
     }
 }
 
-static __attribute__((noinline)) void work(Range range, uint worker, uint workers) {
-    global Progress *progress = (global Progress *)range.progress;
-    uint due = 0;
-    for (uint row = range.start, turn = 1; row < range.end; turn++) {
-        global const Step *step = (global const Step *)((global const ulong *)range.table + row);
+__attribute__((noinline, used, visibility("hidden"))) void work(const Range *range, uint worker) {
+    global Progress *progress = (global Progress *)range->progress;
+    ulong due = range->finished;
+    for (ulong row = range->start; row < range->end;) {
+        global const Step *step = (global const Step *)((global const ulong *)range->table + row);
         const uint items = step->sizes[0] * step->sizes[1] * step->sizes[2];
-        const uint first = (ulong)worker * items / workers;
-        const uint own = (ulong)(worker + 1) * items / workers - first;
+        const uint first = (ulong)worker * items / range->workers;
+        const uint own = (ulong)(worker + 1) * items / range->workers - first;
+        due += items;
 
         uint done = 0;
-        NO_UNROLL for (uint i = 0; i < items; i++) {
+        // A step of one item is left to the first worker, whose cache has the steps before it.
+        NO_UNROLL for (uint i = 0; i < (items == 1 && worker ? 0 : items); i++) {
             // Beyond its own share a worker goes backwards, to meet the owner and not to chase it.
             const uint item = i < own ? first + i : (first + items - 1 - (i - own)) % items;
-            uint last = __atomic_load_n(&progress->claims[item], __ATOMIC_RELAXED);
-            if (last < turn && __sync_bool_compare_and_swap(&progress->claims[item], last, turn)) {
+            ulong last = __atomic_load_n(&progress->claims[item], __ATOMIC_RELAXED);
+            if (last < due && __sync_bool_compare_and_swap(&progress->claims[item], last, due)) {
                 run_item(step, item);
                 done++;
             }
         }
         if (done) __atomic_fetch_add(&progress->finished, done, __ATOMIC_RELEASE);
-        due += items;
         wait_for(&progress->finished, due);
         row += step->length;
     }
 }
 
+// The driver's threads are the workers from 1 on. The first is the thread that runs the network.
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void run_steps(Range range) {
-    work(range, get_global_id(0), get_global_size(0));
+    // That thread calls `entry(range, 0, stack)`, which is `work` on a stack that is large enough.
+    ulong entry;
+    __asm__ volatile("lea 1f(%%rip), %0; jmp 2f\n"
+                     "1: push %%rbp; mov %%rsp, %%rbp; mov %%rdx, %%rsp; call work; leave; ret\n"
+                     "2:"
+                     : "=r"(entry));
+    if (range.start == range.end) ((global Progress *)range.progress)->entry = entry;
+    work(&range, get_global_id(0) + 1);
 }

@@ -44,7 +44,7 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
         arithmetic.word,
         lambda: _pack_weights(problem, arithmetic, tiling),
         problem.groups * tiling.packed_bytes,
-        layout=("by vector", tiling.lanes, arithmetic.weight_dtype),
+        layout=("by vector", tiling.lanes, arithmetic.word, arithmetic.per_word),
     )
     arguments: dict[str, Argument] = {"x": problem.x, "weights": weights}
     arguments |= problem.epilogue.arguments

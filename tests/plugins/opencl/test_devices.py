@@ -1,7 +1,6 @@
 """Choosing a device, and saying why there is none."""
 
 import os
-import sys
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -114,21 +113,13 @@ def test_pocl_is_unavailable_without_a_linker_but_a_gpu_is_not(machine, monkeypa
         devices.choose_device("cpu")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="threads are pinned on Linux only")
-@pytest.mark.parametrize(
-    ("setting", "seen"),
-    [({}, "1"), ({"POCL_AFFINITY": "0"}, "0"), ({"POCL_MAX_PTHREAD_COUNT": "1"}, None)],
-)
-def test_pocl_is_asked_to_pin_only_if_it_has_every_core_and_no_other_wish(
-    monkeypatch, setting, seen
-):
+@pytest.mark.parametrize(("setting", "seen"), [({}, "scratch"), ({"POCL_CACHE_DIR": "own"}, "own")])
+def test_pocl_is_given_a_folder_only_while_it_starts(monkeypatch, setting, seen):
     asked = []
     monkeypatch.setattr(pocl, "_folder", lambda: "scratch")
     monkeypatch.setattr(os, "environ", dict(setting))
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1, 2, 3})
     monkeypatch.setattr(
-        cl, "get_platforms", lambda: asked.append(os.environ.get("POCL_AFFINITY")) or []
+        cl, "get_platforms", lambda: asked.append(os.environ.get("POCL_CACHE_DIR")) or []
     )
     devices.list_devices()
     assert asked == [seen]

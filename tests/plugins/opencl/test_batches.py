@@ -1,0 +1,66 @@
+"""Layers that share a launch, which the calling thread works on too."""
+
+import threading
+
+import attrs
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import nnplug_spec as spec
+from nnplug_opencl import compiler
+from support.opencl import Bench, disagreements, make_backend, read
+from support.opencl_cases import ADD, F32, single, weighted
+
+
+@pytest.fixture
+def backend():
+    made = make_backend()
+    if not made.target.is_batched:
+        pytest.skip("needs PoCL on x86-64 Linux")
+    return made
+
+
+def counter(backend):
+    """Return a function that adds 1 to a large tensor in place, and returns the tensor."""
+    bench, (node,) = Bench(backend), single(ADD, F32, (300_000,), (1,)).graph.nodes
+    total = bench.handle(node.output.info, np.zeros(300_000, np.float32))
+    one = bench.handle(node.inputs[1].info, np.ones(1, np.float32))
+    handles = {node.inputs[0]: total, node.inputs[1]: one, node.output: total}
+    workload = bench.workload(node, handles)
+    bench.workloads.after_workloads_created()
+
+    def count():
+        workload.execute()
+        return read(total)
+
+    return count
+
+
+def test_helpers_that_start_late_repeat_no_work(backend):
+    backend.target = attrs.evolve(backend.target, compute_units=9)
+    count = counter(backend)
+    for expected in range(1, 300):
+        assert (count() == expected).all()
+
+
+def test_a_thread_with_a_small_stack_can_run_a_kernel_that_needs_a_large_one(backend):
+    case, found = weighted(spec.Convolution2d(kernel=(1, 7)), F32, (1, 1, 18, 2048), 8), []
+    assert disagreements(backend, [case]) == []  # The compiler needs an ordinary stack.
+    thread = threading.Thread(target=lambda: found.extend(Bench(backend).run([case])))
+    usual = threading.stack_size(256 << 10)
+    thread.start()
+    threading.stack_size(usual)
+    thread.join()
+    assert len(found) == 1
+
+
+@pytest.mark.slow
+def test_a_batch_still_runs_after_the_driver_has_closed_its_older_libraries(backend):
+    count, names = counter(backend), [f"k{number}" for number in range(140)]
+    source = "".join(f"kernel void {name}() {{}}" for name in names)
+    program = compiler.from_source(backend.context, source, "")
+    queue = cl.CommandQueue(backend.context)
+    for name in names:
+        cl.enqueue_nd_range_kernel(queue, cl.Kernel(program, name), (1,), (1,)).wait()
+    assert (count() == 1).all()
