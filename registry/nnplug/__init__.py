@@ -24,7 +24,9 @@ __all__ = [
     "PlannedLayer",
     "PlanningError",
     "PortableNetwork",
+    "ReplanningWarning",
     "Runtime",
+    "Session",
     "TensorHandleFactoryRegistry",
     "TensorSpec",
     "Transfer",
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
         InputError,
         ModelError,
         PlanningError,
+        ReplanningWarning,
     )
     from nnplug.execution.buffers import ImportedBuffer
     from nnplug.execution.context import Outputs
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from nnplug.plugins.registry import BackendInfo, BackendStatus
     from nnplug.portable import PortableNetwork
     from nnplug.runtime import Runtime, load
+    from nnplug.session import Session
     from nnplug_spec import API_VERSION, BackendUnavailableError, Error
 else:
     # Every pytest run beside nnplug imports this package for its plugin, so names load on use.
@@ -62,11 +66,13 @@ else:
             "InputError",
             "ModelError",
             "PlanningError",
+            "ReplanningWarning",
         ),
         ".execution.buffers": ("ImportedBuffer",),
         ".execution.context": ("Outputs",),
         ".execution.deferred": ("Transfer",),
         ".plugins.factory_registry": ("TensorHandleFactoryRegistry",),
+        ".session": ("Session",),
         ".limits": ("Limits",),
         ".network": ("Network",),
         ".plan": ("MemoryUse", "Plan"),

@@ -21,6 +21,10 @@ class BackendUnavailableWarning(UserWarning):
     """A backend that was asked for, or the default one, cannot work. Its layers run elsewhere."""
 
 
+class ReplanningWarning(UserWarning):
+    """A length varies and cannot be padded, so each new value of it costs a plan."""
+
+
 class PlanningError(Error):
     """The chosen backends cannot run the model between them."""
 

@@ -6,14 +6,22 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from nnplug.arguments import require_kind, require_names
 from nnplug.errors import InputError
-from nnplug.execution.buffers import Buffer, ImportedBuffer, as_buffer, gather_inputs, memory_of
+from nnplug.execution.buffers import (
+    Buffer,
+    ImportedBuffer,
+    as_buffer,
+    gather_inputs,
+    memory_of,
+    require_shape,
+)
 from nnplug.execution.context import Outputs
 from nnplug.execution.loaded import LoadedModel
-from nnplug.execution.pool import PoolClosedError
 from nnplug.graphs.signature import TensorSpec, require_known
 from nnplug.plan import Plan
-from nnplug_spec import Error, IBackendInternal, Shape
+from nnplug.session import Session
+from nnplug_spec import Error, IBackendInternal
 
 
 class Network:
@@ -42,42 +50,52 @@ class Network:
         """
         loaded = self._loaded
         with loaded.activity:
-            buffers, pool = self._as_expected(inputs), loaded.plans.latest
-            if buffers is None or pool is None or not loaded.is_fixed:
-                buffers = gather_inputs(self.inputs, inputs)
-                pool = loaded.pool_for(buffers)
-            given = self._gather_outputs(outputs, pool.plan) if outputs is not None else {}
-            while True:
-                try:
-                    return loaded.run(pool, buffers, given)
-                except PoolClosedError:
-                    pool = loaded.pool_for(buffers)
+            buffers, pool = self._as_expected(inputs), loaded.fixed
+            if buffers is not None and pool is not None and outputs is None and not loaded.states:
+                return pool.run(buffers, {})
+            return loaded.run(buffers or gather_inputs(self.inputs, inputs), outputs)
+
+    def session(
+        self, carry: Mapping[str, str] | None = None, *, max_length: int | None = None
+    ) -> Session:
+        """Start a series of runs that carries a decoder's cache from each to the next.
+
+        Args:
+            carry: Other outputs to carry, each with the input that it becomes. Every `present.*`
+                output is carried to its `past_key_values.*` input in any case.
+            max_length: The most tokens that the cache may hold. Give the model's context here if
+                its graph does not bound that by a table of positions.
+        """
+        self._loaded.plans.require_open()
+        require_names("carry", carry, '{"OUTPUT": "INPUT"}', str)
+        require_kind("max_length", max_length, int)
+        return Session(self._loaded, self, carry or {}, max_length)
 
     @property
     def plan(self) -> Plan:
         """The plan of the last run, or else the one for the shapes known at load."""
         with self._loaded.activity:
-            return self._loaded.current_pool(bind=False).plan
+            return self._loaded.current_plan()
 
     def plan_for(self, inputs: Mapping[str, Any]) -> Plan:
         """Return the plan that a run on these inputs would use, and run nothing."""
         with self._loaded.activity:
-            return self._loaded.pool_for(gather_inputs(self.inputs, inputs), bind=False).plan
+            return self._loaded.plan_for(gather_inputs(self.inputs, inputs))
 
     def import_buffer(self, name: str, buffer: Any) -> ImportedBuffer:
         """Import a buffer once, to pass for this input or output in many runs.
 
-        It must have the shape that `plan` is for. Raises `InputError`, with the reason, if it would
-        have to be copied.
+        It must have the shape of the last run, or else the one known at load. Raises
+        `InputError`, with the reason, if it would have to be copied.
         """
         specs = {spec.name: spec for spec in self.outputs + self.inputs}
         require_known(list(specs.values()), {name: buffer}, "input or output")
         imported = ImportedBuffer(memory_of(as_buffer(buffer, specs[name], "buffer")))
         with self._loaded.activity:
-            pool = self._loaded.current_pool(bind=True)
+            pool = self._loaded.pool_for_import()
             ends = pool.blueprint.inputs + pool.blueprint.outputs
             end = next(end for end in ends if end.name == name)
-            _require_shape("buffer for", name, imported, end.tensor.shape)
+            require_shape("buffer for", name, imported, end.tensor.shape)
             with pool.borrow() as context:
                 transfer = context.try_import(name, imported)
         if not transfer.imported:
@@ -131,26 +149,3 @@ class Network:
                 return None
             buffers.append(array)
         return buffers
-
-    def _gather_outputs(self, outputs: Mapping[str, Any], plan: Plan) -> dict[str, Buffer]:
-        if not isinstance(outputs, Mapping):
-            raise InputError('outputs takes buffers by name: run(inputs, {"OUTPUT": array}).')
-        require_known(self.outputs, outputs, "output")
-        buffers = {}
-        for spec in (spec for spec in self.outputs if spec.name in outputs):
-            tensor = plan.graph.outputs[spec.name]
-            if tensor.info.is_dynamic:
-                raise InputError(f'the output "{spec.name}" takes no buffer: its shape varies.')
-            actual = TensorSpec(spec.name, tensor.shape, tensor.dtype)
-            buffers[spec.name] = buffer = as_buffer(outputs[spec.name], actual, "output")
-            _require_shape("output", spec.name, buffer, tensor.shape)
-            if isinstance(memory := memory_of(buffer), np.ndarray) and not memory.flags.writeable:
-                raise InputError(f'the buffer for the output "{spec.name}" is read-only.')
-        return buffers
-
-
-def _require_shape(role: str, name: str, buffer: Buffer, shape: Shape) -> None:
-    if tuple(buffer.shape) != shape:
-        raise InputError(
-            f'the {role} "{name}" needs the shape {list(shape)}, not {list(buffer.shape)}.'
-        )

@@ -1,22 +1,32 @@
 """The way from a model to a plan. Each stage takes data and returns data."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from attrs import evolve
 
 from nnplug.errors import PlanningError, within_memory
 from nnplug.graphs.demand import demand
-from nnplug.graphs.folding import Evaluate
+from nnplug.graphs.folding import Evaluate, FoldingBuilder
+from nnplug.graphs.lengths import hint
 from nnplug.graphs.model import Model
+from nnplug.graphs.symbolic import sized
+from nnplug.graphs.tracer import Tracer
+from nnplug.lengths.carrying import resident_inputs, with_indices_as_outputs
+from nnplug.lengths.padding import pad_graph
+from nnplug.lengths.stages import Stage, split_stages
+from nnplug.lengths.tracing import Symbols, Trace
 from nnplug.limits import require_within
 from nnplug.passes.rewriting import run_passes
 from nnplug.passes.simplify import simplify
 from nnplug.passes.splitting import SPLITTABLE
+from nnplug.passes.tidying import TIDYING
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.placement import place
 from nnplug.planning.planner import lay_out
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
-from nnplug.readers.specialize import specialize
+from nnplug.readers.specialize import specialize, trace
 from nnplug_spec import Array, Graph, Shape
 
 
@@ -32,10 +42,7 @@ def prepare_graph(
 ) -> Graph:
     """Translate the model for these inputs, and simplify it. No backend has a say yet."""
     graph = specialize(model, shapes, values, evaluate, settings.limits, settings.is_claimed)
-    if settings.optimizations.simplify:
-        return simplify(graph, evaluate, transformers=transformers)
-    # Dead layers go even so, since a backend may count on each part having a result.
-    return run_passes(graph, ())
+    return _simplified(graph, model, settings, evaluate, transformers)
 
 
 @within_memory("planning the model")
@@ -44,7 +51,7 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
     operations = sum(demand(node).operations for node in graph.nodes)
     require_within(settings.limits, "operations", operations, "a run")
     placement = place(graph, settings)
-    plan = lay_out(placement, settings.optimizations, {node.name for node in graph.nodes})
+    plan = lay_out(placement, settings, {node.name for node in graph.nodes})
     require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
     return plan, placement.used
 
@@ -66,3 +73,63 @@ def plan_model(
             with contextlib.suppress(PlanningError):
                 return make_plan(prepare(transformers=False), settings)
         raise
+
+
+@within_memory("planning the model")
+def trace_model(
+    model: Model,
+    symbols: Symbols,
+    make_tracer: Callable[[], Tracer],
+    settings: Settings,
+    evaluate: Evaluate,
+    *,
+    checks_indices: bool,
+) -> Trace:
+    """Do as `prepare_graph` does, with symbols for the lengths that vary. Cut it into stages."""
+
+    def make_builder() -> FoldingBuilder:
+        return FoldingBuilder(
+            evaluate,
+            settings.limits,
+            model.shared_constants,
+            is_claimed=lambda *nodes: settings.is_claimed(*(sized(n, hint) for n in nodes)),
+            tracer=make_tracer(),
+        )
+
+    graph, tracer = trace(model, *symbols.inputs(model.inputs), make_builder)
+    with symbols.space.optimizing():
+        graph = _simplified(graph, model, settings, evaluate, transformers=True)
+    if symbols.space.pinned:
+        raise symbols.space.pinned
+    graph, tables = with_indices_as_outputs(graph) if checks_indices else (graph, {})
+    return Trace(symbols, split_stages(graph, tracer.measured, symbols.space), tables)
+
+
+@within_memory("planning the model")
+def plan_stage(
+    model: Model,
+    stage: Stage,
+    capacities: Sequence[int],
+    carry: Collection[tuple[str, str]],
+    settings: Settings,
+    evaluate: Evaluate,
+) -> tuple[Blueprint, list[Backend]]:
+    """Pad a stage to these capacities, and plan it. `carry` pairs a session's ends."""
+    builder = FoldingBuilder(evaluate, settings.limits, model.shared_constants)
+    padded = pad_graph(
+        stage.graph, stage.ladder.extents(capacities), builder, settings.needs_static
+    )
+    graph = run_passes(padded.graph, TIDYING if settings.optimizations.simplify else ())
+    resident = dict.fromkeys(padded.run_time) | resident_inputs(graph, carry)
+    plan, backends = make_plan(graph, evolve(settings, resident=resident))
+    described = stage.ladder.describe(capacities)
+    return evolve(plan, run_time=padded.run_time, capacities=described), backends
+
+
+def _simplified(
+    graph: Graph, model: Model, settings: Settings, evaluate: Evaluate, transformers: bool
+) -> Graph:
+    if not settings.optimizations.simplify:
+        # Dead layers go even so, since a backend may count on each part having a result.
+        return run_passes(graph, ())
+    return model.shared_constants.share_all(simplify(graph, evaluate, transformers=transformers))

@@ -82,6 +82,10 @@ class _Substitute(Layer):
     subgraph: SubgraphView
     """The layers that it stands for."""
 
+    # What `Layer` would pass on compares no field, and so would call any two equal.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def infer(self, *inputs: TensorInfo) -> Infos:
         expected = tuple(tensor.info for tensor in self.subgraph.inputs)
         require(inputs == expected, "its inputs are not those of the layers that it replaces")

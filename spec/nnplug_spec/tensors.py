@@ -96,9 +96,18 @@ class DataLayout(enum.Enum):
         return batch, channels, height, width
 
 
+class SymbolicLength:
+    """Marks what the host puts in a shape while it traces a model. No backend ever meets one."""
+
+
 def as_shape(lengths: Iterable[SupportsIndex]) -> Shape:
     """Return plain integers, whatever kind of sequence holds them."""
-    return tuple(map(operator.index, lengths))
+    return tuple(
+        [
+            cast("int", n) if type(n) is int or isinstance(n, SymbolicLength) else operator.index(n)
+            for n in lengths
+        ]
+    )
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:

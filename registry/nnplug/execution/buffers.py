@@ -8,7 +8,7 @@ from attrs import frozen
 
 from nnplug.errors import InputError
 from nnplug.graphs.signature import TensorSpec, require_known
-from nnplug_spec import Array, Shape
+from nnplug_spec import Array, Shape, Tensor
 
 _DLPACK_HOST = (1, 3, 11, 13)
 """Plain memory, that pinned by CUDA or ROCm, and CUDA's managed memory: numpy reads all four."""
@@ -103,6 +103,34 @@ def gather_inputs(specs: Sequence[TensorSpec], given: Mapping[str, object]) -> l
     if missing := [f'"{spec.name}" ({spec})' for spec in specs if spec.name not in given]:
         raise InputError(f"the model also needs the input {', '.join(missing)}.")
     return [as_buffer(given[spec.name], spec, "input") for spec in specs]
+
+
+def gather_outputs(
+    specs: Sequence[TensorSpec], outputs: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> dict[str, Buffer]:
+    """Return the buffers that the caller gave for some outputs, checked against their tensors."""
+    if not isinstance(outputs, Mapping):
+        raise InputError('outputs takes buffers by name: run(inputs, {"OUTPUT": array}).')
+    require_known(specs, outputs, "output")
+    buffers = {}
+    for spec in (spec for spec in specs if spec.name in outputs):
+        tensor = tensors[spec.name]
+        if tensor.info.is_dynamic:
+            raise InputError(f'the output "{spec.name}" takes no buffer: its shape varies.')
+        actual = TensorSpec(spec.name, tensor.shape, tensor.dtype)
+        buffers[spec.name] = buffer = as_buffer(outputs[spec.name], actual, "output")
+        require_shape("output", spec.name, buffer, tensor.shape)
+        if isinstance(memory := memory_of(buffer), np.ndarray) and not memory.flags.writeable:
+            raise InputError(f'the buffer for the output "{spec.name}" is read-only.')
+    return buffers
+
+
+def require_shape(role: str, name: str, buffer: Buffer, shape: Shape) -> None:
+    """Raise unless the caller's buffer has this shape."""
+    if tuple(buffer.shape) != shape:
+        raise InputError(
+            f'the {role} "{name}" needs the shape {list(shape)}, not {list(buffer.shape)}.'
+        )
 
 
 def _borrow(value: Any, spec: TensorSpec, role: str) -> Buffer | None:

@@ -1,8 +1,7 @@
-"""What a plan's execution contexts share: constants, and whatever workloads prepare once."""
+"""One plan's use of the network's weights: constants, and whatever workloads prepare once."""
 
 import contextlib
-import threading
-from collections import defaultdict
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ import numpy as np
 
 from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
+from nnplug.execution.weights import Prepared, SharedWeights
+from nnplug.graphs.sharing import identity
 from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories, is_import_only, is_reachable
 from nnplug.plugins.guard import expect
 from nnplug_spec import (
     Array,
-    FactoryId,
     ITensorHandle,
     ITensorHandleFactory,
     MemorySource,
@@ -27,14 +27,11 @@ from nnplug_spec import (
 class Constants:
     """Puts each constant in a factory's memory once, and only if a workload asks for it."""
 
-    def __init__(self, backends: Sequence[Backend]) -> None:
+    def __init__(self, backends: Sequence[Backend], weights: SharedWeights | None = None) -> None:
         self._registry = BackendFactories(backends)
-        self._handles: dict[tuple[Tensor, FactoryId], ITensorHandle] = {}
-        self._cleanup = contextlib.ExitStack()
-        self.lock = threading.RLock()
-        """Workloads may ask as they run, and so from several threads."""
-        self.prepared: dict[Node, dict[Hashable, Any]] = defaultdict(dict)
-        """What `WorkloadInfo.shared` has made, for each node."""
+        self._weights = weights or SharedWeights()
+        self._prepared: dict[Node, Prepared] = {}
+        self.lock = self._weights.lock
 
     def handle(self, tensor: Tensor, value: Array, backend: Backend) -> ITensorHandle:
         """Return the constant in the backend's favourite memory that the host can write."""
@@ -42,29 +39,55 @@ class Constants:
         factory = next((f for f in factories if f is not None and is_reachable(f)), None)
         if factory is None:
             raise PlanningError(f"{backend.id} has no factory that the host can put constants in")
-        key = tensor, factory.id
-        if key not in self._handles:
-            with self.lock, self._registry.guard(factory.id, "storing a constant"):
-                if key not in self._handles:
-                    self._handles[key] = self._store(tensor, value, factory)
-        return self._handles[key]
+        with self._registry.guard(factory.id, "storing a constant"):
+            store = functools.partial(self._store, tensor, value, factory)
+            return self._weights.get(self, (tensor, factory.id), store)
+
+    def prepared(self, node: Node, backend: Backend) -> dict[Hashable, Any]:
+        """Return where `WorkloadInfo.shared` keeps what it makes for this node."""
+        with self.lock:
+            if node not in self._prepared:
+                earlier: dict[Any, Any] = self._weights.get(
+                    self, (backend, node.name), lambda _: {}
+                )
+                ends = [
+                    identity(t) if t.is_constant else t.info for t in node.inputs + node.outputs
+                ]
+                self._prepared[node] = Prepared(earlier, (node.layer, ends))
+            return self._prepared[node]
+
+    def packed(self, backend: Backend, constants: Sequence[Tensor]) -> dict[Hashable, Any]:
+        """Return where `WorkloadInfo.packed` keeps what it makes of these constants."""
+
+        def start(cleanup: contextlib.ExitStack) -> dict[Hashable, Any]:
+            values: dict[Hashable, Any] = {}
+            cleanup.callback(values.clear)
+            return values
+
+        return self._weights.get(self, (backend, *map(identity, constants)), start)
 
     def close(self) -> None:
-        """Release every constant."""
-        for values in self.prepared.values():
-            values.clear()  # Workloads refer to these, and may wait long for the collector.
-        self.prepared.clear()
-        self._handles.clear()
-        self._cleanup.close()
+        """Release all that no other plan uses."""
+        with self.lock:
+            for values in self._prepared.values():
+                values.withdraw()  # Workloads refer to these, and may wait long for the collector.
+            self._prepared.clear()
+        self._weights.release(self)
 
-    def _store(self, tensor: Tensor, value: Array, factory: ITensorHandleFactory) -> ITensorHandle:
+    def _store(
+        self,
+        tensor: Tensor,
+        value: Array,
+        factory: ITensorHandleFactory,
+        cleanup: contextlib.ExitStack,
+    ) -> ITensorHandle:
         borrows = is_import_only(factory) or (
             factory.coherent and MemorySource.MALLOC in factory.import_flags
         )
         handle = expect(
             factory.create_tensor_handle(tensor.info, managed=not borrows), ITensorHandle
         )
-        self._cleanup.callback(release, handle, self._registry.guard(factory.id, "release"))
+        cleanup.callback(release, handle, self._registry.guard(factory.id, "release"))
         if not borrows:
             handle.allocate()
             handle.copy_in_from(value)
@@ -74,5 +97,5 @@ class Constants:
             np.copyto(aligned, value)
             value = aligned
         handle.import_memory(value, MemorySource.MALLOC)
-        self._cleanup.callback(unimport, handle, self._registry.guard(factory.id, "unimport"))
+        cleanup.callback(unimport, handle, self._registry.guard(factory.id, "unimport"))
         return handle

@@ -73,6 +73,7 @@ class ExecutionContext:
         self._guards: list[Guard | None] = []
         self._inputs: list[tuple[int, Port]] = []
         self._outputs: list[tuple[str, Port]] = []
+        self._resident: dict[str, tuple[int, Port]] = {}
         self._parking: list[Port] = []
         self._cleanup = contextlib.ExitStack()
         try:
@@ -85,6 +86,7 @@ class ExecutionContext:
     def run(self, inputs: Sequence[Buffer], given: Mapping[str, Buffer]) -> Outputs:
         """Run once, on a buffer for each of the plan's inputs and for any of its outputs.
 
+        A resident input may be None, to stay as it is. A resident output's result is None.
         After an exception the context is in an unknown state, and is good only for closing.
         """
         stale: dict[Callable[[], None], None] = {}
@@ -106,6 +108,9 @@ class ExecutionContext:
                 rebind()
             for index, port in self._inputs:
                 port.fill(inputs[index])
+            for index, port in self._resident.values():
+                if inputs[index] is not None:
+                    port.fill(inputs[index])
             port = None
             # Read these now: the caller may have given an input's buffer for an output too.
             echoes = [(name, np.array(source(inputs))) for name, source in self._echoes]
@@ -131,6 +136,14 @@ class ExecutionContext:
         results.transfers = transfers
         return results
 
+    def read_resident(self, name: str) -> Array:
+        """Return a copy of a resident input as it is now. It works after a failed run too."""
+        for backend, factory in self._factories.items():
+            _guarded(backend.guard("synchronize"), factory.synchronize)
+        port = self._resident[name][1]
+        with port.guard:
+            return cast("Array", port.drain(None))
+
     def try_import(self, name: str, buffer: Buffer) -> Transfer:
         """Resolve one end without running, to see whether the buffer is imported."""
         ports = [port for _, port in (*self._inputs, *self._outputs) if port.name == name]
@@ -155,7 +168,7 @@ class ExecutionContext:
             self.calls.clear()
             self.workloads.clear()
             self._rebinds.clear()
-            self._inputs, self._outputs, self._parking = [], [], []
+            self._inputs, self._outputs, self._parking, self._resident = [], [], [], {}
 
     @within_memory("a run")
     def _bind(self, profiled: bool, progress: Callable[[int, int], None] | None) -> None:
@@ -184,13 +197,15 @@ class ExecutionContext:
                 progress(done, len(plan.steps))
         for backend, factory in self._factories.items():
             _guarded(backend.guard("after_workloads_created"), factory.after_workloads_created)
-        self._inputs = [
-            (index, self._port(end, "input", registry))
-            for index, end in enumerate(plan.inputs)
-            if end.slot
-        ]
+        for index, end in enumerate(plan.inputs):
+            if end.is_resident:
+                self._resident[end.name] = index, self._port(end, "input", registry)
+            elif end.slot:
+                self._inputs.append((index, self._port(end, "input", registry)))
         self._outputs = [
-            (end.name, self._port(end, "output", registry)) for end in plan.outputs if end.slot
+            (end.name, self._port(end, "output", registry))
+            for end in plan.outputs
+            if end.slot and not end.is_resident
         ]
         self._parking = [port for _, port in (*self._inputs, *self._outputs) if port.may_park]
         self._no_results: dict[str, Any] = dict.fromkeys(end.name for end in plan.outputs)
@@ -242,8 +257,14 @@ class ExecutionContext:
             return self._constant(tensor, backend)
 
         scratch = handles[self.plan.scratch[node]] if node in self.plan.scratch else None
-        prepared, lock = self._constants.prepared[node], self._constants.lock
-        return WorkloadInfo(node, handle, scratch, shared=prepared, lock=lock)
+        constants = self._constants
+        shared, packed = (
+            constants.prepared(node, backend),
+            functools.partial(constants.packed, backend),
+        )
+        return WorkloadInfo(
+            node, handle, scratch, shared=shared, packed=packed, lock=constants.lock
+        )
 
     def _workload(self, info: WorkloadInfo, backend: Backend) -> IWorkload:
         node = info.node

@@ -1,22 +1,25 @@
-"""A loaded model: it finds the plan for each run's inputs, and carries the model's state."""
+"""A loaded model: it chooses between an exact plan and a padded one, and carries the state."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nnplug import pipeline
-from nnplug.errors import BackendError, InputError
+import numpy as np
+
+from nnplug.errors import InputError
 from nnplug.execution.activity import Activity
-from nnplug.execution.buffers import Buffer, gather_inputs, on_host
+from nnplug.execution.buffers import Buffer, gather_inputs, gather_outputs
 from nnplug.execution.context import ExecutionContext, Outputs
+from nnplug.execution.exact import ExactPlans
+from nnplug.execution.pairs import cache_pairs
 from nnplug.execution.plan_cache import PlanCache
-from nnplug.execution.pool import ContextPool
+from nnplug.execution.pool import ContextPool, PoolClosedError
+from nnplug.execution.staged import run_stages
+from nnplug.execution.varying import VaryingLengths
 from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ValueNeededError
-from nnplug.graphs.signature import check_shapes
-from nnplug.planning.preferences import warn_of_fallback
+from nnplug.plan import Plan
 from nnplug.planning.settings import Settings
 from nnplug.plugins.reference import Reference
 from nnplug_spec import Array, Shape
@@ -34,18 +37,28 @@ class LoadedModel:
         activity: Activity,
     ) -> None:
         self.inputs, self.outputs, self.states = model.inputs, model.outputs, model.states
-        self.settings = settings
         self.activity = activity
         self.plans = PlanCache(settings.max_plans)
-        self.deciding: tuple[str, ...] = ()
-        """The inputs whose values have been found to decide the structure."""
-        self.is_fixed = False
-        """Whether `plans.latest` serves every input of the right shape."""
-        self._model: Model | None = model
-        self._shapes = shapes
-        self._reference = reference
+        self._exact = ExactPlans(model, settings, reference, self.plans)
+        self._varying = VaryingLengths(model, self._exact, self.plans, for_sessions=False)
+        self.session_lengths = VaryingLengths(model, self._exact, self.plans, for_sessions=True)
+        self.fixed: ContextPool | None = None
+        """The only pool that there can be, once it is bound."""
+        self._names = [spec.name for spec in model.inputs]
+        self._shapes = self._last_shapes = shapes
+        self._has_run = False
         self._state = [state.initial for state in model.states]
         self._state_lock = threading.Lock()
+
+    @property
+    def settings(self) -> Settings:
+        """The backends and switches that the model is planned with."""
+        return self._exact.settings
+
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        """The inputs whose values have been found to decide the structure."""
+        return self._exact.deciding
 
     def prepare(self) -> None:
         """Plan and bind now if the shapes are known, so that faults and compiling come at load."""
@@ -53,44 +66,66 @@ class LoadedModel:
             with self.activity, contextlib.suppress(ValueNeededError):
                 self._pool([shape for shape in self._shapes if shape is not None], None, bind=True)
 
-    def current_pool(self, *, bind: bool) -> ContextPool:
-        """The pool of the last run, or else the one for the shapes known at load."""
-        if pool := self.plans.latest:
-            return pool
-        for spec, shape in zip(self.inputs, self._shapes, strict=True):
-            if shape is None:
-                raise InputError(
-                    f'there is no plan yet: the input "{spec.name}" is {spec}. Give its shape '
-                    "at load, or run the network first."
-                )
-        try:
-            return self._pool([s for s in self._shapes if s is not None], None, bind=bind)
-        except ValueNeededError as error:
-            raise InputError(f"there is no plan yet: {error}. Run the network first.") from None
+    def current_plan(self) -> Plan:
+        """The plan of the last run, or else the one for the shapes known at load."""
+        return (self.plans.latest or self._known_pool(self._shapes, bind=False)).plan
 
-    def pool_for(self, buffers: Sequence[Buffer], *, bind: bool = True) -> ContextPool:
-        """The pool that runs these inputs."""
-        by_name = {spec.name: buffer for spec, buffer in zip(self.inputs, buffers, strict=True)}
-        return self._pool([tuple(buffer.shape) for buffer in buffers], by_name, bind=bind)
+    def pool_for_import(self) -> ContextPool:
+        """The exact pool for the shapes of the last run, or else for those known at load."""
+        pool = self.plans.latest
+        if pool is None or pool.blueprint.capacities:
+            return self._known_pool(self._last_shapes if pool else self._shapes, bind=True)
+        return pool
 
-    def run(
-        self, pool: ContextPool, buffers: Sequence[Buffer], given: Mapping[str, Buffer]
-    ) -> Outputs:
-        """Run once, and advance the state."""
+    def plan_for(self, buffers: Sequence[Buffer]) -> Plan:
+        """The plan that a run on these inputs would use. For one in stages, it is the exact one."""
+        if (arrays := self._to_pad(buffers)) is not None:
+            for trace, symbols in self._varying.traces(self._varying.numbers(arrays), arrays):
+                if len(trace.stages) > 1:
+                    break
+                if run := self._varying.plan(trace, trace.stages[0], symbols, bind=False):
+                    return run.pool.plan
+        return self._exact_pool(buffers, bind=False).plan
+
+    def survey_lengths(self, inputs: Mapping[str, Any]) -> dict[str, str | None]:
+        """Name each length that the model leaves open, with why it cannot be padded, or None."""
+        arrays = dict(
+            zip(self._names, map(np.asarray, gather_inputs(self.inputs, inputs)), strict=True)
+        )
+        with self.activity:
+            return self._varying.survey(arrays)
+
+    def run(self, buffers: Sequence[Buffer], outputs: Mapping[str, Any] | None) -> Outputs:
+        """Run once, and advance the state. `outputs` has the caller's buffers for some results."""
         if not self.states:
-            return pool.run(buffers, given)
+            return self._run(buffers, (), outputs)
         with self._state_lock:
-            results = pool.run([*buffers, *self._state], given)
+            results = self._run(buffers, self._state, outputs)
             self._state = [results.pop(state.output) for state in self.states]
             return results
+
+    def run_exactly(
+        self,
+        buffers: Sequence[Buffer],
+        state: Sequence[Array],
+        outputs: Mapping[str, Any] | None,
+        varying: VaryingLengths | None = None,
+    ) -> Outputs:
+        """Run on the plan for just these shapes. `varying` is what has found no padded one."""
+        while True:
+            pool = self._exact_pool(buffers, varying=varying)
+            tensors = pool.blueprint.graph.outputs
+            given = {} if outputs is None else gather_outputs(self.outputs, outputs, tensors)
+            with contextlib.suppress(PoolClosedError):
+                return pool.run([*buffers, *state], given)
 
     @contextlib.contextmanager
     def borrow_context(
         self, inputs: Mapping[str, Any], *, profiled: bool
     ) -> Iterator[tuple[ExecutionContext, list[Buffer]]]:
-        """Lend a context and the buffers to run it on, for tools. The state does not advance."""
+        """Lend an exact context and its buffers, for tools. The state does not advance."""
         buffers = gather_inputs(self.inputs, inputs)
-        with self.activity, self.pool_for(buffers).borrow(profiled=profiled) as context:
+        with self.activity, self._exact_pool(buffers).borrow(profiled=profiled) as context:
             yield context, [*buffers, *self._state]
 
     def reset_state(self) -> None:
@@ -101,48 +136,72 @@ class LoadedModel:
     def close(self) -> None:
         """Wait for the runs in progress, then release everything."""
         try:
+            self.fixed = None
             self.plans.close()
         finally:
-            self._model = None
+            self._let_go_of_model()
+
+    def _run(
+        self, buffers: Sequence[Buffer], state: Sequence[Array], outputs: Mapping[str, Any] | None
+    ) -> Outputs:
+        if (arrays := self._to_pad(buffers)) is None:
+            return self.run_exactly(buffers, state, outputs)
+        self._last_shapes = [array.shape for array in arrays.values()]
+        numbers = self._varying.numbers(arrays)
+        arrays |= {each.input: value for each, value in zip(self.states, state, strict=True)}
+        results = run_stages(self._varying, numbers, arrays, self.outputs, outputs)
+        return results or self.run_exactly(buffers, state, outputs, self._varying)
+
+    def _to_pad(self, buffers: Sequence[Buffer]) -> dict[str, Array] | None:
+        """Return the inputs by name, unless their exact plan serves them."""
+        arrays = {n: b for n, b in zip(self._names, buffers, strict=True) if type(b) is np.ndarray}
+        # Memory that the caller has imported, or keeps on a device, is used where it lies.
+        if len(arrays) < len(buffers) or self.fixed or not self.settings.optimizations.padding:
+            return None
+        shapes = [array.shape for array in arrays.values()]
+        if not self._has_run:
+            self._varying.note(self._varying.numbers(arrays))
+            self._has_run = True
+            return None
+        is_declared = shapes == self._shapes and not self.deciding
+        return None if is_declared or self._exact.holds(shapes, arrays) else arrays
+
+    def _exact_pool(
+        self, buffers: Sequence[Buffer], *, bind: bool = True, varying: VaryingLengths | None = None
+    ) -> ContextPool:
+        inputs = dict(zip(self._names, buffers, strict=True))
+        shapes = [tuple(buffer.shape) for buffer in buffers]
+        if varying is None:
+            return self._pool(shapes, inputs, bind=bind)
+        return self._exact.pool(shapes, inputs, bind=bind, explain=varying.note_exact_plan)
+
+    def _known_pool(self, shapes: Sequence[Shape | None], *, bind: bool) -> ContextPool:
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            if shape is None:
+                raise InputError(
+                    f'there is no plan yet: the input "{spec.name}" is {spec}. Give its shape '
+                    "at load, or run the network first."
+                )
+        try:
+            return self._pool([shape for shape in shapes if shape is not None], None, bind=bind)
+        except ValueNeededError as error:
+            raise InputError(f"there is no plan yet: {error}. Run the network first.") from None
 
     def _pool(
-        self, shapes: Sequence[Shape], buffers: Mapping[str, Buffer] | None, *, bind: bool
+        self, shapes: Sequence[Shape], inputs: Mapping[str, Buffer] | None, *, bind: bool
     ) -> ContextPool:
-        """Without `buffers`, raise `ValueNeededError` if an input's value decides the structure."""
-        while True:
-            if self.deciding and buffers is None:
-                raise ValueNeededError(self.deciding)
-            values = {name: on_host(buffers[name]) for name in self.deciding if buffers}
-            key = *shapes, *((value.dtype.str, value.tobytes()) for value in values.values())
-            try:
-                pool = self.plans.get(key, functools.partial(self._plan, shapes, values), bind=bind)
-            except ValueNeededError as needed:
-                if not (more := [name for name in needed.inputs if name not in values]):
-                    raise
-                if state := set(more).difference(spec.name for spec in self.inputs):
-                    raise InputError(f"the state {min(state)} decides the structure") from None
-                self.deciding = tuple(dict.fromkeys([*self.deciding, *more]))
-            except BackendError as error:
-                self._fall_back(error)
-            else:
-                if bind and not values and all(s.static_shape is not None for s in self.inputs):
-                    # No other plan can come, and the model's weights may be a second copy.
-                    self._model, self.is_fixed = None, True
-                return pool
+        pool = self._exact.pool(shapes, inputs, bind=bind)
+        is_static = all(spec.static_shape is not None for spec in self.inputs)
+        if (
+            bind
+            and is_static
+            and not (self.fixed or self.deciding or cache_pairs(self.inputs, self.outputs))
+        ):
+            self.fixed = pool
+            self._let_go_of_model()  # No other plan can come, and its weights may be a second copy.
+        return pool
 
-    def _plan(self, shapes: Sequence[Shape], values: Mapping[str, Array]) -> ContextPool:
-        check_shapes(self.inputs, {s.name: n for s, n in zip(self.inputs, shapes, strict=True)})
-        assert self._model is not None, "a fixed network has a plan for the only valid shapes"
-        settings = self.settings
-        arguments = self._model, shapes, values, settings, self._reference.fold
-        prepare = functools.partial(pipeline.prepare_graph, *arguments)
-        return ContextPool(*pipeline.plan_model(prepare, settings), settings)
-
-    def _fall_back(self, error: BackendError) -> None:
-        """Go on without a backend that the caller never asked for, or else raise its error."""
-        backend = self.settings.dispensable
-        if backend is None or backend.id != error.backend:
-            raise error
-        self.settings = self.settings.without(backend, f"it failed: {error.problem}")
-        self.plans.drop(backend)
-        warn_of_fallback(error, self._reference.backend)
+    def _let_go_of_model(self) -> None:
+        self._exact.model = None
+        self._varying.forget()
+        self.session_lengths.forget()

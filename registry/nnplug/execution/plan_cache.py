@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from nnplug.execution.pool import ContextPool
+from nnplug.execution.weights import SharedWeights
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Error
 
@@ -26,6 +27,7 @@ class PlanCache:
         self._told: list[Backend] = []
         self._loaded: list[Backend] = []
         self._closed = False
+        self.weights = SharedWeights()
         self.latest: ContextPool | None = None
         """The pool last bound or run. Another thread may close it at any time."""
 
@@ -45,7 +47,30 @@ class PlanCache:
         """Close the plans that use this backend."""
         with self._building:
             for key in [key for key, pool in list(self._pools.items()) if backend in pool.backends]:
-                self._evict(key)
+                self.discard(key)
+
+    def discard(self, key: Hashable) -> None:
+        """Close the plan under this key, if there is one and no session's cache lies in it."""
+        with self._building:
+            with self._lock:
+                if key not in self._pools or not self._pools[key].retire():
+                    return
+                pool = self._pools.pop(key)
+                if pool is self.latest:
+                    self.latest = None
+            pool.close()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._pools
+
+    def __iter__(self) -> Iterator[Hashable]:
+        with self._lock:
+            return iter(list(self._pools))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a new plan would push an old one out."""
+        return len(self._pools) >= self._max_plans
 
     def require_open(self) -> None:
         """Raise if the network is closed."""
@@ -76,18 +101,12 @@ class PlanCache:
 
     def _add(self, key: Hashable, pool: ContextPool) -> ContextPool:
         with self._lock:
+            older = list(self._pools)
             self._pools[key] = pool
-            oldest = next(iter(self._pools))
-        if len(self._pools) > self._max_plans:
-            self._evict(oldest)
+        for other in older:
+            if len(self._pools) > self._max_plans:
+                self.discard(other)
         return pool
-
-    def _evict(self, key: Hashable) -> None:
-        with self._lock:
-            pool = self._pools.pop(key)
-            if pool is self.latest:
-                self.latest = None
-        pool.close()
 
     def _load(self, pool: ContextPool) -> None:
         for backend in pool.backends:

@@ -3,15 +3,19 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Final
 
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext, Outputs
+from nnplug.execution.weights import SharedWeights
 from nnplug.plan import Plan
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Error
+
+_IDLE_BYTES: Final = 16 << 20
 
 
 class PoolClosedError(Error):
@@ -22,7 +26,11 @@ class ContextPool:
     """Binds contexts as concurrent runs need them, up to a bound. Further runs wait their turn."""
 
     def __init__(
-        self, blueprint: Blueprint, backends: Sequence[Backend], settings: Settings
+        self,
+        blueprint: Blueprint,
+        backends: Sequence[Backend],
+        settings: Settings,
+        weights: SharedWeights,
     ) -> None:
         self.blueprint = blueprint
         self.plan = Plan(blueprint)
@@ -30,9 +38,11 @@ class ContextPool:
         self.is_loaded = False
         self._limit = settings.max_contexts
         self._settings = settings
-        self._constants = Constants(backends)
+        self._constants = Constants(backends, weights)
         self._idle: list[ExecutionContext] = []
         self._busy: dict[object, ExecutionContext | None] = {}
+        self._leased: set[ExecutionContext] = set()
+        self._using: set[object] = set()
         self._waiting = 0
         self._closed = False
         self._lock = threading.Lock()
@@ -63,13 +73,58 @@ class ContextPool:
         finally:
             self._discard(ticket)
 
+    def lease(self) -> ExecutionContext:
+        """Hand a session a context to keep between runs. It does not count against the bound."""
+        ticket = object()
+        try:
+            context = self._take(ticket)
+            with self._lock:
+                self._require_open()  # It may have made way for another plan meanwhile.
+                self._leased.add(context)
+                self._busy[ticket] = None
+        finally:
+            self._discard(ticket)
+        return context
+
+    @contextlib.contextmanager
+    def using_lease(self) -> Iterator[None]:
+        """Keep the pool from closing while a session works on its context."""
+        ticket = object()
+        try:
+            with self._lock:
+                self._require_open()
+                self._using.add(ticket)
+            yield
+        finally:
+            with self._lock:
+                self._using.discard(ticket)
+                self._changed.notify_all()
+
+    def end_lease(self, context: ExecutionContext, *, is_sound: bool) -> None:
+        """Take a session's context back. A large one is closed, since its caches would lie idle."""
+        with self._lock:
+            if context not in self._leased:
+                return
+            self._leased.remove(context)
+            if is_sound and not self._idle and self.blueprint.memory.total_bytes <= _IDLE_BYTES:
+                self._idle.append(context)
+                return
+        with contextlib.suppress(*(() if is_sound else (Error,))):
+            context.close()
+
+    def retire(self) -> bool:
+        """Accept no more runs, unless a session holds a context. Return whether it does so."""
+        with self._lock:
+            self._closed = self._closed or not self._leased
+            return self._closed
+
     def close(self) -> None:
         """Wait for the runs in progress, then release everything."""
         with self._lock:
             self._closed = True
             self._changed.notify_all()
-            self._wait_until(lambda: not self._busy)
-            idle, self._idle = self._idle, []
+            self._wait_until(lambda: not self._busy and not self._using)
+            idle, self._idle, self._leased = [*self._idle, *self._leased], [], set()
         with contextlib.ExitStack() as stack:
             stack.callback(self._constants.close)
             for context in idle:
@@ -79,8 +134,7 @@ class ContextPool:
         with self._lock:
             if len(self._busy) >= self._limit:
                 self._wait_until(lambda: len(self._busy) < self._limit or self._closed)
-            if self._closed:
-                raise PoolClosedError("the network was closed, or this plan made way for another.")
+            self._require_open()
             context = self._busy[ticket] = self._idle.pop() if self._idle and not profiled else None
         if context is None:
             with self._binding:
@@ -112,6 +166,10 @@ class ContextPool:
             with self._lock:
                 self._busy.pop(ticket, None)
                 self._changed.notify_all()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise PoolClosedError("the network was closed, or this plan made way for another.")
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         self._waiting += 1

@@ -10,9 +10,11 @@ from attrs import define, evolve, field
 from numpy.typing import ArrayLike
 
 from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.lengths import hint, is_symbolic, surely_equal
 from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker, holds_exactly
-from nnplug.graphs.shapes import normalize_axis
+from nnplug.graphs.shapes import normalize_axis, sliced
 from nnplug.graphs.stand_ins import standard
+from nnplug.graphs.symbolic import Positions, holds_lengths, length_values
 from nnplug_spec import (
     DYNAMIC,
     Activation,
@@ -110,12 +112,12 @@ class Composer:
     def reserve(self, info: TensorInfo, what: str) -> None:
         """Check a size that a file dictates against the limits. Empty axes count as 1."""
         if isinstance(self.builder, FoldingBuilder):
-            elements = math.prod(max(length, 1) for length in info.shape)
+            elements = math.prod(max(hint(length), 1) for length in info.shape)
             self.builder.reserve(elements * info.dtype.numpy.itemsize, f'{what} of "{self.name}"')
 
     def reserve_table(self, shape: Iterable[int]) -> None:
         """Check the size of a table of indices or coefficients before it is computed."""
-        lengths = [max(int(length), 1) for length in shape]
+        lengths = [max(hint(length), 1) for length in shape]
         self.reserve(TensorInfo([*lengths, _TABLE_ENTRY_BYTES], DataType.UNSIGNED8), "a table")
 
     def at_run_time(
@@ -132,6 +134,8 @@ class Composer:
     ) -> Tensor:
         """Make a constant, of the array's own type unless one is given."""
         array = np.asarray(value)
+        if holds_lengths(array):
+            return self._length_values(array, dtype or DataType.SIGNED64)
         if dtype is None:
             return self.builder.constant(array, quantization, name=f"{self.name}/constant")
         require(not dtype.is_quantized, "it has no quantized form")
@@ -153,6 +157,8 @@ class Composer:
         require(length >= 0, "a length is negative or depends on data")
         self.reserve(TensorInfo([length], DataType.SIGNED64), "a table")
         shape = [length if index == axis else 1 for index in range(rank)]
+        if is_symbolic(length):
+            return self.reshape(self.emit(Positions(TensorInfo([length], dtype))), shape)
         return self.constant(np.arange(length).reshape(shape), dtype)
 
     def lengths(self, values: Sequence[int]) -> Tensor:
@@ -213,7 +219,7 @@ class Composer:
     def reshape(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         """Give the elements another shape, in which one length may be left open."""
         shape = tuple(shape)
-        if shape == x.shape:
+        if surely_equal(shape, x.shape):
             return x
         if x.value is None:
             return self.emit(Reshape(shape), x)
@@ -269,7 +275,7 @@ class Composer:
     def broadcast_to(self, x: Tensor, shape: Iterable[int]) -> Tensor:
         """Repeat the elements to fill a static shape."""
         shape = tuple(shape)
-        if x.info.size == math.prod(shape) and shape[len(shape) - x.info.rank :] == x.shape:
+        if surely_equal(shape, (1,) * (len(shape) - x.info.rank) + x.shape):
             return self.reshape(x, shape)
         return self.emit(BroadcastTo(shape), x)
 
@@ -297,8 +303,15 @@ class Composer:
 
     def crop(self, x: Tensor, slices: Sequence[slice]) -> Tensor:
         """Return `x[slices]`."""
-        layer = StridedSlice.from_slices(x.shape, slices)
-        unchanged = layer.size == x.shape and all(step == 1 for step in layer.stride)
+        require(len(slices) <= x.info.rank, f"{len(slices)} slices for {x.info.rank} axes")
+        axes = []
+        for length, part in zip(x.shape, [*slices, *[slice(None)] * x.info.rank], strict=False):
+            if length == DYNAMIC:
+                require(part == slice(None), "cannot slice an axis of dynamic length")
+            axes.append((0, DYNAMIC, 1) if length == DYNAMIC else sliced(length, part))
+        begin, size, stride = zip(*axes, strict=True) if axes else ((), (), ())
+        layer = StridedSlice(begin=begin, size=size, stride=stride)
+        unchanged = surely_equal(size, x.shape) and all(step == 1 for step in stride)
         return x if unchanged else self.emit(layer, x)
 
     def pad(self, x: Tensor, padding: Sequence[Sequence[int]], **parameters: Any) -> Tensor:
@@ -315,15 +328,23 @@ class Composer:
         ]
         x = self.crop(x, [slice(-a if a < 0 else None, b if b < 0 else None) for a, b in padding])
         added = [
-            [amount + lost if amount > 0 else 0 for amount in sides]
+            [max(amount + lost, 0) for amount in sides]
             for sides, lost in zip(padding, beyond, strict=True)
         ]
-        return self.emit(Pad(added, **parameters), x) if any(map(any, added)) else x
+        is_idle = all(surely_equal(sides, (0, 0)) for sides in added)
+        return x if is_idle else self.emit(Pad(added, **parameters), x)
 
     def gather(self, x: Tensor, indices: Tensor | Array, axis: int = 0) -> Tensor:
         """Pick elements along an axis."""
         indices = indices if isinstance(indices, Tensor) else self.indices(indices)
         return self.emit(Gather(axis), x, indices)
+
+    def _length_values(self, elements: Array, dtype: DataType) -> Tensor:
+        require(not dtype.is_quantized, "it has no quantized form")
+        y = self.emit(length_values(elements, dtype))
+        if dtype in NARROW_FLOATS:
+            self.tracker.rounded.add(y)
+        return y
 
     def _tensors(self, *operands: Operand) -> list[Tensor]:
         model = next(x for x in operands if isinstance(x, Tensor))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Final
 
 from nnplug.errors import ModelError
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.stand_ins import is_random
 from nnplug_spec import Array, ElementwiseUnary, Node, Tensor, UnaryOperation
 
@@ -33,9 +34,14 @@ class ProbeNeededError(ModelError):
     """The model could not be read, perhaps only because a length or a parameter depends on data."""
 
 
+def is_small(tensor: Tensor) -> bool:
+    """Whether a plan may take this input's value as a constant."""
+    return not is_symbolic(tensor.shape) and tensor.info.size <= SMALL_INPUT
+
+
 def unknown_value(tensor: Tensor, sources: Collection[Tensor]) -> ModelError:
     """Return the error that makes the host translate again, with input values or a probe."""
-    if sources and all(source.info.size <= SMALL_INPUT for source in sources):
+    if sources and all(map(is_small, sources)):
         return ValueNeededError(sorted(source.name for source in sources))
     # Were large inputs made constants, the whole model would fold and no backend would run any.
     return ProbeNeededError(f'"{tensor.name}" decides the structure, but depends on data')

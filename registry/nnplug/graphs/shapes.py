@@ -18,6 +18,28 @@ def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
+def sliced(length: int, part: slice) -> tuple[int, int, int]:
+    """Return the first index, the count and the step of `range(length)[part]`.
+
+    Unlike `range`, this works on symbolic lengths.
+    """
+    step = 1 if part.step is None else part.step
+    require(step != 0, "a stride is 0")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        return max(index + length, low) if index < 0 else min(high, index)
+
+    start, stop = (low, high) if step > 0 else (high, low)
+    start, stop = bound(part.start, start), bound(part.stop, stop)
+    count = max((stop - start + step - (1 if step > 0 else -1)) // step, 0)
+    if isinstance(count, int) and count <= 1:
+        return start if count else 0, count, 1
+    return start, count, step
+
+
 def may_equal(a: Shape, b: Shape) -> bool:
     """Whether two shapes can turn out the same at run time."""
     return len(a) == len(b) and all(m == n or DYNAMIC in (m, n) for m, n in zip(a, b, strict=True))

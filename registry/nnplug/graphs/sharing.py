@@ -1,12 +1,14 @@
 """One copy of each large constant, however many plans of a model work it out."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Final
 
 import numpy as np
+from attrs import evolve
 
-from nnplug_spec import Array, Tensor
+from nnplug_spec import Array, Graph, Tensor
 
 _LARGE_BYTES: Final = 4096
 _SAMPLES: Final = 256
@@ -16,8 +18,8 @@ _CHUNK_BYTES: Final = 2**20
 class SharedConstants:
     """Remembers constants for as long as some plan holds them.
 
-    Each specialisation transposes and dequantizes the weights anew. A decoder gets a plan for every
-    length of its cache, and would otherwise hold a copy of its weights in each.
+    Each specialisation transposes and dequantizes the weights anew, and each plan would
+    otherwise hold a copy of them.
     """
 
     def __init__(self) -> None:
@@ -27,10 +29,21 @@ class SharedConstants:
         """Return an earlier constant of the same name, type and bytes, or else this tensor."""
         if tensor.value is None or tensor.info.nbytes < _LARGE_BYTES:
             return tensor
-        data = _bytes(tensor)
+        data = _bytes(tensor.value)
         key = tensor.name, tensor.info, data[:: len(data) // _SAMPLES | 1].tobytes()
         earlier = self._held.setdefault(key, tensor)
-        return earlier if earlier is tensor or _equal(_bytes(earlier), data) else tensor
+        return earlier if same_bytes(earlier.require_value(), tensor.value) else tensor
+
+    def share_all(self, graph: Graph) -> Graph:
+        """Return the graph with each large constant shared."""
+        share = functools.cache(self.share)
+        nodes = [
+            node
+            if (inputs := tuple(map(share, node.inputs))) == node.inputs
+            else evolve(node, inputs=inputs)
+            for node in graph.nodes
+        ]
+        return graph if tuple(nodes) == graph.nodes else Graph(nodes, graph.inputs, graph.outputs)
 
 
 _derived: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
@@ -52,11 +65,12 @@ def identity(tensor: Tensor) -> Hashable:
     return tensor.info, tensor.value.tobytes()
 
 
-def _bytes(tensor: Tensor) -> Array:
-    return tensor.require_value().reshape(-1).view(np.uint8)
-
-
-def _equal(a: Array, b: Array) -> bool:
+def same_bytes(first: Array, second: Array) -> bool:
     """Compare a chunk at a time, so that no array of flags as long as the weights is made."""
+    a, b = _bytes(first), _bytes(second)
     chunks = (slice(start, start + _CHUNK_BYTES) for start in range(0, len(a), _CHUNK_BYTES))
     return a.ctypes.data == b.ctypes.data or all(np.array_equal(a[c], b[c]) for c in chunks)
+
+
+def _bytes(array: Array) -> Array:
+    return array.ravel("K").view(np.uint8)

@@ -6,6 +6,7 @@ Plugins rely on these forms, whichever format and opset a model has, so they nev
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from nnplug.graphs.symbolic import is_static
 from nnplug_spec import Layer, StandIn, Tensor, TensorInfo
 
 STANDARD: Final = "ai.onnx"
@@ -95,7 +96,8 @@ def gaps(inputs: Sequence[object]) -> tuple[int, ...]:
 
 def is_foldable(layer: Layer, inputs: Sequence[Tensor]) -> bool:
     """Whether a layer gives the same results in every run."""
-    return all(tensor.is_constant for tensor in inputs) and not is_random(layer)
+    is_constant = all(tensor.is_constant for tensor in inputs)
+    return is_constant and not is_random(layer) and is_static(layer)
 
 
 def is_random(layer: Layer) -> bool:

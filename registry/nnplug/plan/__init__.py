@@ -1,5 +1,6 @@
 """What planning hands to execution and to `explain`. `Plan` is the part that users see."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import frozen
@@ -46,6 +47,16 @@ class Plan:
     def backends(self) -> list[str]:
         """The ids of the backends that have layers, in order of first use."""
         return self._blueprint.backends
+
+    @property
+    def capacities(self) -> Mapping[str, int]:
+        """The lengths that this plan pads, by name, and to what. Empty if its shapes are exact."""
+        return self._blueprint.capacities
+
+    @property
+    def exact_because(self) -> str | None:
+        """Why a length that varies is not padded in this plan, naming the layer if there is one."""
+        return self._blueprint.exact_because
 
     @property
     def copied_bytes(self) -> int:

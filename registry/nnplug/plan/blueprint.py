@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from attrs import frozen
+from attrs import field, frozen
 
+from nnplug.graphs.symbolic import LengthValues
 from nnplug.plan.arenas import MemoryPlan
 from nnplug.plan.routes import End, Route, Slot
 from nnplug.plan.steps import Copy, Step
@@ -71,6 +72,12 @@ class Blueprint:
     storage: Storage
     steps: tuple[Step, ...]
     memory: MemoryPlan
+    capacities: Mapping[str, int] = field(factory=dict)
+    """The lengths that are padded, by name."""
+    run_time: Mapping[str, LengthValues] = field(factory=dict)
+    """The inputs that the host computes from those lengths."""
+    exact_because: str | None = None
+    """Why a length that varies is planned exactly here."""
 
     @property
     def backends(self) -> list[str]:

@@ -21,6 +21,8 @@ def plan_document(blueprint: Blueprint) -> dict[str, Any]:
         "copied_bytes": blueprint.copied_bytes,
         "converted_bytes": blueprint.converted_bytes,
         "memory": _memory(blueprint.memory),
+        "capacities": dict(blueprint.capacities),
+        "exact_because": blueprint.exact_because,
     }
 
 

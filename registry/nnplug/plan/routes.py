@@ -67,3 +67,6 @@ class End:
     """The factories that may take the caller's buffer for the slot's whole tree."""
     obstacle: str = ""
     """Why there are none."""
+    is_resident: bool = False
+    """Whether it lasts from run to run in the context's own memory. Such an input is filled only
+    when it is given, and such an output is its input's bytes."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from nnplug.plan.routes import End, Route, Slot
 from nnplug.plan.storage import Import, Storage
 from nnplug.planning.placement import Placement
-from nnplug.planning.settings import Optimizations
+from nnplug.planning.settings import Settings
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable, needs_mapping
 from nnplug_spec import CapabilityClass, ITensorHandleFactory, Tensor
 
@@ -19,13 +19,15 @@ class EndPlanner:
         routes: Mapping[Tensor, Route],
         storage: Storage,
         registry: BackendFactories,
-        optimizations: Optimizations,
+        settings: Settings,
     ) -> None:
         self._placement = placement
         self._routes = routes
         self._storage = storage
         self._registry = registry
-        self._optimizations = optimizations
+        self._optimizations = settings.optimizations
+        self._resident = settings.resident
+        self._updated = {settings.resident.get(t.name): t for t in placement.graph.inputs}
         self._claims: dict[Slot, str] = {}
 
     def plan(self) -> tuple[tuple[End, ...], tuple[End, ...]]:
@@ -45,9 +47,23 @@ class EndPlanner:
         ]
         return tuple(inputs), tuple(outputs)
 
+    def _is_resident(self, name: str, tensor: Tensor) -> bool:
+        """Whether this is a resident input, or an output that is written over its own."""
+        if self._placement.graph.producer(tensor) is None:
+            return name in self._resident
+        before = self._updated.get(name)
+        if before is None or before not in self._routes:
+            return False
+        slots = [self._routes[each].home for each in (before, tensor)]
+        is_whole = all(map(self._storage.is_whole, slots))
+        return is_whole and self._storage.root(slots[0]) is self._storage.root(slots[1])
+
     def _end(self, name: str, tensor: Tensor, switched_off: str) -> End:
         slot = self._routes[tensor].home
         root = self._storage.root(slot)
+        if self._is_resident(name, tensor):
+            self._claims[root] = name
+            return End(name, tensor, slot, obstacle="it stays in the plan", is_resident=True)
         if switched_off:
             obstacle = switched_off
         elif tensor.info.is_dynamic:

@@ -11,21 +11,22 @@ from nnplug.planning.ends import EndPlanner
 from nnplug.planning.memory import plan_memory
 from nnplug.planning.placement import Placement, members
 from nnplug.planning.schedule import schedule
-from nnplug.planning.settings import Optimizations
+from nnplug.planning.settings import Settings
 from nnplug.planning.views import share_storage
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug_spec import Cast, DataType, EdgeStrategy, Graph, Node, Tensor, TensorInfo, Transpose
 
 
-def lay_out(placement: Placement, switches: Optimizations, own_names: Set[str]) -> Blueprint:
+def lay_out(placement: Placement, settings: Settings, own_names: Set[str]) -> Blueprint:
     """Return the plan. A layer whose name is not in `own_names` was added by the host."""
     placed, backends = placement.graph, placement.used
+    switches = settings.optimizations
     registry = BackendFactories(backends)
     ids = {node: backend.id for node, backend in placement.backends.items()}
     router = Router(placed, ids, {b.id: b.preferences for b in backends}, registry, switches)
     routes = router.routes()
-    storage, views = share_storage(placement, routes, registry, switches)
-    inputs, outputs = EndPlanner(placement, routes, storage, registry, switches).plan()
+    storage, views = share_storage(placement, routes, registry, settings)
+    inputs, outputs = EndPlanner(placement, routes, storage, registry, settings).plan()
     steps = schedule(placement, routes, storage, views, registry)
     scratch = dict(_scratch(placement, views, router))
     uses = _uses(steps, inputs, outputs, routes, scratch)
@@ -62,7 +63,8 @@ def _uses(
     scratch: Mapping[Node, Slot],
 ) -> Iterator[tuple[Slot, int]]:
     yield from ((end.slot, 0) for end in inputs if end.slot)
-    yield from ((end.slot, len(steps)) for end in outputs if end.slot)
+    lasting = [*outputs, *(end for end in inputs if end.is_resident)]
+    yield from ((end.slot, len(steps)) for end in lasting if end.slot)
     for index, step in enumerate(steps):
         if isinstance(step, Copy):
             yield from ((step.source, index), (step.target, index))

@@ -28,6 +28,8 @@ class Optimizations:
     """Let an elementwise layer write over an input that is spent."""
     reuse: bool = True
     """Let tensors that are never live together share bytes of an arena."""
+    padding: bool = True
+    """Plan lengths that vary at a few capacities, and not each one exactly."""
 
 
 @frozen(kw_only=True)
@@ -47,6 +49,10 @@ class Settings:
     max_plans: int = 16
     max_contexts: int = 2
     progress: Callable[[int, int], None] | None = None
+    resident: Mapping[str, str | None] = field(factory=dict)
+    """Inputs that stay in a context's own memory, each with the output that may overwrite it."""
+    on_answer: Callable[[Backend, SubgraphView, OptimizationViews], None] | None = None
+    """Called with each backend's answer to a partition. A plan keeps only what replaced a part."""
 
     def without(self, backend: Backend, reason: str) -> Self:
         """Return these settings, with the dispensable backend counted as unavailable."""
@@ -57,14 +63,16 @@ class Settings:
             dispensable=None,
         )
 
-    on_answer: Callable[[Backend, SubgraphView, OptimizationViews], None] | None = None
-    """Called with each backend's answer to a partition. A plan keeps only what replaced a part."""
-
     @property
     def backends(self) -> list[Backend]:
         """Every backend that may get a layer, best first."""
         everyone = [*self.preferred, *self.pins.values(), self.last_resort]
         return [backend for backend in dict.fromkeys(everyone) if backend]
+
+    def needs_static(self, node: Node) -> bool:
+        """Whether a backend takes the layer, and would not if its shapes depended on data."""
+        static = (backend for backend in self.backends if not backend.capabilities.dynamic_shapes)
+        return any(isinstance(backend.judge(node), Accepted) for backend in static)
 
     def is_claimed(self, node: Node, rival: Node | None = None) -> bool:
         """Whether any of the backends takes the layer as it is.

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from nnplug.plan.routes import Route, Slot
 from nnplug.plan.storage import Alias, Import, Storage, SubTensor
 from nnplug.planning.placement import Placement
-from nnplug.planning.settings import Optimizations
+from nnplug.planning.settings import Settings
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable
 from nnplug_spec import (
     Accepted,
+    CacheUpdate,
     CapabilityClass,
     Concat,
     EdgeStrategy,
@@ -29,15 +30,21 @@ def share_storage(
     placement: Placement,
     routes: Mapping[Tensor, Route],
     registry: BackendFactories,
-    optimizations: Optimizations,
+    settings: Settings,
 ) -> tuple[Storage, frozenset[Node]]:
     """Return which slots share bytes, and the nodes that are left with nothing to do."""
     sharer = _Sharer(placement, routes, registry)
-    if optimizations.views:
+    if settings.optimizations.views:
         sharer.make_views()
-    if optimizations.in_place:
-        sharer.work_in_place()
+    if settings.optimizations.in_place:
+        sharer.work_in_place(settings.resident)
     return sharer.storage, frozenset(sharer.views)
+
+
+def _may_overwrite(node: Node, tensor: Tensor) -> bool:
+    if isinstance(node.layer, CacheUpdate):
+        return tensor is node.inputs[0] and tensor not in node.inputs[1:]
+    return node.layer.elementwise
 
 
 class _Sharer:
@@ -85,22 +92,24 @@ class _Sharer:
             if done:
                 self.views.add(node)
 
-    def work_in_place(self) -> None:
-        """Give an elementwise layer's output the bytes of an input that nobody reads later."""
+    def work_in_place(self, resident: Mapping[str, str | None]) -> None:
+        """Give a layer that can work in place the bytes of an input that nobody reads later."""
         storage, graph = self.storage, self._graph
         position = {node: index for index, node in enumerate(graph.nodes)}
         roots: dict[Slot, Slot] = {}
         last_read: dict[Slot, float] = {}
         for route in self._routes.values():
             tensor = route.home.tensor
-            is_end = graph.producer(tensor) is None or graph.is_output(tensor)
+            is_end = graph.is_output(tensor) or (
+                graph.producer(tensor) is None and not self._is_updated(tensor, resident)
+            )
             last = max(map(position.__getitem__, graph.consumers(tensor)), default=0)
             for slot in route.slots:
                 root = roots[slot] = storage.root(slot)
                 last_read[root] = max(last_read.get(root, 0), math.inf if is_end else last)
 
         for index, node in enumerate(graph.nodes):
-            if not node.layer.elementwise or not self._accepted(node).in_place or node.is_dynamic:
+            if not self._accepted(node).in_place or node.is_dynamic:
                 continue
             output = self._routes[node.output].home
             inputs = {self._read_by(node, t): None for t in node.inputs if not t.is_constant}
@@ -108,6 +117,7 @@ class _Sharer:
                 factory = self._common_factory([slot, output])
                 if (
                     factory is not None
+                    and _may_overwrite(node, slot.tensor)
                     and factory.supports_in_place_computation
                     and (slot.tensor.shape, slot.tensor.dtype)
                     == (node.output.shape, node.output.dtype)
@@ -120,6 +130,15 @@ class _Sharer:
                     # Hang it from the tree's very root, so that long chains stay shallow.
                     storage.link(output, Alias(storage.root(slot)))
                     break
+
+    def _is_updated(self, tensor: Tensor, resident: Mapping[str, str | None]) -> bool:
+        """Whether only cache updates lead from this resident input to its own output."""
+        graph, name = self._graph, resident.get(tensor.name)
+        while name and len(readers := graph.consumers(tensor)) == 1 and not graph.is_output(tensor):
+            if not isinstance(readers[0].layer, CacheUpdate) or readers[0].inputs[0] is not tensor:
+                return False
+            tensor = readers[0].output
+        return name is not None and graph.outputs[name] is tensor
 
     def _is_whole_within(self, slot: Slot, root: Slot) -> bool:
         while slot is not root:

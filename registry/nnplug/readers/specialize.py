@@ -8,6 +8,8 @@ from nnplug.errors import ModelError
 from nnplug.graphs.folding import Evaluate, FoldingBuilder
 from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ProbeNeededError
+from nnplug.graphs.symbolic import holds_lengths, length_values
+from nnplug.graphs.tracer import Tracer
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Array, Graph, Shape, Tensor, TensorInfo
 
@@ -37,6 +39,27 @@ def specialize(
             model.needs_probe = True
 
 
+def trace(
+    model: Model,
+    shapes: Sequence[Shape],
+    values: Mapping[str, Array],
+    make_builder: Callable[[], FoldingBuilder],
+) -> tuple[Graph, Tracer]:
+    """Translate the model with symbolic lengths in those shapes and values.
+
+    The graph's outputs end with those that the tracer has measured.
+    """
+    while True:
+        builder = make_builder()
+        assert builder.tracer is not None
+        known = len(builder.tracer.deciders)
+        try:
+            return _translate(model, shapes, values, builder), builder.tracer
+        except ProbeNeededError:
+            if len(builder.tracer.deciders) == known:
+                raise
+
+
 def _translate(
     model: Model, shapes: Sequence[Shape], values: Mapping[str, Array], builder: FoldingBuilder
 ) -> Graph:
@@ -46,6 +69,9 @@ def _translate(
         builder.reserve(tensor.info.nbytes, f'the input "{spec.name}"')
         require_within(builder.limits, "rank", len(shape), f'the input "{spec.name}"')
         if spec.name in values:
+            if holds_lengths(values[spec.name]):
+                inputs[spec.name] = builder.add(length_values(values[spec.name], spec.dtype))
+                continue
             value = np.array(values[spec.name], spec.dtype.numpy)
             if builder.probe:
                 builder.probe.give(tensor, value)
@@ -58,4 +84,5 @@ def _translate(
     names = [spec.name for spec in model.outputs] + [state.output for state in model.states]
     if missing := [name for name in names if name not in outputs]:
         raise ModelError(f'nothing writes the output "{missing[0]}"')
-    return builder.build({name: outputs[name] for name in names})
+    measured = builder.tracer.outputs if builder.tracer else {}
+    return builder.build({name: outputs[name] for name in names} | measured)

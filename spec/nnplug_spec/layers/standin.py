@@ -31,5 +31,9 @@ class StandIn(Layer):
     omitted: tuple[int, ...] = ()
     outputs: Sequence[TensorInfo]
 
+    # What `Layer` would pass on compares no field, and so would call any two equal.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def infer(self, *inputs: TensorInfo) -> Infos:
         return tuple(self.outputs)

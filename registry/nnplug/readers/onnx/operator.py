@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from nnplug.graphs.composer import Composer
 from nnplug.graphs.folding import FoldingBuilder
+from nnplug.graphs.lengths import PinnedError, is_symbolic
 from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug.limits import require_within
 from nnplug.readers.onnx.draft import Draft
@@ -159,7 +160,8 @@ class Operator(Composer):
         if tensor is None:
             values = self.get(attribute)
             return None if values is None else list(values)
-        return [int(value) for value in self.draft.value(tensor).flat]
+        numbers: list[Any] = self.draft.value(tensor).ravel().tolist()
+        return [n if is_symbolic(n) else int(n) for n in numbers]
 
     def scalar(self, tensor: Tensor) -> Any:
         """Return a number that must be known now."""
@@ -198,6 +200,9 @@ class Operator(Composer):
         try:
             with np.errstate(all="ignore"):
                 yield
+        except PinnedError as error:
+            error.layer = error.layer or f"{self.name} ({self.node.operator})"
+            raise
         except _READING_ERRORS as error:
             raise self.builder.refusal(
                 f'cannot read the node "{self.name}" ({self.node.operator}): {error}'

@@ -1,13 +1,15 @@
 """The walk over a graph that turns its nodes into layers. It works like tracing a program."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
 from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker
+from nnplug.graphs.probe import ProbeNeededError
 from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.onnx import quantized
@@ -102,7 +104,7 @@ class Translation:
             tracker=scope.tracker or RoundingTracker(),
         )
         results: Sequence[Value]
-        with op.reporting_errors():
+        with self._marking_deciders(inputs), op.reporting_errors():
             if schema:
                 schema.check(node, given)
             match choose_reading(node, opset, self.functions):
@@ -128,6 +130,14 @@ class Translation:
         scope.values.update(zip(node.outputs, results, strict=False))
         if scope.origin is None:
             self._name_results(scope, node, name, results)
+
+    @contextlib.contextmanager
+    def _marking_deciders(self, inputs: Sequence[Value]) -> Iterator[None]:
+        try:
+            yield
+        except ProbeNeededError:
+            self.draft.mark_deciders(x for x in inputs if isinstance(x, Tensor))
+            raise
 
     def _name_results(
         self, scope: Scope, node: OnnxNode, name: str, results: Sequence[Value]

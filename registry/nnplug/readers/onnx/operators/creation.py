@@ -6,6 +6,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.graphs import compositions
+from nnplug.graphs.lengths import is_symbolic, surely_equal
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, UnsupportedConstant, Value, translates
@@ -67,6 +68,12 @@ def number_range(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> T
         return op.stand_in(bounds, TensorInfo([DYNAMIC], start.dtype))[0]
     first, end, step = map(op.scalar, bounds)
     require(step != 0, "delta is 0")
+    if is_symbolic([first, end, step]):
+        # Whole numbers as large as lengths are exact, even in floats.
+        count = max(-((first - end) // step), 0)
+        numbers = op.positions(count if is_symbolic(count) else int(count), dtype=start.dtype)
+        numbers = numbers if surely_equal([step], [1]) else op.mul(numbers, step)
+        return numbers if surely_equal([first], [0]) else op.add(numbers, first)
     if start.dtype.is_float:
         # The quotient is rounded as the type would round it: 0 to 1 by 0.1 has ten elements.
         real = np.float64 if start.dtype is DataType.FLOAT64 else np.float32

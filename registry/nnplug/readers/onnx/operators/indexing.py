@@ -24,8 +24,9 @@ from nnplug_spec import (
 def gather(op: Operator, x: Tensor, indices: Tensor) -> Tensor:
     axis = normalize_axis(op["axis"], x.info.rank)
     if indices.value is not None and x.shape[axis] != DYNAMIC:
-        inside = (indices.value >= -x.shape[axis]) & (indices.value < x.shape[axis])
-        require(inside.all(), f"an index lies outside an axis of length {x.shape[axis]}")
+        low, high = int(indices.value.min(initial=0)), int(indices.value.max(initial=-1))
+        is_inside = -x.shape[axis] <= low and high < x.shape[axis]
+        require(is_inside, f"an index lies outside an axis of length {x.shape[axis]}")
     return op.gather(x, indices, axis)
 
 
@@ -42,8 +43,10 @@ def take_along(op: Operator, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Gather as `numpy.take_along_axis` does, by positions in the flattened input."""
     op.reserve_table(indices.shape)
     steps = strides(x.shape)
-    grid = np.indices(with_length(indices.shape, axis, 1), sparse=True)
-    starts = np.asarray(sum(index * step for index, step in zip(grid, steps, strict=True)))
+    starts = op.indices(0)
+    for other, length in enumerate(indices.shape):
+        if other != axis:
+            starts = op.add(starts, op.mul(op.positions(length, other, len(steps)), steps[other]))
     offsets = op.mul(_from_start(op, indices, x.shape[axis]), steps[axis])
     return op.gather(op.reshape(x, [x.info.size]), op.add(offsets, starts))
 

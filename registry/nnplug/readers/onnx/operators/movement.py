@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nnplug.graphs import compositions
-from nnplug.graphs.shapes import normalize_axis, product, with_length
+from nnplug.graphs.shapes import normalize_axis, product, sliced, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import DYNAMIC, PaddingMode, ReduceOperation, Tensor
@@ -124,7 +124,7 @@ def strided_slice(
     if not late:
         return op.crop(x, slices)
     shape = [
-        DYNAMIC if axis in late or length == DYNAMIC else len(range(length)[part])
+        DYNAMIC if axis in late or length == DYNAMIC else sliced(length, part)[1]
         for axis, (length, part) in enumerate(zip(x.shape, slices, strict=True))
     ]
     inputs = [x, starts, ends, op.constant(along, starts.dtype), op.constant(strides, starts.dtype)]

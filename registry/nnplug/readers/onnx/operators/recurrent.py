@@ -7,6 +7,7 @@ from typing import Final, TypeAlias
 from attrs import frozen
 
 from nnplug.graphs.compositions import Gate, LstmCell
+from nnplug.graphs.lengths import is_symbolic, rounded_up
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, filled, translates
 from nnplug.readers.onnx.operators.linear import dense
@@ -167,6 +168,13 @@ def _unrolled(
     cell: _Cell, x: Tensor, states: _States, backward: bool, lengths: Tensor | None
 ) -> _States:
     op, time = cell.op, x.shape[1]
+    if is_symbolic(time):
+        # It is written out for a capacity. The steps beyond the true length leave the state alone.
+        x = op.pad(x, [(0, rounded_up(time) - time), (0, 0)])
+        counts = op.lengths([time])
+        counts = counts if lengths is None else op.minimum(counts, op.cast(lengths, counts.dtype))
+        y, *states = _unrolled(cell, x, states, backward, counts)
+        return [op.take(y, 1, slice(time)), *states]
     op.reserve_steps(time)
     steps: dict[str, Callable[..., _States]] = {"RNN": cell.rnn, "GRU": cell.gru, "LSTM": cell.lstm}
     projected = dense(op, x, cell.weights, cell.bias)

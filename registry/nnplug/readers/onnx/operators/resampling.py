@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
+from nnplug.graphs.lengths import hint, is_symbolic
 from nnplug.graphs.shapes import may_equal, normalize_axis
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, filled, translates
@@ -23,6 +24,8 @@ from nnplug_spec import (
     Tensor,
     UnaryOperation,
 )
+
+_SAMPLE = 64
 
 
 @frozen
@@ -65,6 +68,8 @@ def resize(op: Operator, x: Tensor, *parameters: Tensor | None) -> Tensor:
     region, scales, sizes = filled(given, 3)
     coordinates = "asymmetric" if is_old else op["coordinate_transformation_mode"]
     cropping = coordinates == "tf_crop_and_resize"
+    if is_symbolic(x.shape) and (y := _enlarged(op, x, scales, sizes, coordinates, is_old)):
+        return y
     axes = _resized_axes(op, x, region if cropping else None, scales, sizes)
     mode = op.choice("mode", "nearest", "linear", "bilinear", "cubic")
     shape = tuple(axes[i].size if i in axes else length for i, length in enumerate(x.shape))
@@ -111,6 +116,41 @@ def resize(op: Operator, x: Tensor, *parameters: Tensor | None) -> Tensor:
     return op.cast(y, x.dtype)
 
 
+def _enlarged(
+    op: Operator, x: Tensor, scales: Tensor | None, sizes: Tensor | None, mode: str, is_old: bool
+) -> Tensor | None:
+    """Scale an image of symbolic size by whole numbers. Return None for any other resizing.
+
+    The positions then repeat along each axis, so a sample image shows which layer reads them.
+    """
+    if op.get("axes") or op.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    if op["mode"] == "cubic" or mode not in ("asymmetric", "half_pixel", "pytorch_half_pixel"):
+        return None
+    if (counts := op.integers(sizes)) is None:
+        factors = op["scales"] if scales is None else op.draft.value(scales).ravel().tolist()
+    else:
+        factors = [hint(m) / max(hint(n), 1) for m, n in zip(counts, x.shape, strict=True)]
+    if not all(factor >= 1 and float(factor).is_integer() for factor in factors):
+        return None
+    shape = [int(factor) * length for factor, length in zip(factors, x.shape, strict=True)]
+    axes = {i: _Axis(_SAMPLE, _SAMPLE * int(f), f) for i, f in enumerate(factors) if f != 1}
+    if not axes or counts not in (None, shape):
+        return None
+    is_nearest, rounding = op["mode"] == "nearest", "floor" if is_old else op.get("nearest_mode")
+    reads = {
+        index: _nearest(axis, mode, rounding) if is_nearest else axis.positions(mode)
+        for index, axis in axes.items()
+    }
+    sample = Tensor(x.name, x.info.with_shape([_SAMPLE] * x.info.rank))
+    layer = _as_layer(sample, reads, is_nearest)
+    if layer is None or layer.coordinates is ResizeCoordinates.ALIGN_CORNERS:
+        return None
+    image = op.unsqueeze(x, 2) if x.info.rank == 3 else x
+    y = op.emit(evolve(layer, size=[1, *shape[2:]][-2:]), image)
+    return op.squeeze(y, *[2] * (x.info.rank == 3))
+
+
 def _resized_axes(
     op: Operator, x: Tensor, region: Tensor | None, scales: Tensor | None, sizes: Tensor | None
 ) -> dict[int, _Axis]:
@@ -124,7 +164,8 @@ def _resized_axes(
         require(len(stated) == len(along), f"it has {len(stated)} sizes for {len(along)} axes")
         counts = [DYNAMIC if count is None else count for count in stated]
         factors = [
-            count / length if length else 1 for count, length in zip(counts, lengths, strict=True)
+            count / length if length and count is not length else 1
+            for count, length in zip(counts, lengths, strict=True)
         ]
         policy = op.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
         if policy != "stretch":
@@ -133,7 +174,9 @@ def _resized_axes(
     else:
         factors = op["scales"] if scales is None else op.draft.value(scales).ravel().tolist()
         require(len(factors) == len(along), f"it has {len(factors)} scales for {len(along)} axes")
-        counts = [int(np.float32(f * length)) for f, length in zip(factors, lengths, strict=True)]
+        counts = [
+            n if f == 1 else int(np.float32(f * n)) for f, n in zip(factors, lengths, strict=True)
+        ]
     bounds = [0, 1] if region is None else op.draft.value(region).astype(np.float64)
     regions = np.broadcast_to(np.reshape(bounds, (2, -1)).T, (len(along), 2)).tolist()
     return {

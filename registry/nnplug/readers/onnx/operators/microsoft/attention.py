@@ -162,6 +162,7 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
             op.allow_rounding(rotate(op, x, angles[0], angles[1], op.get("rotary_interleaved")))
             for x in (query, key)
         )
+    pasts = [past if past and past.info.size else None for past in pasts]
     held = pasts[0].shape[2] if pasts[0] else 0
     slots = _present_length(op, total, held, tokens)
     keys, values = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from attrs import evolve
 
 from nnplug.readers.onnx.limits import require
@@ -83,7 +82,7 @@ def embedded(
     word_table, position_table, segment_table, scale, shift, mask, positions = filled(rest, 7)
     batch, length = words.shape
     op.reserve_table([length])
-    places = op.gather(as_tensor(position_table), positions or np.arange(length))
+    places = op.gather(as_tensor(position_table), positions or op.positions(length))
     total = op.add(op.gather(as_tensor(word_table), words), places)
     if segments and segment_table:
         total = op.add(total, op.gather(segment_table, segments))
