@@ -181,7 +181,12 @@ def _resolve_pins(
         if key.lower() in map(str.lower, types):
             by_type[key.lower()] = backend
         elif key not in names:
-            parts = [node.name for node in graph.nodes if node.origin == key]
+            # The names of an operator's parts change between releases, so `OPERATOR/anything`
+            # stands for the whole operator if no layer has that name.
+            origins = {node.origin for node in graph.nodes}
+            owners = (name for name in origins if f"{key}/".startswith((f"{name}/", f"{name}#")))
+            operator = max(owners, key=len, default=None)
+            parts = [node.name for node in graph.nodes if node.origin == operator]
             if not parts:
                 raise PlanningError(
                     f'the pin "{key}" is neither a layer\'s name nor a layer type.'

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from attrs import evolve
 
 import nnplug
 import nnplug_spec as spec
@@ -53,9 +54,21 @@ def test_a_pin_by_name_beats_one_by_type_which_beats_the_preference():
             network.backend("OpenCL")
 
 
+@pytest.mark.parametrize("key", ["block/y/gone", "block/y/gone#1", "block/y#1"])
+def test_a_pin_on_a_part_that_no_longer_exists_goes_to_its_operator(key):
+    origins = {"l0": "block", "l1": "block/y", "l2": "block/y"}
+    nodes = [evolve(node, origin=origins[node.name]) for node in GRAPH.nodes]
+    graph = spec.Graph(nodes, GRAPH.inputs, GRAPH.outputs)
+    with load(graph, ["R"], pins={key: "E"}) as network:
+        assert placement(network) == {"l0": "CpuRef", "l1": "E", "l2": "E"}
+    with load(graph, ["R"], pins={"l1": "R", key: "E"}) as network:
+        assert placement(network) == {"l0": "CpuRef", "l1": "R", "l2": "E"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"pins": {"l00/gone": "R"}}, "neither a layer's name nor a layer type"),
         ({"pins": {"l0": "R"}}, r"l0 \(ElementwiseUnary\)\s+R: no rule.*\sDrop the pin"),
         ({"pins": {"Softmx": "R"}}, 'Did you mean "Softmax"'),
         ({"pins": {"Conv": "R"}}, 'Did you mean "Convolution2d"'),

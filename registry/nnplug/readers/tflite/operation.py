@@ -16,6 +16,7 @@ from nnplug_spec import (
     Array,
     DataType,
     Dequantize,
+    ElementwiseBinary,
     Layer,
     Quantize,
     Shape,
@@ -62,6 +63,8 @@ class Operation(Composer):
     operator: Operator
     values: Sequence[Value | None]
     """The inputs, with None for an optional one that is left out."""
+    main_type: type[Layer] | None = None
+    """Which layer of a shared composition takes the operator's name."""
 
     @property
     def kind(self) -> str:
@@ -147,6 +150,14 @@ class Operation(Composer):
         return x.shape
 
     # Layers
+
+    def add_layer(self, layer: Layer, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        # Users pin layers by these names, so they must not change.
+        role = (
+            layer.operation.name if isinstance(layer, ElementwiseBinary) else type(layer).__name__
+        )
+        name = self.name if type(layer) is self.main_type else f"{self.name}/{role.lower()}"
+        return self.builder.add_many(layer, *inputs, name=name)
 
     def main(self, layer: Layer, *inputs: Tensor, role: str | None = None) -> Tensor:
         """Add the layer that does the operator's work. It is named `name`, or `name/role`."""

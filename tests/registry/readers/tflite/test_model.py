@@ -75,6 +75,30 @@ def test_a_fused_activation_is_a_layer_named_after_its_operator():
     assert layers == [("sum", "ElementwiseBinary"), ("sum/relu", "Activation")]
 
 
+@pytest.mark.parametrize(
+    ("kind", "inputs", "table", "expected"),
+    [
+        (
+            "ONE_HOT",
+            [feed([0, 1]), 2, 1.0, 0.0],
+            options("OneHot", axis=-1),
+            {"y/comparison": "Comparison", "y": "Select"},
+        ),
+        ("GATHER_ND", [feed(X), feed([[0, 1]])], None, {"y/reduce": "Reduce", "y": "Gather"}),
+        (
+            "REVERSE_SEQUENCE",
+            [feed(X), feed([1] * len(X))],
+            options("ReverseSequence", seqDim=1),
+            {"y/comparison": "Comparison", "y/sub": "ElementwiseBinary", "y": "Gather"},
+        ),
+    ],
+)
+def test_the_layers_of_a_composition_keep_the_names_of_release_1_0(kind, inputs, table, expected):
+    with load(Graph(Op(kind, inputs, Tensor(name="y"), table)).file()) as network:
+        layers = {layer.name: layer.type for layer in network.plan.layers}
+    assert expected.items() <= layers.items()
+
+
 def scale_by_option():
     return Op("AcmeScale", [feed(X, name="x"), None], Tensor(shape=X.shape, name="y"), b"\x05")
 

@@ -4,6 +4,7 @@ import math
 from typing import Final
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.graphs import compositions
 from nnplug.graphs.shapes import normalize_axis, product
@@ -57,7 +58,7 @@ def gather(op: Operation) -> Tensor:
 
 @reads("GATHER_ND", note="as a gather from merged axes")
 def gather_nd(op: Operation) -> Tensor:
-    return compositions.gather_nd(op, op.input(), _indices(op, 1))
+    return compositions.gather_nd(evolve(op, main_type=Gather), op.input(), _indices(op, 1))
 
 
 @reads("EMBEDDING_LOOKUP", note="a quantized table stays so; only the rows read become floats")
@@ -77,13 +78,16 @@ def embedding_lookup(op: Operation) -> Tensor:
 @reads("REVERSE_SEQUENCE", note="as a gather")
 def reverse_sequence(op: Operation) -> Tensor:
     axes = op.option("batch_dim"), op.option("seq_dim")
-    return compositions.reverse_sequence(op, op.input(), _indices(op, 1), *axes)
+    return compositions.reverse_sequence(
+        evolve(op, main_type=Gather), op.input(), _indices(op, 1), *axes
+    )
 
 
 @reads("ONE_HOT", note="as a comparison and a select")
 def one_hot(op: Operation) -> Tensor:
     on, off = (op.reshape(op.input(index), ()) for index in (2, 3))
-    return compositions.one_hot(op, _indices(op, 0), op.scalar(1), op.option("axis"), on, off)
+    indices, depth, axis = _indices(op, 0), op.scalar(1), op.option("axis")
+    return compositions.one_hot(evolve(op, main_type=Select), indices, depth, axis, on, off)
 
 
 @reads("MATRIX_DIAG", "MATRIX_SET_DIAG", note="as a select")
