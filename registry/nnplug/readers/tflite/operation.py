@@ -37,6 +37,8 @@ class Context(Protocol):
     """The latest value of each variable."""
     state_inputs: frozenset[Tensor]
     """The values of the states at the start of a run."""
+    from_plugins: set[Tensor]
+    """What is computed from a plugin's custom operator, and so cannot be known at load."""
 
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline a subgraph, and return its outputs."""
@@ -157,7 +159,7 @@ class Operation(Composer):
             layer.operation.name if isinstance(layer, ElementwiseBinary) else type(layer).__name__
         )
         name = self.name if type(layer) is self.main_type else f"{self.name}/{role.lower()}"
-        return self.builder.add_many(layer, *inputs, name=name)
+        return self._traced(inputs, self.builder.add_many(layer, *inputs, name=name))
 
     def main(self, layer: Layer, *inputs: Tensor, role: str | None = None) -> Tensor:
         """Add the layer that does the operator's work. It is named `name`, or `name/role`."""
@@ -173,6 +175,11 @@ class Operation(Composer):
         name = f"{self.name}/{role}" if role else self.name
         outputs = self.builder.add_many(layer, *inputs, name=name, quantizations=codes)
         self.tracker.record(layer, inputs, outputs)
+        return self._traced(inputs, outputs)
+
+    def _traced(self, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if not self.translation.from_plugins.isdisjoint(inputs):
+            self.translation.from_plugins.update(outputs)
         return outputs
 
     def onnx(

@@ -35,6 +35,7 @@ class Translation:
         self.builder = builder
         self.variables = variables
         self.state_inputs = frozenset(variables.values())
+        self.from_plugins: set[Tensor] = set()
         self.file = file
         self._constants = constants
         self._depth = 0
@@ -176,7 +177,9 @@ def _stand_in(op: Operation) -> Sequence[Tensor]:
         omitted=gaps(op.values),
         outputs=tuple(_stand_in_output(op, record) for record in op.outputs),
     )
-    return op.main_many(layer, *[op.tensor(value) for value in op.values if value is not None])
+    outputs = op.main_many(layer, *[op.tensor(value) for value in op.values if value is not None])
+    op.translation.from_plugins.update(outputs)
+    return outputs
 
 
 def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nnplug
+from nnplug_spec import ArrayBackend, StandIn
 from support.ort import assert_matches, load, make_model
 
 
@@ -59,3 +60,35 @@ def test_a_branch_that_cannot_be_read_is_an_error_only_when_taken(body, culprit)
         assert network.run(positives(0))["y"].tolist() == [-39]
         with pytest.raises(nnplug.ModelError, match=culprit):
             network.run(positives(2))
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("found = ScatterElements(x, at, x)", [-2, 3, 1]),
+        ("found = acme.Double(x)", [2, -4, 6]),
+        ("mask = Greater(x, zero) kept = Compress(x, mask) found = Mul(kept, kept)", [1, 9]),
+        ("mask = Greater(x, zero) kept = Compress(x, mask) found = CumSum(kept, axis)", [1, 4]),
+    ],
+)
+def test_both_branches_run_where_a_plugin_computes_the_condition(body, expected):
+    plugin = ArrayBackend("Acme")
+    plugin.implements(StandIn, name="Double")(lambda layer, x: 2 * x)
+    length = 3 if len(expected) == 3 else "n"
+    model = make_model(
+        f"""(float[1] level, float[3] x) => (float[] y) <float[1] doubled> {{
+            doubled = acme.Double(level)
+            positive = Greater(doubled, zero)
+            y = If(positive) <
+                then_branch = some () => (float[{length}] found) {{ {body} }},
+                else_branch = none () => (float[3] negated) {{ negated = Neg(x) }}
+            >
+        }}""",
+        zero=np.float32(0),
+        at=[2, 0, 1],
+        axis=np.int64(0),
+    )
+    with nnplug.load(model.SerializeToString(), ["Acme"], plugins=[plugin]) as network:
+        for level, wanted in [(1, expected), (-1, [-1, 2, -3])]:
+            feed = {"level": np.float32([level]), "x": np.float32([1, -2, 3])}
+            assert network.run(feed)["y"].tolist() == wanted

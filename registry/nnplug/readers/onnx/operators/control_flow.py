@@ -9,7 +9,7 @@ import numpy as np
 from nnplug.errors import ModelError
 from nnplug.graphs.probe import ValueNeededError
 from nnplug.graphs.shapes import normalize_axis
-from nnplug.graphs.stand_ins import STANDARD
+from nnplug.graphs.stand_ins import ATTRIBUTES, STANDARD
 from nnplug.readers.onnx.draft import PendingNode
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, Value, as_tensor, translates
@@ -27,6 +27,8 @@ from nnplug_spec import (
     Transpose,
 )
 
+_Pairs = list[tuple[Tensor, Tensor]]
+
 _INFALLIBLE_STAND_INS: Final = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh"),
     *("BitCast", "NonZero", "Shape", "Slice", "Unique", "Unsqueeze"),
@@ -38,27 +40,49 @@ _INFALLIBLE_STAND_INS: Final = {
 def branch(op: Operator, condition: Tensor) -> tuple[Value, ...]:
     require(condition.info.size == 1, "the condition is not one boolean")
     branches = op["then_branch"], op["else_branch"]
-    if (known := op.draft.known(condition)) is not None:
+    if _comes_from_a_plugin(op, condition):
+        # The condition cannot be computed at load, so both branches run even if one may fail.
+        results: _Pairs | None = _run_both(op, branches)
+    elif (known := op.draft.known(condition)) is not None:
         return tuple(op.call(branches[not known.item()], []))
+    else:
+        results = _speculate(op, branches)
+    if results is None or any(a.info.rank != b.info.rank for a, b in results):
+        return tuple(op.call(branches[not op.scalar(condition)], []))
     # Running both branches and keeping the results of one lets one plan serve every input.
-    if (results := _speculate(op, branches)) is not None:
-        return tuple(_select_result(op, op.reshape(condition, ()), a, b) for a, b in results)
-    return tuple(op.call(branches[not op.scalar(condition)], []))
+    return tuple(_select_result(op, op.reshape(condition, ()), a, b) for a, b in results)
 
 
-def _speculate(op: Operator, branches: Sequence[OnnxGraph]) -> list[tuple[Tensor, Tensor]] | None:
+def _comes_from_a_plugin(op: Operator, tensor: Tensor) -> bool:
+    """Whether a tensor is computed from an operator that the reference backend does not know."""
+    pending, seen = [tensor], {tensor}
+    while pending:
+        if entry := op.draft.producer(pending.pop()):
+            layer = entry.layer
+            if isinstance(layer, StandIn) and (
+                layer.domain != STANDARD or layer.name not in ATTRIBUTES
+            ):
+                return True
+            pending += set(entry.inputs) - seen
+            seen.update(entry.inputs)
+    return False
+
+
+def _run_both(op: Operator, branches: Sequence[OnnxGraph]) -> _Pairs:
+    first, second = (list(map(as_tensor, op.call(graph, []))) for graph in branches)
+    return list(zip(first, second, strict=True))
+
+
+def _speculate(op: Operator, branches: Sequence[OnnxGraph]) -> _Pairs | None:
     """Pair up both branches' results, or return None if one may not run when it is not taken."""
     try:
         with op.draft.watch() as added:
-            first, second = (list(map(as_tensor, op.call(graph, []))) for graph in branches)
+            pairs = _run_both(op, branches)
     except ValueNeededError:
         raise
     except (ModelError, LayerValidationError):
         return None
-    pairs = list(zip(first, second, strict=True))
-    if any(map(_may_fail, added)) or any(a.info.rank != b.info.rank for a, b in pairs):
-        return None
-    return pairs
+    return None if any(map(_may_fail, added)) else pairs
 
 
 def _may_fail(entry: PendingNode) -> bool:

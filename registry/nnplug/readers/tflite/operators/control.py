@@ -35,8 +35,8 @@ def if_(op: Operation) -> list[Value]:
     translation, condition, arguments = op.translation, op.input(0), _arguments(op, 1)
     then, otherwise = (op.operator.options[f"{name}_subgraph_index"] for name in ("then", "else"))
     sources = op.builder.sources(condition)
-    if not sources.isdisjoint(translation.state_inputs):
-        inline = translation.call  # A plan cannot be specialised on a state, so both must run.
+    if condition in translation.from_plugins or not sources.isdisjoint(translation.state_inputs):
+        inline = translation.call  # The condition cannot be known at load, so both must run.
     elif not op.builder.probe and any(x.dtype.is_float or x.dtype.is_quantized for x in sources):
         inline = translation.speculate  # Real inputs have too many values for a plan each.
     else:

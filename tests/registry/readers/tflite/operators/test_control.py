@@ -5,6 +5,7 @@ import pytest
 
 import nnplug
 from nnplug.errors import ModelError
+from nnplug_spec import ArrayBackend, StandIn
 from support.litert import (
     Graph,
     LiteRt,
@@ -290,6 +291,48 @@ def test_an_unsupported_operator_is_refused_when_its_branch_is_taken():
         pytest.raises(ModelError, match=r"HASHTABLE_SIZE.*Convert the model without it"),
     ):
         network.run(dict.fromkeys(graph.feeds, abs(VALUES)))
+
+
+def count_positives(x, y):
+    positive, found, shape = Tensor(bool), Tensor(np.int64), Tensor(np.int32)
+    count = Tensor()
+    return [
+        Op("GREATER", [x, 0.0], positive),
+        Op("WHERE", [positive], found),
+        Op("SHAPE", [found], shape),
+        Op("CAST", [shape], count),
+        Op("PAD", [count, [[0, 1]]], y),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda x, y: [Op("SCATTER_ND", [[[2], [0], [1]], x, [3]], y)], [-2, 3, 1]),
+        (lambda x, y: [Op("AcmeDouble", [x], y, b"")], [2, -4, 6]),
+        (count_positives, [2, 1, 0]),
+    ],
+    ids=["scatter", "custom", "dynamic length"],
+)
+def test_both_branches_run_where_a_plugin_computes_the_condition(body, expected):
+    plugin = ArrayBackend("Acme")
+    plugin.implements(StandIn, name="AcmeDouble")(lambda layer, x: 2 * x)
+    level, doubled, condition = (
+        feed([0.0], name="level"),
+        Tensor(shape=[1]),
+        Tensor(bool, shape=[1]),
+    )
+    x, y = vector(), vector()
+    then = Graph(*body(x, y), inputs=[x], outputs=[y])
+    table = options("If", thenSubgraphIndex=then, elseSubgraphIndex=function("NEG"))
+    graph = Graph(
+        Op("AcmeDouble", [level], doubled, b""),
+        Op("GREATER", [doubled, 0.0], condition),
+        Op("IF", [condition, feed([1.0, -2.0, 3.0])], Tensor(shape=[3], name="y"), table),
+    )
+    with nnplug.load(graph.file(), backends=["Acme"], plugins=[plugin]) as network:
+        for value, wanted in [(1, expected), (-1, [-1, 2, -3])]:
+            assert network.run(graph.feeds | {"level": np.float32([value])})["y"].tolist() == wanted
 
 
 def test_if_on_an_integer_state():
