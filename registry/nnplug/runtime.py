@@ -1,4 +1,4 @@
-"""A runtime: the backends that one part of a program knows, and the networks loaded on them."""
+"""`Runtime` and `load`, where loading a model starts: discover plugins, read the file, and plan."""
 
 import contextlib
 import os
@@ -48,8 +48,8 @@ class Runtime:
             cache folder.
     """
 
-    _serves_one: ClassVar[bool] = False
-    """Whether it closes with the network that it loads."""
+    _closes_with_network: ClassVar[bool] = False
+    """True for the runtime that `nnplug.load` makes, which no caller holds."""
 
     def __init__(
         self,
@@ -113,8 +113,9 @@ class Runtime:
             signature: Which of a TFLite model's signatures to load.
             optimizations: Switches for narrowing down a fault.
             limits: Bounds on what the model may ask for.
-            lazy: Plan only when asked for the plan, and bind only at the first run.
-            max_plans: How many specialisations to keep.
+            lazy: Plan only when asked for the plan, and make workloads only at the first run.
+            max_plans: How many plans to keep, one for each set of input shapes. The least recently
+                used goes first.
             max_contexts: How many runs of one plan may be in progress. By default, one a core.
             progress: Called with the steps done and their total, while workloads are made.
         """
@@ -138,9 +139,9 @@ class Runtime:
         read = read_model(model, signature, settings.limits)
         known = known_shapes(read.inputs, shapes or {})
         loaded = LoadedModel(read, known, settings, choice.reference, self._activity)
-        del read  # The loaded model lets go of it once no other plan can come.
+        del read  # So that `loaded` can free the file's weights once it needs no further plan.
         self._models.add(loaded)
-        network = Network(loaded, self, self.close if self._serves_one else loaded.close)
+        network = Network(loaded, self, self.close if self._closes_with_network else loaded.close)
         if not lazy:
             with _closing_on_error(network):
                 loaded.prepare()
@@ -160,7 +161,7 @@ class Runtime:
 class _OwnRuntime(Runtime):
     """The runtime that `load` makes for one network."""
 
-    _serves_one = True
+    _closes_with_network = True
 
 
 def load(
@@ -187,7 +188,7 @@ def _closing_on_error(resource: Network | Runtime) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        # What went wrong first is what the caller needs to see.
+        # An error while closing must not hide the original one.
         with contextlib.suppress(Error):
             resource.close()
         raise

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @frozen(kw_only=True)
 class BackendCapabilities:
-    """Facts about a backend that placement heeds."""
+    """Facts about a backend that affect placement."""
 
     dynamic_shapes: bool = False
     """It takes `DynamicTensorHandle`s, whose shapes depend on data.
@@ -50,7 +50,7 @@ class BackendSetup:
 
 
 class IBackendContext:
-    """Hears about each network that runs layers on the backend. Every method is optional.
+    """Callbacks for each network that runs layers on the backend. Every method is optional.
 
     Once `before_load_network` has returned, both unload calls follow, even if loading fails.
     """

@@ -1,4 +1,9 @@
-"""How the contract marks what the next major version drops. Plugins need nothing from here."""
+"""How the contract marks what the next major version drops. Plugins need nothing from here.
+
+Mark a class, method or property with `@deprecated(since="1.1", use="Graph.leaves")`, and anything
+else with `mark_deprecated("DataType.FLOAT64", since=..., use=...)` at the end of `__init__.py`.
+The warning names the plugin, the member, both versions and the replacement.
+"""
 
 import functools
 import inspect

@@ -70,7 +70,8 @@ class ITensorHandleFactory(abc.ABC):
     """Unique among all backends: by custom `Vendor/Name`."""
 
     allocator: ICustomAllocator | None = None
-    """Where arenas come from. With none, nothing is pooled and each handle allocates for itself."""
+    """Where arenas come from. With none, a factory that imports `MALLOC` gets an arena in host
+    memory, and otherwise each handle allocates for itself."""
 
     memory_strategy: IMemoryOptimizerStrategy | None = None
     """How to pack the arena, instead of the host's way."""
@@ -91,7 +92,7 @@ class ITensorHandleFactory(abc.ABC):
     """Whether Splitter, Concat and Reshape may become views, made with `ITensorHandle.view`."""
 
     supports_in_place_computation: bool = False
-    """Whether a layer that is `Accepted` as `in_place` may write over an input that is spent."""
+    """Whether a layer that is `Accepted` as `in_place` may overwrite an input not read later."""
 
     import_flags: MemorySource = MemorySource.UNDEFINED
     """What unmanaged handles can import."""

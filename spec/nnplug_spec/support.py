@@ -21,7 +21,7 @@ from nnplug_spec.tensors import DataLayout, DataType
 
 @frozen(kw_only=True)
 class Accepted:
-    """A backend's yes, with what its workload for this layer can put up with."""
+    """A backend takes the layer. The fields say which handles its workload can use."""
 
     in_place: bool = False
     """The output of an elementwise layer may share its bytes with an input of the same shape."""
@@ -32,7 +32,7 @@ class Accepted:
 
 @frozen
 class Declined:
-    """A backend's no. It is false, so a verdict can stand in an `if`."""
+    """A backend does not take the layer. It is falsy, and `Accepted` is truthy."""
 
     reason: str = field(converter=str)
 
@@ -45,7 +45,7 @@ class ILayerSupport(abc.ABC):
 
     @abc.abstractmethod
     def is_layer_supported(self, node: Node) -> Accepted | Declined:
-        """Judge one layer, with its tensors' shapes, types and constant values in sight."""
+        """Accept or decline one node, given its tensors' shapes, types and constant values."""
 
     @property
     def rules(self) -> tuple["Supports", ...]:

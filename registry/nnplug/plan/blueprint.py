@@ -22,7 +22,7 @@ class PlannedLayer:
     runs_as: Node
     """The node that has the workload: this one, or a `Fused` or `PreCompiled` one."""
     is_view: bool
-    """Whether it is only a way of looking at bytes, with nothing to run."""
+    """Whether its outputs share its inputs' bytes, so that it has no workload."""
     is_conversion: bool
     """Whether the host added it, to adapt a layout or a type."""
     note: str | None

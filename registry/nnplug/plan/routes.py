@@ -34,7 +34,9 @@ class Route:
 
     producer: Node | None
     home: Slot
+    """The slot that the producer, or for an input the caller, writes."""
     reads: Mapping[str, Read]
+    """By backend id."""
 
     @property
     def slots(self) -> list[Slot]:
@@ -64,6 +66,6 @@ class End:
     slot: Slot | None
     """None if no layer reads this input, or writes this output."""
     importers: tuple[FactoryId, ...] = ()
-    """The factories that may take the caller's buffer for the slot's whole tree."""
+    """The factories that may import the caller's buffer, for the slot and all views of it."""
     obstacle: str = ""
     """Why there are none."""

@@ -40,7 +40,7 @@ class Map:
 
 @frozen
 class Unmap:
-    """Give them back."""
+    """Return a mapped slot's bytes to its backend."""
 
     slot: Slot
 

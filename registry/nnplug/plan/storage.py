@@ -27,7 +27,7 @@ class SubTensor:
 
 @frozen
 class Import:
-    """The parent's bytes, seen through another factory. Nothing hangs below such a slot."""
+    """The parent's bytes, seen through another factory. Such a slot has no children."""
 
     parent: Slot
     source: MemorySource
@@ -49,19 +49,19 @@ class Storage:
         self._children: dict[Slot, list[Slot]] = {}
 
     def link(self, slot: Slot, link: Link) -> None:
-        """Hang a root below another slot."""
+        """Make a root the child of another slot, whose bytes it then uses."""
         self.links[slot] = link
         self._children.setdefault(link.parent, []).append(slot)
 
     def with_links(self, links: Mapping[Slot, Link]) -> "Storage":
-        """Return a copy in which these roots also hang below other slots."""
+        """Return a copy in which these roots are also children of other slots."""
         storage = Storage()
         for slot, link in {**self.links, **links}.items():
             storage.link(slot, link)
         return storage
 
     def children(self, slot: Slot) -> list[Slot]:
-        """The slots that hang directly below this one."""
+        """The slots whose parent is this one."""
         return self._children.get(slot, [])
 
     def ancestry(self, slot: Slot) -> Iterator[Link]:
@@ -88,7 +88,7 @@ class Storage:
         return found
 
     def make_root(self, slot: Slot) -> None:
-        """Turn the tree of a whole slot around, so that the others hang below it."""
+        """Make a slot that covers all of its root the new root of that tree."""
         path = [slot, *(link.parent for link in self.ancestry(slot))]
         for child, parent in itertools.pairwise(path):
             del self.links[child]

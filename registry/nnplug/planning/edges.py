@@ -57,7 +57,7 @@ class Router:
         return {tensor: self._route(tensor) for tensor in tensors}
 
     def working_slot(self, tensor: Tensor, backend: str) -> Slot:
-        """Return a slot in the backend's favourite memory, for a tensor that no one else sees."""
+        """Return a slot in the backend's first factory, for a tensor that only it uses."""
         return Slot(tensor, self._memories[backend][0].factory, backend)
 
     def _usable(self, backend: str, wanted: Sequence[FactoryId]) -> list[_Memory]:
@@ -89,7 +89,8 @@ class Router:
         for rank, memory in enumerate(order):
             if is_end and not self._is_reachable(memory):
                 continue
-            route = self._serve(Slot(tensor, memory.factory, candidates[memory]), memory, readers)
+            home = Slot(tensor, memory.factory, candidates[memory])
+            route = self._route_from(home, memory, readers)
             if route is not None:
                 cost = self._cost(route) if len(order) > 1 else ()
                 options.append((cost, rank, route))
@@ -97,10 +98,10 @@ class Router:
             raise PlanningError(self._explain(tensor, order, readers))
         return min(options, key=lambda option: option[:2])[2]
 
-    def _serve(
+    def _route_from(
         self, home: Slot, memory: _Memory, readers: Mapping[str, list[Node]]
     ) -> Route | None:
-        """Route from this home with as few copies as can be, or give None if it is a dead end."""
+        """Route a tensor written in `home` with the fewest copies. None if a reader is cut off."""
         producer, reads = self._graph.producer(home.tensor), {}
         imports: dict[FactoryId, Slot] = {}
         for backend, nodes in readers.items():
@@ -110,15 +111,15 @@ class Router:
                 factory, source = export
                 slot = imports.setdefault(factory, Slot(home.tensor, factory, backend))
                 reads[backend] = Read(nodes, slot, EdgeStrategy.EXPORT_TO_TARGET, source)
-        if not (unserved := [backend for backend in readers if backend not in reads]):
+        if not (need_copy := [backend for backend in readers if backend not in reads]):
             return Route(producer, home, reads)
-        targets = {b: list(filter(self._is_reachable, self._memories[b])) for b in unserved}
+        targets = {b: list(filter(self._is_reachable, self._memories[b])) for b in need_copy}
         if not self._is_reachable(memory) or not all(targets.values()):
             return None
         # Backends that have a factory in common share one copy.
         picks = min(itertools.product(*targets.values()), key=lambda picks: len(set(picks)))
         copies: dict[_Memory, Slot] = {}
-        for backend, target in zip(unserved, picks, strict=True):
+        for backend, target in zip(need_copy, picks, strict=True):
             slot = copies.setdefault(target, Slot(home.tensor, target.factory, backend))
             reads[backend] = Read(readers[backend], slot, EdgeStrategy.COPY_TO_TARGET)
         return Route(producer, home, reads)
@@ -129,7 +130,7 @@ class Router:
         exporter = self._registry.get(home.factory)
         if exporter is None or not self._optimizations.imports:
             return
-        # Whether two factories mean one device's arrays cannot be known before there are any.
+        # Two factories' DEVICE flags may mean different devices, so planning cannot rely on them.
         exported = exporter.export_flags & ~MemorySource.DEVICE
         producer = self._graph.producer(home.tensor)
         for memory in self._memories[backend]:
@@ -149,18 +150,23 @@ class Router:
                 yield importer.id, next(iter(common))
 
     def _cost(self, route: Route) -> tuple[int, ...]:
-        """What to minimise, most important first."""
+        """Return what to minimise, most important first.
+
+        That is whether the factory reports FALLBACK_IMPORT_DISABLED here, the number of copies,
+        whether the caller's buffer must be copied, and how many readers of an input need another
+        slot.
+        """
         home, producer, graph = route.home, route.producer, self._graph
         consumers = graph.consumers(home.tensor)
         if producer is None:
             may_import, at_end = self._optimizations.imports, True
-            reserved = False
+            import_disabled = False
             elsewhere = len(consumers) - len(route.users(home))
         else:
             may_import, at_end = self._optimizations.exports, graph.is_output(home.tensor)
             sources = filter(None, map(graph.producer, producer.inputs))
             ends_alone = at_end and all(self._backends[node] == home.backend for node in sources)
-            reserved = not ends_alone and any(
+            import_disabled = not ends_alone and any(
                 self._registry.reports(
                     home.factory, CapabilityClass.FALLBACK_IMPORT_DISABLED, producer, connected
                 )
@@ -169,7 +175,7 @@ class Router:
             elsewhere = 0
         importers = self._registry.importers(home.factory) if may_import else []
         imported = any(MemorySource.MALLOC in factory.import_flags for factory in importers)
-        return reserved, len(route.copies), at_end and not imported, elsewhere
+        return import_disabled, len(route.copies), at_end and not imported, elsewhere
 
     def _is_reachable(self, memory: _Memory) -> bool:
         factory = self._registry.get(memory.factory)
@@ -186,7 +192,7 @@ class Router:
         target = "the caller" if producer else names(homes)
         for backend, nodes in readers.items():
             slots = [(Slot(tensor, memory.factory, backend), memory) for memory in homes]
-            if not any(self._serve(slot, memory, {backend: nodes}) for slot, memory in slots):
+            if not any(self._route_from(slot, memory, {backend: nodes}) for slot, memory in slots):
                 target = f"{nodes[0].name} ({names(self._memories[backend])})"
                 break
         switch = "" if self._optimizations.imports else ", with import enabled"

@@ -8,7 +8,7 @@ from nnplug_spec import Accepted, Fused, Fusion, Graph, Maybe, Node, SubgraphVie
 
 
 class Fuser:
-    """Replaces each match in a graph by one `Fused` node, and notes the near misses."""
+    """Replaces each match in a graph by one `Fused` node, and notes why others were not fused."""
 
     def __init__(self, graph: Graph, chooser: Chooser, taken: Set[Node]) -> None:
         self._graph = graph
@@ -58,9 +58,9 @@ class Fuser:
         step = steps[0]
         rule = step.rule if isinstance(step, Maybe) else step
         node = next((node for node in candidates if self._fits(backend, rule, node)), None)
-        if node and chain and (escape := self._escape(chain[-1], node)):
+        if node and chain and (other_use := self._other_use(chain[-1], node)):
             self.notes[chain[-1].name] = (
-                f'not fused with {node.name} as {backend.id}\'s "{fusion.name}": {escape}'
+                f'not fused with {node.name} as {backend.id}\'s "{fusion.name}": {other_use}'
             )
         elif node:
             readers = self._graph.consumers(node.output)
@@ -78,7 +78,7 @@ class Fuser:
             and isinstance(backend.judge(node, rule), Accepted)
         )
 
-    def _escape(self, node: Node, reader: Node) -> str | None:
+    def _other_use(self, node: Node, reader: Node) -> str | None:
         """Say who besides `reader` needs the node's results."""
         for tensor in node.outputs:
             if self._graph.is_output(tensor):

@@ -8,7 +8,7 @@ from nnplug_spec import Graph, Node
 
 
 def runs(graph: Graph, labels: Mapping[Node, Hashable]) -> list[list[Node]]:
-    """Return the nodes in running order, staying with one label for as long as a node is ready."""
+    """Split the running order into runs of one label (a backend), each as long as possible."""
     index = {node: i for i, node in enumerate(graph.nodes)}
     waiting = {node: len(set(_predecessors(graph, node))) for node in graph.nodes}
     ready: dict[Hashable, list[int]] = {}

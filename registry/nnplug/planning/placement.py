@@ -1,4 +1,9 @@
-"""Giving every layer a backend: adapt, fuse, partition, offer, and again for what comes back."""
+"""Giving every layer a backend.
+
+Each round rewrites layers into the forms that their backends take, applies fusions, groups the
+layers into partitions and offers each to its backend. A layer that its backend keeps is *settled*.
+One that is given back goes through the next round, without that backend.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -62,7 +67,7 @@ class _Placer:
         self._notes: dict[str, str] = {}
 
     def place(self) -> Placement:
-        # Each round settles layers or closes a backend to some, so the loop ends.
+        # Each round settles some layers or rules out a backend for them, so the loop ends.
         while any(node not in self._settled for node in self._graph.nodes):
             self._adapt()
             graph, backends = self._assign()
@@ -99,7 +104,7 @@ class _Placer:
             fuser = Fuser(graph, self._chooser, self._settled.keys())
             graph, backends = fuser.fuse(self._settings.backends), fuser.backends
             self._notes |= fuser.notes
-        homeless = []
+        unplaced = []
         for node in graph.nodes:
             if node in self._settled:
                 continue
@@ -109,17 +114,17 @@ class _Placer:
                 continue
             choice = self._chooser.choose(node)
             if choice.backend is None:
-                homeless.append(node)
+                unplaced.append(node)
             else:
                 backends[node], self._accepted[node] = choice.backend, choice.accepted
-        if homeless:
-            raise PlanningError(self._explain(homeless))
+        if unplaced:
+            raise PlanningError(self._explain(unplaced))
         return graph, backends
 
     def _settle(
         self, graph: Graph, groups: list[list[Node]], backends: Mapping[Node, Backend]
     ) -> None:
-        """Offer the partitions, best backend first, and stop at the first that sheds any layer.
+        """Offer the partitions, best backend first, and stop once one gives any layer back.
 
         Those layers may join the partitions of later backends, which must then be formed anew.
         """
@@ -128,7 +133,7 @@ class _Placer:
             own = [group for group in groups if backends.get(group[0]) is backend]
             if len(groups) > 1 and self._evict_islands(own, backend):
                 break
-            sheds = False
+            gave_back = False
             for group in own:
                 partition = SubgraphView.of(graph, group)
                 answer = offer(backend, partition, names)
@@ -139,9 +144,9 @@ class _Placer:
                 for failed, reason in answer.failed:
                     layers = [layer for node in failed for layer in members(node)]
                     self._chooser.exclude(layers, backend, f"it gave the layer back: {reason}")
-                    sheds = True
+                    gave_back = True
             groups = [group for group in groups if group]
-            if sheds:
+            if gave_back:
                 break
         nodes = (node for group in groups for node in group)
         self._graph = self._with(
@@ -151,7 +156,7 @@ class _Placer:
         )
 
     def _evict_islands(self, groups: list[list[Node]], backend: Backend) -> bool:
-        """Send the backend's partitions that are not worth their transfers to the next."""
+        """Pass partitions below `min_partition_layers` on. Return whether there were any."""
         least, evicted = backend.capabilities.min_partition_layers, False
         for group in groups:
             layers = [layer for node in group for layer in members(node)]
@@ -159,7 +164,10 @@ class _Placer:
                 continue
             # A small partition is still better than none.
             if self._chooser.can_spare(layers, backend):
-                reason = f"an island of {len(layers)}, and it asks for at least {least} layers"
+                reason = (
+                    f"its partition is too small: {len(layers)} of the {least} layers that "
+                    "min_partition_layers asks for"
+                )
                 self._chooser.exclude(layers, backend, reason)
                 evicted = True
         return evicted
@@ -167,18 +175,18 @@ class _Placer:
     def _with(self, nodes: Iterable[Node]) -> Graph:
         return Graph(nodes, self._graph.inputs, self._graph.outputs)
 
-    def _explain(self, homeless: list[Node]) -> str:
+    def _explain(self, unplaced: list[Node]) -> str:
         alike: dict[tuple[str, str], list[Node]] = {}
-        for node in homeless:
+        for node in unplaced:
             reasons = "".join(f"\n    {id}: {why}" for id, why in self._declined[node.name].items())
             alike.setdefault((node.type, reasons), []).append(node)
-        lines = [f"no backend takes {len(homeless)} of the model's layers:"]
+        lines = [f"no backend takes {len(unplaced)} of the model's layers:"]
         for (_, reasons), nodes in list(alike.items())[:_LAYERS_IN_AN_ERROR]:
             more = f" and {len(nodes) - 1} more like it" if len(nodes) > 1 else ""
             lines.append(f"  {nodes[0]}{more}{reasons}")
         if others := sorted({kind for kind, _ in list(alike)[_LAYERS_IN_AN_ERROR:]}):
             lines.append(f"  and more of: {', '.join(others)}")
-        if any(map(self._chooser.pin, homeless)):
+        if any(map(self._chooser.pin, unplaced)):
             lines.append("Drop the pin, or pin to a backend that takes the layer.")
         elif self._settings.last_resort is None:
             lines.append("Add a backend that does, or turn strict mode off.")

@@ -1,4 +1,8 @@
-"""From placed layers to a plan: handles, views, ends, steps and arenas, in that order."""
+"""From placed layers to a plan.
+
+In order: a factory for each tensor, views and in-place layers, the network's inputs and outputs
+(its *ends*), the steps of a run, and the arenas.
+"""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -104,7 +108,7 @@ def _edges(
     copied: set[Slot] = set()
     for layer in layers:
         for tensor in dict.fromkeys(t for t in layer.node.inputs if not t.is_constant):
-            # A tensor inside a substitute has no route: it never leaves the backend's hands.
+            # A tensor inside a substitute has no route: the host gives it no handle.
             read = routes[tensor].reads.get(layer.backend) if tensor in routes else None
             strategy = direct if read is None or read.slot in copied else read.strategy
             if read and strategy is EdgeStrategy.COPY_TO_TARGET:

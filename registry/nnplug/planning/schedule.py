@@ -24,15 +24,15 @@ def schedule(
 ) -> tuple[Step, ...]:
     """Return the steps for a graph whose nodes are in running order."""
 
-    def is_guarded(slot: Slot) -> bool:
+    def must_map(slot: Slot) -> bool:
         return needs_mapping(registry.resolve(slot.factory))
 
     # An importer of plain host memory is mapped whenever someone writes that memory.
-    watchers: dict[Slot, list[Slot]] = {}
+    importers_of: dict[Slot, list[Slot]] = {}
     for slot, link in storage.links.items():
         on_host = isinstance(link, Import) and link.is_on_host
-        if on_host and is_guarded(slot) and not is_guarded(link.parent):
-            watchers.setdefault(storage.root(slot), []).append(slot)
+        if on_host and must_map(slot) and not must_map(link.parent):
+            importers_of.setdefault(storage.root(slot), []).append(slot)
 
     steps: list[Step] = []
     copied: set[Slot] = set()
@@ -43,17 +43,17 @@ def schedule(
         refreshed: list[Slot] = []
         for tensor in dict.fromkeys(t for node in nodes for t in node.inputs if not t.is_constant):
             home, read = routes[tensor].home, routes[tensor].reads[backend.id]
-            if read.source is MemorySource.MALLOC and is_guarded(home):
+            if read.source is MemorySource.MALLOC and must_map(home):
                 mapped.append(home)
                 # Mapping the exporter is what writes the bytes, so its importer is mapped for that.
-                refreshed += [read.slot] if is_guarded(read.slot) else []
+                refreshed += [read.slot] if must_map(read.slot) else []
             elif read.strategy is EdgeStrategy.COPY_TO_TARGET and read.slot not in copied:
                 copied.add(read.slot)
                 copies.append(Copy(home, read.slot))
         work = [Execute(node, backend.id) for node in nodes if node not in views]
         written = (routes[tensor].home for step in work for tensor in step.node.outputs)
-        for root in dict.fromkeys(map(storage.root, written)) if watchers else ():
-            mapped += watchers.get(root, ())
+        for root in dict.fromkeys(map(storage.root, written)) if importers_of else ():
+            mapped += importers_of.get(root, ())
         if copies or work:
             steps += [*copies, *map(Map, refreshed + mapped), *map(Unmap, refreshed)]
             steps += [*work, Wait(backend.id), *map(Unmap, mapped)]

@@ -33,7 +33,7 @@ class _NoCache(ICompileCache):
 
 
 class Backend:
-    """An `IBackendInternal`, with its answers that never change read once and checked."""
+    """Wraps a plugin's `IBackendInternal`, whose fixed properties it reads and checks once."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Backend:
         setup = BackendSetup(
             declaration=declaration,
             options=options,
-            # Nothing tells one version of a plugin registered in the process from the next.
+            # A plugin registered in the process has no version for the key, so it is not cached.
             cache=cache.scoped(self.id, lambda: self._cache_identity(source))
             if source
             else _NoCache(),
@@ -103,7 +103,7 @@ class Backend:
         return Guard(self.id, self.provider, call, node)
 
     def judge(self, node: Node, support: ILayerSupport | None = None) -> Accepted | Declined:
-        """Ask the backend's layer support, or one rule of its own, about a node."""
+        """Return whether the backend accepts a node, by `support` if given, else by its rules."""
         if (refusal := self._gate.refusal(node)) is not None:
             return refusal
         if not self.capabilities.dynamic_shapes:

@@ -90,7 +90,8 @@ def discover(folders: Iterable[Path] = ()) -> list[PluginSource]:
     for sources in [*offers, *map(_read_installed, importlib.metadata.distributions())]:
         if sources:
             earlier = found.setdefault(sources[0].project, sources)
-            if earlier[0].damage and not earlier[0].folder:  # What an interrupted upgrade leaves.
+            # An interrupted upgrade can leave damaged metadata before the good copy.
+            if earlier[0].damage and not earlier[0].folder:
                 found[sources[0].project] = sources
     return [source for sources in found.values() for source in sources]
 
@@ -107,11 +108,15 @@ def _require_plugin(project: Path, sources: list[PluginSource]) -> None:
 
 
 def _read_installed(distribution: importlib.metadata.Distribution) -> list[PluginSource]:
-    """Return a distribution's entry points. No damage to its metadata hides or stops others."""
+    """Return a distribution's entry points. Damaged metadata is reported, and never raises."""
     try:
-        points = [point for point in distribution.entry_points if _is_ours(point.group)]
+        points = [point for point in distribution.entry_points if _is_nnplug_group(point.group)]
     except Exception as error:
-        text = error.object if isinstance(error, UnicodeDecodeError) else _text(distribution)
+        text = (
+            error.object
+            if isinstance(error, UnicodeDecodeError)
+            else _entry_points_text(distribution)
+        )
         name = _identity(distribution)[0]
         if not name or GROUP_PREFIX not in str(text):
             return []
@@ -127,7 +132,7 @@ def _read_installed(distribution: importlib.metadata.Distribution) -> list[Plugi
     ]
 
 
-def _text(distribution: importlib.metadata.Distribution) -> str | None:
+def _entry_points_text(distribution: importlib.metadata.Distribution) -> str | None:
     try:
         return distribution.read_text("entry_points.txt")
     except OSError:
@@ -144,7 +149,8 @@ def _identity(distribution: importlib.metadata.Distribution) -> tuple[str, str, 
     return name, version, not version or re.search(r'"editable":\s*true', origin) is not None
 
 
-def _is_ours(group: str) -> bool:
+def _is_nnplug_group(group: str) -> bool:
+    # Wider than `GROUP_PREFIX`, so that a misspelt group is reported instead of ignored.
     return group.lower().startswith("nnplug")
 
 
@@ -168,7 +174,7 @@ def read_project(folder: Path) -> list[PluginSource]:
         return [
             PluginSource(backend_id, group, target, name, version, folder, editable=True)
             for table, points in project.get("entry-points", {}).items()
-            if _is_ours(table)
+            if _is_nnplug_group(table)
             for group, backend_id, target in _flattened(table, points)
         ]
     except (OSError, ValueError, AttributeError) as error:
@@ -177,7 +183,11 @@ def read_project(folder: Path) -> list[PluginSource]:
 
 
 def _flattened(group: str, points: dict[str, object]) -> Iterator[tuple[str, str, str]]:
-    """An unquoted group name nests in TOML. Show it as the mistake that installers take it for."""
+    """Yield each entry point's group, id and target.
+
+    TOML reads an unquoted `nnplug.api.1.0` as nested tables. Installers take its group to be just
+    `nnplug`, and so does this, so that `PluginSource.problem` reports the missing quotes.
+    """
     for key, value in points.items():
         if isinstance(value, dict):
             yield from ((group, name, target) for _, name, target in _flattened(group, value))

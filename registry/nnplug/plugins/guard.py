@@ -14,12 +14,12 @@ _T = TypeVar("_T")
 
 
 def is_fault(error: BaseException | None) -> TypeGuard[BaseException]:
-    """Whether this is a plugin's fault that has no name on it yet."""
+    """Whether to wrap this in a `BackendError`: it is not one already, nor an interrupt."""
     return error is not None and not isinstance(error, BackendError) and not is_interrupt(error)
 
 
 def raise_if_interrupt(error: BaseException) -> None:
-    """Call this first where all that a plugin may raise is caught."""
+    """Re-raise an interrupt. Call this first in any `except BaseException` around a plugin."""
     if is_interrupt(error):
         raise error
 
@@ -64,7 +64,7 @@ class Guard:
     node: Node | None = None
 
     def blame(self, error: BaseException) -> BackendError:
-        """Return the error to raise for this one."""
+        """Return a `BackendError` for `error`, which names the plugin, the call and the layer."""
         layer = str(self.node) if self.node else None
         return BackendError(describe(error), self.backend, self.provider, self.call, layer)
 

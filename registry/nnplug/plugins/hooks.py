@@ -33,16 +33,16 @@ def load_declaration(source: PluginSource, api_version: BackendVersion) -> Backe
     attribute_to(point.module, source.id)
     with own_modules(source):
         declared = call_hook(load_target(source, point), source.id, api_version)
-    code_identity(source)
-    stale = "Make them agree" + ("." if source.folder else ", then reinstall the plugin.")
+    code_identity(source)  # Record the files' state now, before anyone can edit them.
+    remedy = "Make them agree" + ("." if source.folder else ", then reinstall the plugin.")
     matches = [declaration for declaration in declared if declaration.id == source.id]
     if len(matches) != 1:
         ids = ", ".join(declaration.id for declaration in declared) or "nothing"
-        raise DeclarationError(f"its entry point says {source.id}, but it declares {ids}. {stale}")
+        raise DeclarationError(f"its entry point says {source.id}, but it declares {ids}. {remedy}")
     if matches[0].api_version != api_version:
         raise DeclarationError(
             f"its entry point says API {api_version}, but it declares {matches[0].api_version}. "
-            + stale
+            + remedy
         )
     return matches[0]
 

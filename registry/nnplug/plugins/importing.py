@@ -1,4 +1,4 @@
-"""Importing a plugin's own code. A process has one module of each name, whoever asks for it."""
+"""Importing a plugin, and refusing one whose module name already belongs to other code."""
 
 import contextlib
 import filecmp
@@ -24,10 +24,11 @@ _importing = threading.RLock()
 
 @contextlib.contextmanager
 def own_modules(source: PluginSource) -> Iterator[None]:
-    """Import a plugin in this block. Raise if it needs a name that another's module has taken.
+    """Import a plugin in this block. Raise if one of its modules has another module's name.
 
-    Modules that might stand in its way are hidden meanwhile. If it imports none of those names, or
-    gets files with the same contents, nothing was in its way.
+    Python would silently reuse the module that is already imported. So modules that may conflict
+    are taken out of `sys.modules` during the block. It is a conflict only if the plugin then
+    imports one of those names from a file with different contents.
     """
     folder, package = source.folder, _package(source)
     roots = [str(root) for root in (folder / "src", folder) if root.is_dir()] if folder else []
@@ -38,7 +39,7 @@ def own_modules(source: PluginSource) -> Iterator[None]:
         names = {package, *offered}
         return {n: m for n, m in list(sys.modules.items()) if n.partition(".")[0] in names}
 
-    def is_rival(name: str, module: ModuleType) -> bool:
+    def may_conflict(name: str, module: ModuleType) -> bool:
         if (file := _file(module)) is None or (folder and file.is_relative_to(folder)):
             return False
         return name.partition(".")[0] in offered or module in _from_folders
@@ -46,7 +47,9 @@ def own_modules(source: PluginSource) -> Iterator[None]:
     with _importing:
         importlib.invalidate_caches()
         before = loaded()
-        hidden = {name: sys.modules.pop(name) for name in before if is_rival(name, before[name])}
+        hidden = {
+            name: sys.modules.pop(name) for name in before if may_conflict(name, before[name])
+        }
         sys.path[:0] = roots
         try:
             yield
@@ -83,7 +86,7 @@ def load_target(source: PluginSource, point: EntryPoint) -> object:
 
 
 def code_identity(source: PluginSource) -> str:
-    """Name the loaded plugin's code: its version, and its files' state while they can be edited."""
+    """Identify the plugin's code for cache keys: its version and, if editable, its files' times."""
     package = sys.modules.get(_package(source))
     if not source.editable or package is None:
         return source.provider

@@ -27,7 +27,7 @@ from nnplug_spec.errors import did_you_mean
 
 _HOST_PROJECT = "nnplug"
 _UNSTATED_VERSION = BackendVersion(1, 0)
-"""For a plugin with no entry point. With the host's, it would be offered every later layer."""
+"""For a plugin with no entry point. Assuming the host's version would offer it newer layers."""
 
 
 class BackendStatus(enum.StrEnum):
@@ -62,6 +62,7 @@ class Entry:
     source: PluginSource | None = None
     declaration: BackendDeclaration | None = None
     refusal: tuple[BackendStatus, str] | None = None
+    """The status and the reason, if the plugin cannot be used."""
 
     @property
     def provider(self) -> str | None:
@@ -83,7 +84,7 @@ class BackendRegistry:
         by_id: dict[str, list[PluginSource]] = {}
         for source in sources:
             by_id.setdefault(source.id.lower(), []).append(source)
-        self._entries = {key: _judge(rivals) for key, rivals in by_id.items()}
+        self._entries = {key: _entries_for(same_id) for key, same_id in by_id.items()}
 
     @property
     def entries(self) -> list[Entry]:
@@ -116,7 +117,7 @@ class BackendRegistry:
         return [declared.id for declared in declarations]
 
     def entry(self, backend_id: str) -> Entry:
-        """Return the entry that an id means."""
+        """Return the entry with this id, preferring a usable one."""
         if entries := self._entries.get(backend_id.lower()):
             return entries[0]
         known = list(dict.fromkeys(entry.id for entry in self.entries))
@@ -157,7 +158,7 @@ class BackendRegistry:
             return self._instances[key]
 
     def named(self, backend_id: str, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
-        """Return the instance that an id means, with such of the options as are for it."""
+        """Return the backend with this id, created with its own entry in `options`."""
         entry = self.entry(backend_id)
         try:
             return self.backend(entry, options.get(entry))
@@ -196,10 +197,10 @@ class BackendRegistry:
             self._instances = {}
 
 
-def _judge(rivals: list[PluginSource]) -> list[Entry]:
+def _entries_for(same_id: list[PluginSource]) -> list[Entry]:
     """Give each distribution that offers this id one entry. A usable entry comes first."""
     by_project: dict[str, list[Entry]] = {}
-    for source in rivals:
+    for source in same_id:
         by_project.setdefault(source.project, []).append(_entry(source))
     entries = [
         max(offers, key=lambda e: (e.refusal is None, e.api_version or BackendVersion()))
@@ -207,7 +208,7 @@ def _judge(rivals: list[PluginSource]) -> list[Entry]:
     ]
     usable = [entry for entry in entries if entry.refusal is None]
     for entry in usable:
-        # Installing a plugin changes nothing until it is named, so it cannot oust a bundled one.
+        # A bundled backend keeps its id, so merely installing a plugin cannot disable it.
         if len(usable) > 1 and entry.source and entry.source.project != _HOST_PROJECT:
             others = " and ".join(str(other.provider) for other in usable if other is not entry)
             entry.refusal = BackendStatus.DUPLICATE, f"{others} offers the same id. Uninstall one."

@@ -143,7 +143,7 @@ def test_an_island_goes_to_the_next_backend_unless_it_is_pinned_or_has_nowhere_t
     plugins.append(mock_backend("N", layers=[spec.ElementwiseUnary]))
     with load(graph, ["Npu"], *plugins, optimizations=AS_WRITTEN) as network:
         assert list(placement(network).values()) == ["CpuRef", "CpuRef", "Npu", "Npu"]
-        assert "an island of 1" in network.plan.layers[0].declined["Npu"]
+        assert "partition is too small: 1 of" in network.plan.layers[0].declined["Npu"]
     for arguments in ({"pins": {"l0": "Npu"}}, {"strict": True}):
         with load(graph, ["Npu", "N"], *plugins, optimizations=AS_WRITTEN, **arguments) as network:
             assert placement(network)["l0"] == "Npu"
