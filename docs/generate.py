@@ -28,17 +28,17 @@ def kinds(dtypes: set[DataType]) -> str:
 def layers() -> str:
     with nnplug.Runtime() as runtime:
         declared = [runtime._registry.declaration(runtime._registry.entry(id)) for id in BACKENDS]
-    rows = [
-        [f"`{layer.__name__}`"]
-        + [
+    by_support: dict[tuple[str, ...], list[str]] = {}
+    for layer in LAYER_TYPES:
+        support = tuple(
             kinds(
                 {t for rule in each.layer_support.rules if rule.layer is layer for t in rule.dtypes}
             )
             for each in declared
-        ]
-        for layer in LAYER_TYPES
-    ]
-    return table(["Layer", *BACKENDS], rows)
+        )
+        by_support.setdefault(support, []).append(f"`{layer.__name__}`")
+    rows = [[", ".join(names), *support] for support, names in by_support.items()]
+    return table(["Layers", *BACKENDS], rows)
 
 
 def grouped(operators: dict[str, str], plain: str) -> str:
@@ -46,7 +46,7 @@ def grouped(operators: dict[str, str], plain: str) -> str:
     for name, way in sorted(operators.items()):
         by_way.setdefault(way or plain, []).append(name)
     ways = sorted(by_way, key=lambda way: -len(by_way[way]))
-    return table(["Read", "Operators"], [[way, ", ".join(by_way[way])] for way in ways])
+    return "\n".join(f"- *{way}*: {', '.join(by_way[way])}" for way in ways)
 
 
 def page() -> str:

@@ -3,6 +3,8 @@
     PYTHONPATH=tests python -m support.mutation FIRST_SEED COUNT [BACKEND]
 
 It prints a line for each finding, and `mutant(seed)` makes that file again.
+
+The caps are 2 GB and 10 s, and nnplug's limits are lowered to match.
 """
 
 import functools

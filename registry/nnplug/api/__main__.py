@@ -9,7 +9,16 @@ from nnplug_spec import Error
 @click.command()
 @click.argument("action", type=click.Choice(["check", "update", "release"]))
 def main(action: str) -> None:
-    """Check the snapshots, rewrite the unreleased one, or release it for good."""
+    """Maintain the contract's snapshots, in spec/nnplug_spec/snapshots.
+
+    `update` rewrites the snapshot of API_VERSION, unless it is released.
+
+    `release` records its checksum in released.sha256. Any later change needs a higher minor.
+
+    `check` fails if the contract differs from its snapshot, a released snapshot was edited or is
+    missing, a bump is too small, the major is not 1, or the host reads a newer member directly.
+    The tests do the same.
+    """
     try:
         if action == "update":
             click.echo(f"Wrote {update()}")
