@@ -1,4 +1,20 @@
-"""OpenCL: the fast backend, for GPUs and CPUs."""
+"""OpenCL: the fast backend, for GPUs and CPUs.
+
+- `support`, `merging`: the rules and fusions, and the larger groups that a GPU takes.
+- `layers`: from a layer to a list of `Kernel`s, which are plain data.
+- `problems`: convolutions and matrix products, as they are put to a kernel family.
+- `cpu`, `gpu`: the two families' kernels for those. Tile sizes come from the layer's shape and the
+  device's properties. What a family leaves, such as a product whose weights are known only at run
+  time, goes to a direct kernel that takes anything.
+- `codegen`: loops, indices, formulas and the epilogue, which both families use.
+- `handles`, `factories`, `memory`: tensors, buffers and the queue.
+- `devices`, `limits`, `pocl`: choosing a device, keeping within its limits, and setting up PoCL.
+- `compiler`, `programs`: building and caching programs.
+- `workloads`, `queued`, `batched`: launching kernels.
+
+To check the kernels' memory accesses, install Oclgrind and run
+`pytest tests/plugins/opencl -k oclgrind`.
+"""
 
 from nnplug_opencl.environment import default_variables
 from nnplug_opencl.ids import FACTORY_ID, IMPORT_FACTORY_ID

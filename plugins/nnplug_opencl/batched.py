@@ -3,6 +3,9 @@
 Between two launches PoCL's threads go to sleep, and waking them takes longer than a small layer.
 So here each kernel is a function, and consecutive workloads are rows of a table that one kernel,
 `codegen/run_steps.cl`, walks with a work group on each core.
+
+A workload's `execute` only joins that launch, which starts at the next wait. The launch reaches
+memory by address, so the factories are `coherent` and plans need no map or unmap steps.
 """
 
 import math

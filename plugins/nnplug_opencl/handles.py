@@ -1,4 +1,9 @@
-"""Tensors in OpenCL buffers."""
+"""Tensors in OpenCL buffers.
+
+A handle is a buffer, a byte offset and strides, never a sub-buffer. Any view that fits in its
+parent is therefore accepted, and elementwise and copying layers work directly on those that cut
+the last two axes.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The kernel family for CPUs: each work item is a thread's task, with its sums in registers."""
+"""The kernel family for CPUs: each work item is a thread's task, with its sums in registers.
+
+A kernel keeps a tile of sums in vector registers, and streams packed weights past it.
+"""
 
 from nnplug_opencl.codegen.kernel import Kernel
 from nnplug_opencl.cpu.depthwise import depthwise

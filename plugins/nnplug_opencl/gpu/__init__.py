@@ -1,4 +1,24 @@
-"""The kernel family for GPUs: work groups that share tiles through local memory."""
+"""The kernel family for GPUs: work groups that share tiles through local memory.
+
+- `product.cl`: every dense or grouped convolution and matrix product. It gathers patches as it
+  goes, and fetches several steps ahead into local memory (`cp.async`). Bias, requantization, a
+  residual sum and an activation are part of its store.
+- `scalar_core.cl`, `tensor_core.cl`: its inner loop, in float32 or integers (`dp4a` for signed
+  bytes), or in TF32 (`mma.sync`).
+- `winograd.cl`: the two transforms of F(4 x 4, 3 x 3).
+- `depthwise.cl`: four channels of up to 4 x 2 pixels for each work item.
+- `chain.cl`: many brief layers in one launch.
+- `instructions.cl`: the PTX instructions, each beside its portable form.
+
+Loads and stores are 128 bits wide where a layer's tensors start on 16 bytes, as those in the arena
+do. Softmax, layer normalization and reductions along a row give each row 8 to 128 work items, by
+its length and the number of rows. A long reduction with few outputs takes two stages.
+
+`pytest tests/plugins/opencl/gpu` runs on the best device there is: the PTX on an NVIDIA GPU, and
+the portable forms elsewhere. Its slow tests repeat the kernels under Oclgrind, with race detection.
+PoCL cannot run a chain, and Oclgrind runs one with a single work group, so only an NVIDIA GPU tests
+the waiting between groups.
+"""
 
 from nnplug_opencl.codegen.kernel import Kernel
 from nnplug_opencl.gpu import operands, winograd

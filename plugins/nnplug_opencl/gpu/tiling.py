@@ -1,4 +1,8 @@
-"""Choosing how a product is cut up, from its sizes and the device's limits."""
+"""Choosing how a product is cut up, from its sizes and the device's limits.
+
+It picks the tile, and whether to split the depth among work groups, with the fewest estimated
+cycles. The estimate uses the device's compute units, local memory and largest work group.
+"""
 
 import functools
 

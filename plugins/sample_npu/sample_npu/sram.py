@@ -14,7 +14,7 @@ _TABLE_BYTES: Final = 256
 
 @frozen
 class Stage:
-    """One layer's turn in SRAM."""
+    """Where one layer's tensors lie in SRAM while it runs."""
 
     node: Node
     addresses: dict[Tensor, int]
@@ -53,7 +53,7 @@ def stages(part: SubgraphView, capacity: int) -> list[Stage]:
 
 
 def cut(partition: SubgraphView, capacity: int) -> Iterator[tuple[SubgraphView, bool]]:
-    """Yield stretches of the partition, each with whether it fits. One that does not is a layer.
+    """Yield runs of layers, each with whether it fits. A run that does not fit has one layer.
 
     Neighbours in running order can always be one part: no path leaves them and comes back.
     """

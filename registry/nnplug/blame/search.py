@@ -1,4 +1,8 @@
-"""Running a model with every tensor kept, and comparing each unit with the reference."""
+"""Running a model with every tensor kept, and comparing each unit with the reference.
+
+A suspect subgraph or fusion is compiled again, one prefix after another. Each prefix's last layer
+is compared on the inputs that the prefix before gave.
+"""
 
 import functools
 import os

@@ -1,4 +1,16 @@
-"""How far one layer's result may lie from the reference's. `docs/checking.md` gives the reasons."""
+"""How far one layer's result may lie from the reference's. `docs/checking.md` has the limits.
+
+- Quantized results may be one step out, because LiteRT's own kernel sets differ by that. An `Lstm`
+  feeds that step back, and gets two.
+- A bias of 0.25 step allows for rounding twice, as gemmlowp does, but not for flooring, which gives
+  0.5. It is measured separately for positive and negative results, or truncation would cancel out,
+  and for results that round, need no rounding or saturate. Ties count only in `Quantize`, which
+  defines them.
+- float32's limit is about 170 roundings, enough for any order of adding. Those of float16 and
+  bfloat16 are four units in the last place. float64's fails a detour through float32.
+- A sum is measured against the magnitude of its terms, to allow for cancellation.
+- The error that a layer inherits is measured by running CpuRef on inputs moved by their tolerance.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -23,7 +23,7 @@ class MemoryUse:
 
 @frozen(eq=False, repr=False)
 class Plan:
-    """How one specialisation of a model runs. `nnplug explain` prints it."""
+    """How a model runs for one set of input shapes. `nnplug explain` prints it."""
 
     _blueprint: Blueprint
 

@@ -26,7 +26,8 @@ def validate(blocks: Sequence[MemBlock], offsets: Sequence[int], alignment: int)
     for offset in offsets:
         if offset < 0 or offset % alignment:
             raise Error(f"it gave the offset {offset}, which is not a multiple of {alignment}")
-    live: list[tuple[int, int]] = []  # Offsets and blocks. None overlap, so neighbours suffice.
+    # Offsets and blocks, sorted. They never overlap, so a new block is checked against two.
+    live: list[tuple[int, int]] = []
     for index, starts in _events(blocks):
         at = bisect.bisect_left(live, (offsets[index], index))
         if not starts:

@@ -22,7 +22,7 @@ class BackendChoice:
         self._registry = registry
         self._options = {registry.entry(id): values for id, values in options.items()}
         for entry, values in self._options.items():
-            # A mistake is worth an error even where the backend then gets no layer.
+            # Report a bad option even if its backend gets no layer.
             with contextlib.suppress(BackendUnavailableError):
                 parse_options(registry.declaration(entry), values)
         self.reference = registry.reference(self._options)

@@ -130,7 +130,7 @@ class BackendFactories(TensorHandleFactoryRegistry):
         self._registering, self._is_complete = None, True
 
     def importers(self, factory_id: FactoryId) -> list[ITensorHandleFactory]:
-        """The factories that may resolve a Deferred slot with this fallback: it, or its partner."""
+        """The factories that may import a caller's buffer in place of this one: it, or its pair."""
         candidates = [self.get(factory_id), self.get(self._pairs.get(factory_id, ""))]
         return [factory for factory in candidates if factory is not None and factory.import_flags]
 

@@ -1,4 +1,8 @@
-"""`check` catches each faulty backend, blames the right thing, and passes the sound ones."""
+"""`check` catches each faulty backend, blames the right thing, and passes the sound ones.
+
+Nine are right in unusual ways: TF32, float16 sums, float16 tensors, plain loops, Winograd, other
+formulas, and three ways to requantize.
+"""
 
 from collections.abc import Callable
 

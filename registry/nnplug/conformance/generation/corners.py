@@ -2,6 +2,17 @@
 
 Each is an ordinary layer, drawn with some fields pinned and then edited. An edit raises
 `LayerValidationError` if it does not apply to the layer, and another is drawn.
+
+For example:
+
+- Sizes at which fast paths begin: 1x1 and 3x3 kernels on 16 or more channels and 8 or more pixels,
+  with and without a remainder.
+- Fields that the rule leaves open: a 25x23 kernel, a stride or a dilation of 9, 17 groups, 7 axes,
+  a batch of 9, 19 steps of an `Lstm`.
+- Constants: pruned weights with a filter of zeros, weights at the limits of their type, an operand
+  of all 0 or all 1.
+- Scales: dead channels, a multiplier over 1, equal scales with different zero points.
+- Wiring: one tensor as both operands, 19 parts to join or split, a table of 100,003 rows.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""The features of a layer that may select another code path in a kernel."""
+"""The features of a layer that may select another code path in a kernel.
+
+Layers are drawn until they add no feature: uneven strides and padding, dilation, groups,
+broadcasting, per-channel scales, constant and variable inputs, lengths with a remainder, and a few
+lengths over 1,000 and over 65,536.
+"""
 
 import enum
 import itertools
