@@ -72,6 +72,26 @@ def test_an_integer_exponent_keeps_its_parity(dtype, is_constant):
     assert not y[1, n > 0].any()
 
 
+def test_a_large_odd_power_keeps_the_sign_of_zero():
+    y = run("Pow(x, n)", {"x": np.float32([-0.0, 0.0])}, np.float32, n=np.int32(1 - 2**31))
+    assert y.tolist() == [-np.inf, np.inf]
+
+
+def test_an_empty_part_adds_to_the_axis_of_a_concat_whose_other_length_data_decides():
+    model = make_model("""(bool[2, 2] x, int64[3, 0] more) => (int64[m, n] y) {
+        found = NonZero(x)
+        y = Concat <axis = 0> (found, more)
+    }""")
+    feed = {"x": np.zeros((2, 2), bool), "more": np.zeros((3, 0), np.int64)}
+    with load(model) as network:
+        assert network.run(feed)["y"].shape == (5, 0)
+
+
+def test_celu_of_a_scalar_is_a_scalar():
+    y = run("Celu <alpha = 2.0> (x)", {"x": np.array(-1, np.float32)}, np.float32)
+    assert y.tolist() == pytest.approx(2 * np.expm1(-0.5))
+
+
 def test_a_whole_float_exponent_leaves_an_integer_exact():
     y = run("Pow(x, n)", {"x": np.int64([2**20 + 1])}, np.int64, n=np.float32(3))
     assert y.tolist() == [(2**20 + 1) ** 3]

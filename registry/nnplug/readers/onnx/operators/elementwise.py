@@ -86,6 +86,12 @@ def activation(op: Operator, x: Tensor) -> Tensor:
     return op.activate(function, x, *(op.get(*parameter) for parameter in parameters.items()))
 
 
+@translates("Celu")
+def celu(op: Operator, x: Tensor) -> Tensor:
+    """ONNX's first body for this has a constant of shape [1], which makes a scalar a vector."""
+    return op.mul(op.activate(ActivationFunction.ELU, op.div(x, op["alpha"]), 1.0), op["alpha"])
+
+
 @translates("Gelu", takes=Takes.QUANTIZED)
 def gelu(op: Operator, x: Tensor) -> Tensor:
     exact = op.choice("approximate", "none", "tanh") == "none"
@@ -136,7 +142,9 @@ def power(op: Operator, x: Tensor, exponent: Tensor) -> Tensor:
             for n in (exponent, rounded)
         )
         lost = op.binary(BinaryOperation.XOR, is_odd, stays_odd)
-        flips = op.binary(BinaryOperation.AND, lost, op.compare(ComparisonOperation.LESS, base, 0))
+        # The reciprocal shows the sign of a zero, whose negative powers are infinite.
+        is_negative = op.compare(ComparisonOperation.LESS, op.minimum(base, op.div(1, base)), 0)
+        flips = op.binary(BinaryOperation.AND, lost, is_negative)
         y = op.select(flips, op.unary(UnaryOperation.NEG, y), y)
     return op.cast(y, x.dtype)
 

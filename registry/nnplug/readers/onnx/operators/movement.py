@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nnplug.graphs import compositions
-from nnplug.graphs.shapes import normalize_axis, product, with_length
+from nnplug.graphs.shapes import may_equal, normalize_axis, product, with_length
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, translates
 from nnplug_spec import DYNAMIC, PaddingMode, ReduceOperation, Tensor
@@ -71,9 +71,20 @@ def transpose(op: Operator, x: Tensor) -> Tensor:
 
 @translates("Concat", takes=Takes.QUANTIZED)
 def concat(op: Operator, *parts: Tensor) -> Tensor:
-    # Exporters start from an empty tensor whose other lengths are arbitrary.
-    filled = [part for part in parts if 0 not in part.shape]
-    return op.concat(filled or parts, op["axis"])
+    model = next((part for part in parts if 0 not in part.shape), None)
+    if model is None:
+        return op.concat(parts, op["axis"])
+    axis = normalize_axis(op["axis"], model.info.rank)
+
+    def counts(part: Tensor) -> bool:
+        """Exporters start from an empty tensor whose other lengths are arbitrary.
+
+        But where data decides a length, all parts may be empty, and each still adds to the axis.
+        """
+        fits = may_equal(part.shape, with_length(model.shape, axis, DYNAMIC))
+        return 0 not in part.shape or (fits and part.shape[axis] != 0)
+
+    return op.concat(list(filter(counts, parts)), axis)
 
 
 @translates("Split", takes=Takes.MOVED)
