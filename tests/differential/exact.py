@@ -1,0 +1,31 @@
+"""Definitions in Python's own integers, for where a peer goes through floats or would trap."""
+
+import numpy as np
+
+
+def wrapped(values, dtype):
+    """Store integers of any size as two's complement does."""
+    return np.asarray(np.asarray(values, object) % 2**64, object).astype(np.uint64).astype(dtype)
+
+
+def on_integers(function):
+    """Return the function on arrays of one integer type."""
+
+    def apply(*arrays):
+        each = np.frompyfunc(function, len(arrays), 1)
+        return wrapped(each(*(array.astype(object) for array in arrays)), arrays[0].dtype)
+
+    return apply
+
+
+def quotient(a, b):
+    """Divide, rounding towards zero."""
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def remainder(a, b):
+    return a - b * quotient(a, b)
+
+
+def power(a, b):
+    return pow(a, b, 2**64)
