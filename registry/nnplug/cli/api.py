@@ -9,6 +9,7 @@ from rich.text import Text
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, shared_options, subcommand
 from nnplug.cli.terminal import table
 from nnplug.cli.values import OutputFile
+from nnplug.output.documents import document
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable
 from nnplug.versioning.catalogue import Catalogue
@@ -67,15 +68,8 @@ def _diff(cli: Invocation, old: str, new: str) -> int | None:
             "old": before.version.dotted,
             "new": after.version.dotted,
             "changes": [
-                {
-                    "symbol": change.symbol,
-                    "kind": change.kind,
-                    "detail": change.detail,
-                    "implementer": str(change.implementer),
-                    "caller": str(change.caller),
-                    "bump": str(change.bump),
-                }
-                for change in changes
+                document(c, implementer=str(c.implementer), caller=str(c.caller), bump=str(c.bump))
+                for c in changes
             ],
             "required_bump": str(needed),
             "actual_bump": str(made),

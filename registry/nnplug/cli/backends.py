@@ -12,7 +12,7 @@ from nnplug.cli.options import parse_backend_options
 from nnplug.cli.probing import DEFAULT_TIMEOUT, probe
 from nnplug.cli.report.backend import TABLES, markdown, sections
 from nnplug.cli.terminal import heading, table
-from nnplug.cli.values import POSITIVE
+from nnplug.cli.values import timeout_option
 from nnplug.output.wording import printable
 from nnplug.plugins.registry import BackendStatus
 from nnplug_spec import API_VERSION, Error
@@ -31,11 +31,8 @@ _STYLES: dict[str, str] = {BackendStatus.READY: "green", BackendStatus.BROKEN: "
     callback=parse_backend_options,
     help="Try the backend with one of its options set.",
 )
-@click.option(
-    "--timeout",
-    type=POSITIVE,
+@timeout_option(
     default=DEFAULT_TIMEOUT,
-    metavar="SECONDS",
     help=f"How long a plugin may take to start. By default {DEFAULT_TIMEOUT:g}.",
 )
 def command(

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import click
+from rich.table import Table
 
 from nnplug.arguments import backend_ids
 from nnplug.cli.invocation import Invocation, subcommand
@@ -19,12 +20,15 @@ from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import OutputFile
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable, shortened, size
-from nnplug.profiling import Profile, Timing, WorkloadTime, profile, time_runs
+from nnplug.profiling import CopyTime, Profile, Timing, WorkloadTime, profile, time_runs
 
 _MOST_PROFILED_RUNS = 20
 _LONGEST_NAME = 48
 _MOST_TYPES = 4
 _TIMES = ("host ms", "device ms")
+
+_Row = tuple[float, list[str]]
+"""What a step costs, and its cells in a table."""
 
 
 @subcommand("bench")
@@ -78,8 +82,10 @@ def command(
 
     _show_timing(cli, model, timing)
     _show_backends(cli, steps)
-    _show_layers(cli, steps, top)
-    _show_copies(cli, steps, top)
+    layers = table("layer", "type", "backend", *_TIMES, numeric=_TIMES)
+    _show_slowest(cli, "Workloads", layers, list(map(_workload_row, steps.workloads)), top)
+    copies = table("tensor", "route", "size", "host ms", numeric=("size", "host ms"))
+    _show_slowest(cli, "Copies", copies, list(map(_copy_row, steps.copies)), top)
     if trace:
         with writing(trace) as file:
             file.write(json.dumps(steps.to_trace()).encode())
@@ -105,39 +111,26 @@ def _show_backends(cli: Invocation, steps: Profile) -> None:
     cli.section(f"With profiling on: {_ms(steps.median_ms)} ms", rows)
 
 
-def _show_layers(cli: Invocation, steps: Profile, top: int) -> None:
-    workloads = steps.workloads
-    shown = sorted(workloads, key=_cost, reverse=True)[:top] if top else workloads
-    rows = table("layer", "type", "backend", *_TIMES, numeric=_TIMES)
-    for step in shown:
-        times = _ms(step.host_ms), _ms(step.device_ms)
-        rows.add_row(_short(step.layers[0]), printable(_what(step)), step.backend, *times)
+def _show_slowest(cli: Invocation, title: str, rows: Table, steps: list[_Row], top: int) -> None:
+    shown = sorted(steps, key=lambda step: -step[0])[:top] if top else steps
+    for _, cells in shown:
+        rows.add_row(*cells)
+    if len(shown) < len(steps):
+        title += f": the slowest {len(shown)} of {len(steps)} (--top 0 shows all)"
     if shown:
-        cli.section(_title("Workloads", len(shown), len(workloads)), rows)
+        cli.section(title, rows)
 
 
-def _show_copies(cli: Invocation, steps: Profile, top: int) -> None:
-    copies = steps.copies
-    shown = sorted(copies, key=lambda step: -step.host_ms)[:top] if top else copies
-    rows = table("tensor", "route", "size", "host ms", numeric=("size", "host ms"))
-    for step in shown:
-        route = printable(f"{step.source_factory} -> {step.target_factory}")
-        rows.add_row(_short(step.tensor), route, size(step.bytes), _ms(step.host_ms))
-    if shown:
-        cli.section(_title("Copies", len(shown), len(copies)), rows)
+def _workload_row(step: WorkloadTime) -> _Row:
+    types, times = step.types, (_ms(step.host_ms), _ms(step.device_ms))
+    what = " + ".join(types) if len(types) <= _MOST_TYPES else counted(len(types), "layer")
+    cost = step.host_ms if step.device_ms is None else step.device_ms
+    return cost, [_short(step.layers[0]), printable(what), step.backend, *times]
 
 
-def _cost(workload: WorkloadTime) -> float:
-    return workload.host_ms if workload.device_ms is None else workload.device_ms
-
-
-def _what(workload: WorkloadTime) -> str:
-    types = workload.types
-    return " + ".join(types) if len(types) <= _MOST_TYPES else counted(len(types), "layer")
-
-
-def _title(what: str, shown: int, total: int) -> str:
-    return what if shown == total else f"{what}: the slowest {shown} of {total} (--top 0 shows all)"
+def _copy_row(step: CopyTime) -> _Row:
+    route = printable(f"{step.source_factory} -> {step.target_factory}")
+    return step.host_ms, [_short(step.tensor), route, size(step.bytes), _ms(step.host_ms)]
 
 
 def _short(name: str) -> str:

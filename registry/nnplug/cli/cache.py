@@ -37,29 +37,18 @@ def command(cli: Invocation, action: str) -> None:
     for backend, own in sorted(by_backend.items()):
         used = datetime.datetime.fromtimestamp(own[-1].last_used).astimezone()
         rows.add_row(backend, f"{len(own):,}", size(_total(own)), f"{used:%Y-%m-%d %H:%M}")
-        backends.append(
-            {
-                "id": backend,
-                "entries": len(own),
-                "bytes": _total(own),
-                "last_used": used.isoformat(timespec="seconds"),
-            }
-        )
+        backends.append({"id": backend, **_usage(own), "last_used": used.isoformat("T", "seconds")})
     if entries:
         cli.print(rows)
         cli.print(f"  {size(_total(entries))} used of {size(cache.max_bytes)}.")
     elif cache.folder and not removed:
         cli.print("  It is empty.")
-    cli.emit(
-        {
-            "folder": cache.folder,
-            "entries": len(entries),
-            "bytes": _total(entries),
-            "max_bytes": cache.max_bytes,
-            "removed": removed,
-            "backends": backends,
-        }
-    )
+    facts = {"max_bytes": cache.max_bytes, "removed": removed, "backends": backends}
+    cli.emit({"folder": cache.folder, **_usage(entries), **facts})
+
+
+def _usage(entries: list[CacheEntry]) -> dict[str, int]:
+    return {"entries": len(entries), "bytes": _total(entries)}
 
 
 def _total(entries: list[CacheEntry]) -> int:

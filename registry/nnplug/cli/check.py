@@ -7,8 +7,7 @@ from rich.text import Text
 
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
 from nnplug.cli.options import parse_backend_options
-from nnplug.cli.terminal import heading
-from nnplug.cli.values import PATH, POSITIVE
+from nnplug.cli.values import PATH, POSITIVE, timeout_option
 from nnplug.conformance import CheckReport, Failure, SubjectResult, check
 from nnplug.conformance.report import details
 from nnplug.conformance.request import DEFAULT_FOLDER, DEFAULT_TIMEOUT, Effort
@@ -22,11 +21,8 @@ backend_option = click.option(
     callback=parse_backend_options,
     help="Set one of the backend's options.",
 )
-timeout_option = click.option(
-    "--timeout",
-    type=POSITIVE,
+hang_option = timeout_option(
     default=DEFAULT_TIMEOUT,
-    metavar="SECONDS",
     help=f"When a load or a run counts as hung. By default after {DEFAULT_TIMEOUT:g} s.",
 )
 tolerance_option = click.option(
@@ -62,7 +58,7 @@ reproducers_option = click.option(
     help="How many cases to draw.",
 )
 @click.option("--fail-fast", "-x", is_flag=True, help="Stop after the first subject that fails.")
-@timeout_option
+@hang_option
 @tolerance_option
 @reproducers_option
 def command(cli: Invocation, backend: str, **settings: Any) -> int | None:
@@ -80,10 +76,7 @@ def command(cli: Invocation, backend: str, **settings: Any) -> int | None:
         cli.print()
         show_failure(cli, failure)
     if report.unexercised:
-        cli.print()
-        cli.print(heading("Not exercised"))
-        for claim in report.unexercised:
-            cli.print(f"  {claim}")
+        cli.section("Not exercised", *(f"  {claim}" for claim in report.unexercised))
     for note in report.notes:
         cli.print(f"\n{note}")
     cli.print()

@@ -9,8 +9,8 @@ import click
 from rich.text import Text
 
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
-from nnplug.cli.terminal import heading, table
-from nnplug.cli.values import POSITIVE
+from nnplug.cli.terminal import table
+from nnplug.cli.values import timeout_option
 from nnplug.output.wording import printable
 from nnplug.plugins.discovery import with_plugin_path
 from nnplug.versioning.catalogue import Catalogue
@@ -40,13 +40,7 @@ _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow", Severity.UNSE
     is_flag=True,
     help="Also import each plugin in a child process. This runs its code.",
 )
-@click.option(
-    "--timeout",
-    type=POSITIVE,
-    default=20.0,
-    metavar="SECONDS",
-    help="How long an import may take.",
-)
+@timeout_option(default=20.0, help="How long an import may take.")
 def command(
     cli: Invocation,
     targets: tuple[str, ...],
@@ -65,13 +59,11 @@ def command(
         raise click.UsageError("Give --markdown or --json, not both.")
     catalogue = Catalogue.shipped()
     words = [word for api in apis for word in ([api] if Path(api).is_file() else api.split(","))]
-    asked = {catalogue.add(word.strip()) for word in words}
-    asked = asked or {API_VERSION}
+    asked = {catalogue.add(word.strip()) for word in words} or {API_VERSION}
     versions = sorted(asked.union(catalogue.versions if matrix else ()))
     folders = with_plugin_path(cli.plugin_folders)
-    rows = judge(
-        find_plugins(targets, folders, cli.resources, whole=importing), versions, catalogue
-    )
+    plugins = find_plugins(targets, folders, cli.resources, whole=importing)
+    rows = judge(plugins, versions, catalogue)
     if importing and API_VERSION not in versions:
         cli.note(f"--import can test only this host's version, {API_VERSION.dotted}.")
     elif importing:
@@ -91,15 +83,7 @@ def command(
         {
             "api_version": API_VERSION.dotted,
             "versions": [version.dotted for version in versions],
-            "plugins": [
-                {
-                    "id": verdict.plugin.source.id,
-                    "distribution": verdict.plugin.source.provider,
-                    **_document(verdict),
-                    "matrix": {each.api.dotted: _document(each) for each in row},
-                }
-                for verdict, row in zip(chosen, rows, strict=True)
-            ],
+            "plugins": list(map(_plugin_document, chosen, rows)),
         }
     )
     return None if all(verdict.compatible for verdict in chosen) else NEGATIVE_VERDICT
@@ -109,19 +93,21 @@ def _dotted(version: BackendVersion | None) -> str | None:
     return version.dotted if version else None
 
 
+def _plugin_document(chosen: Verdict, row: Sequence[Verdict]) -> dict[str, Any]:
+    source, matrix = chosen.plugin.source, {each.api.dotted: _document(each) for each in row}
+    return {"id": source.id, "distribution": source.provider, **_document(chosen), "matrix": matrix}
+
+
 def _document(verdict: Verdict) -> dict[str, Any]:
-    findings = [
-        (f.severity is Severity.UNSEEN, attrs.asdict(f) | {"fix": f.fix or None})
-        for f in verdict.findings
-    ]
+    findings = [attrs.asdict(f) | {"fix": f.fix or None} for f in verdict.findings]
     return {
         "api_version": verdict.api.dotted,
         "declared": _dotted(verdict.plugin.source.api_version),
         "required": _dotted(verdict.required),
         "compatible": verdict.compatible,
         "imported": verdict.imported,
-        "problems": [finding for is_unseen, finding in findings if not is_unseen],
-        "unseen": [finding for is_unseen, finding in findings if is_unseen],
+        "problems": [f for f in findings if f["severity"] is not Severity.UNSEEN],
+        "unseen": [f for f in findings if f["severity"] is Severity.UNSEEN],
     }
 
 
@@ -152,8 +138,7 @@ def _show(
     cli.print(matrix if rows else "No plugin is installed.")
     for line, row in zip(cells, rows, strict=True):
         if findings := _findings(row):
-            cli.print()
-            cli.print(heading(line[0]))
+            cli.section(line[0])
         for f in findings:
             place = f"{printable(f.place)}: " if f.place else ""
             label = f"{f.severity}: ", _STYLES[f.severity]

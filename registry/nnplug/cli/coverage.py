@@ -108,8 +108,7 @@ def _show_models(cli: Invocation, report: CoverageReport) -> None:
 def _show_gaps(cli: Invocation, report: CoverageReport) -> None:
     if not report.gaps:
         return
-    cli.print()
-    cli.print(heading("What it leaves, by the arithmetic that it would gain"))
+    cli.section("What it leaves, by the arithmetic that it would gain")
     for gap in report.gaps[:_MOST_GAPS]:
         what = f"{gap.type}, {counted(gap.layers, 'layer')}"
         gain = _percent(gap.arithmetic_share)
@@ -119,9 +118,7 @@ def _show_gaps(cli: Invocation, report: CoverageReport) -> None:
     if (more := len(report.gaps) - _MOST_GAPS) > 0:
         cli.print(f"  and {more} more, which --json lists")
     if report.best_rule:
-        cli.print()
-        cli.print(heading("The rule that would gain most"))
-        cli.print(printable(f"  {report.best_rule}"))
+        cli.section("The rule that would gain most", printable(f"  {report.best_rule}"))
         decorator = report.best_rule.replace("Supports", "@backend.implements", 1)
         cli.print("or, in the short form:")
         cli.print(printable(f"  {decorator}"))

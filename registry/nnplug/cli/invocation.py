@@ -54,9 +54,9 @@ class Invocation:
         if not self.json:
             self.terminal.print(content)
 
-    def section(self, title: str, content: RenderableType) -> None:
+    def section(self, title: str, *content: RenderableType) -> None:
         """Print a blank line, a heading and its content."""
-        for part in ("", heading(title), content):
+        for part in ("", heading(title), *content):
             self.print(part)
 
     def emit(self, document: Mapping[str, Any]) -> None:

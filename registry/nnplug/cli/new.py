@@ -41,10 +41,7 @@ def command(cli: Invocation, backend_id: str, folder: Path | None, template: str
     cli.print(heading(f"Wrote {backend_id}: {TEMPLATES[template].summary}"))
     for path in project.files:
         cli.print(f"  {printable(str(path))}")
-    cli.print()
-    cli.print(heading("Next"))
-    for step in steps:
-        cli.print(f"  {printable(step)}")
+    cli.section("Next", *(f"  {printable(step)}" for step in steps))
     cli.emit(
         {
             "id": backend_id,

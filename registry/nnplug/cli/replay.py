@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from nnplug.cli.check import backend_option, show_failure, timeout_option
+from nnplug.cli.check import backend_option, hang_option, show_failure
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
 from nnplug.cli.values import PATH
 from nnplug.conformance import replay
@@ -17,7 +17,7 @@ from nnplug.conformance.reproducer import Reproducer
 @click.argument("file", type=PATH)
 @click.option("--backend", metavar="ID", help="Run it on another backend than the one that failed.")
 @backend_option
-@timeout_option
+@hang_option
 @click.option(
     "--in-process",
     is_flag=True,

@@ -24,6 +24,7 @@ from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH, OutputFile
 from nnplug.errors import InputError
 from nnplug.graphs.signature import TensorSpec
+from nnplug.output.documents import array_document
 from nnplug.output.wording import counted, printable, shortened
 from nnplug_spec import Array, TensorInfo
 
@@ -117,13 +118,8 @@ def _preview(values: Array) -> str:
 
 
 def _describe(array: Array, spec: TensorSpec) -> dict[str, Any]:
-    return {
-        "name": spec.name,
-        "shape": array.shape,
-        "dtype": array.dtype.name,
-        "quantization": spec.quantization and attrs.asdict(spec.quantization),
-        "values": array if array.size <= _VALUES_IN_JSON else None,
-    }
+    described = array_document(spec.name, array.shape, array.dtype, spec.quantization)
+    return described | {"values": array if array.size <= _VALUES_IN_JSON else None}
 
 
 def _classify(
@@ -158,13 +154,11 @@ def _classify(
 def _show_classes(cli: Invocation, rankings: list[dict[str, Any]]) -> None:
     for ranking in rankings[:_ROWS_SHOWN]:
         which = f" of {ranking['output']}, row {ranking['row']}" if len(rankings) > 1 else ""
-        cli.print()
-        cli.print(heading(printable(f"Best classes{which}")))
         is_labelled = any(entry["label"] for entry in ranking["top"])
         rows = table("score", "class", "label" * is_labelled, numeric=("score", "class"))
         for entry in ranking["top"]:
             label = printable(entry["label"] or "")
             rows.add_row(f"{entry['score']:.4f}", str(entry["index"]), label)
-        cli.print(rows)
+        cli.section(printable(f"Best classes{which}"), rows)
     if len(rankings) > _ROWS_SHOWN:
         cli.print(f"  and {len(rankings) - _ROWS_SHOWN:,} more rows, which --json gives")

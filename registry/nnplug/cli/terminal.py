@@ -27,16 +27,11 @@ class Terminal:
 
     def __init__(self, stdout: TextIO, stderr: TextIO) -> None:
         self.stdout = stdout
-        self._results = _console(stdout)
-        self._remarks = _console(stderr)
-
-    def print(self, content: RenderableType = "") -> None:
-        """Write a line, a `Text` or a table to stdout."""
-        _show(self._results, content)
-
-    def remark(self, content: RenderableType) -> None:
-        """Write to stderr."""
-        _show(self._remarks, content)
+        self._remarks = _Console(stderr)
+        self.print = _Console(stdout).show
+        """Writes a line, a `Text` or a table to stdout."""
+        self.remark = self._remarks.show
+        """Writes the same to stderr."""
 
     @contextlib.contextmanager
     def progress(self, description: str) -> Iterator[Callable[[int, int], None]]:
@@ -115,7 +110,8 @@ def open_terminal(*, until_exit: bool) -> Iterator[Terminal]:
         sys.stdout = original
         if not until_exit:
             original.flush()
-            _flush_c_streams()
+            if os.name == "posix":
+                ctypes.CDLL(None).fflush(None)  # C's streams have buffers of their own.
             os.dup2(private.fileno(), 1)
         with contextlib.suppress(OSError):
             private.close()
@@ -128,29 +124,18 @@ def _descriptor(stream: TextIO) -> int | None:
         return None
 
 
-def _flush_c_streams() -> None:
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
-
-
 class _Console(Console):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(file=stream, markup=False, emoji=False, highlight=False)
+        if not self.is_terminal:
+            self.width = _UNWRAPPED_WIDTH  # One row on one line, for grep.
+
+    def show(self, content: RenderableType = "") -> None:
+        # The terminal wraps prose itself, so that a copied command or path stays in one piece.
+        self.print(_Sanitized(content), soft_wrap=isinstance(content, str | Text), crop=False)
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # Rich would exit with 1, which here is a verdict.
-
-
-def _console(stream: TextIO) -> Console:
-    console = _Console(file=stream, markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _UNWRAPPED_WIDTH  # One row on one line, for grep.
-    return console
-
-
-def _show(console: Console, content: RenderableType) -> None:
-    if isinstance(content, str | Text):
-        # The terminal wraps prose itself, so that a copied command or path stays in one piece.
-        console.print(_Sanitized(content), soft_wrap=True)
-    else:
-        console.print(_Sanitized(content), crop=False)
 
 
 def _least_width(rows: Table, console: Console) -> int:

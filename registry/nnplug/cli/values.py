@@ -1,5 +1,6 @@
 """The kinds of value that flags take, so that every command reads them alike."""
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -61,3 +62,5 @@ class _Positive(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 PATH = _Path()
 POSITIVE = _Positive()
+
+timeout_option = functools.partial(click.option, "--timeout", type=POSITIVE, metavar="SECONDS")

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from nnplug_spec import DYNAMIC, Tensor
+from nnplug_spec import DYNAMIC, Quantization, Shape, Tensor
 
 
 def plain(value: Any) -> Any:
@@ -33,10 +33,16 @@ def document(record: attrs.AttrsInstance, **more: object) -> dict[str, Any]:
 
 def tensor_document(tensor: Tensor) -> dict[str, Any]:
     """Describe a tensor, without its value."""
-    code = tensor.info.quantization
+    return array_document(tensor.name, tensor.shape, tensor.dtype.numpy, tensor.info.quantization)
+
+
+def array_document(
+    name: str, shape: Shape, dtype: np.dtype[Any], code: Quantization | None
+) -> dict[str, Any]:
+    """Describe an array in the same way."""
     return {
-        "name": tensor.name,
-        "shape": [None if length == DYNAMIC else length for length in tensor.shape],
-        "dtype": tensor.dtype.numpy.name,
+        "name": name,
+        "shape": [None if length == DYNAMIC else length for length in shape],
+        "dtype": dtype.name,
         "quantization": code and document(code),
     }

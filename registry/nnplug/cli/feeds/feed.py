@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from attrs import asdict, field, frozen
+from attrs import field, frozen
 
+from nnplug.output.documents import array_document
 from nnplug_spec import Array, Quantization
 
 
@@ -41,11 +42,5 @@ class Feed:
 
     def to_dict(self) -> dict[str, Any]:
         """The feed as `--json` gives it."""
-        return {
-            "name": self.name,
-            "shape": list(self.array.shape),
-            "dtype": self.array.dtype.name,
-            "quantization": self.quantization and asdict(self.quantization),
-            "source": self.source,
-            "steps": list(self.steps),
-        }
+        array = array_document(self.name, self.array.shape, self.array.dtype, self.quantization)
+        return array | {"source": self.source, "steps": list(self.steps)}

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -21,20 +22,8 @@ if TYPE_CHECKING:
 
 # Pillow reads more, but some of those run other programs, and some have no signature to go by.
 _IMAGE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-)
 _RAW_SUFFIXES = (".raw", ".bin", ".dat")
-_FORMAT_SUFFIXES = (".npy", ".npz", ".wav", *_IMAGE_SUFFIXES)
+_FORMAT_SUFFIX = re.compile(r"\.(np[yz]|wav|png|jpe?g|bmp|gif|tiff?|webp|p[gp]m)")
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 
@@ -55,14 +44,8 @@ class Picture:
     image: "Image"
 
 
-@frozen
-class Raw:
-    """Bytes of no known format."""
-
-    data: bytes
-
-
-Content: TypeAlias = Tensors | Picture | Sound | Raw
+Content: TypeAlias = Tensors | Picture | Sound | bytes
+"""What a file holds. It is bytes if it is of no known format."""
 
 
 def read_file(path: Path, limits: Limits) -> Content:
@@ -88,7 +71,7 @@ def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
     if data.startswith(b"\x93NUMPY"):
         return Tensors({"": _read_npy(io.BytesIO(data), limits)})
     if suffix in _RAW_SUFFIXES:
-        return Raw(data)  # Raw values can begin like any of the short signatures below.
+        return data  # Raw values can begin like any of the short signatures below.
     if suffix in _PICKLE_SUFFIXES:
         raise InputError("it is a pickle, which could run code. Save the array with numpy.save.")
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -99,7 +82,7 @@ def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
         return _read_tensor_proto(data)
     if picture := _read_image(data, limits):
         return picture
-    if suffix in _FORMAT_SUFFIXES:
+    if _FORMAT_SUFFIX.fullmatch(suffix):
         raise InputError(f"it is not a valid {suffix} file. Save or download it again.")
     if suffix in _TEXT_SUFFIXES:
         raise InputError("text is not read as an input. Save the array with numpy.save.")
@@ -108,7 +91,7 @@ def _decode(data: bytes, suffix: str, limits: Limits) -> Content:
             f"{suffix} files are not read. Convert it to .npy, PNG or WAV, "
             "or name it .raw if it holds bare values."
         )
-    return Raw(data)
+    return data
 
 
 def _read_npy(file: IO[bytes], limits: Limits) -> Array:

@@ -12,7 +12,7 @@ from attrs import evolve
 
 from nnplug.cli.feeds.arrays import fit_array, fit_numbers, fit_raw, fits
 from nnplug.cli.feeds.feed import Feed, Preparation
-from nnplug.cli.feeds.formats import Content, Picture, Raw, Tensors, read_file
+from nnplug.cli.feeds.formats import Content, Picture, Tensors, read_file
 from nnplug.cli.feeds.media import fit_picture, fit_sound
 from nnplug.cli.feeds.wav import Sound
 from nnplug.errors import InputError
@@ -55,7 +55,8 @@ def gather_feeds(
     for spec in specs:
         source, content = sources.get(spec.name, (_RANDOM, None))
         if content is not None or source not in (_ZEROS, _RANDOM):
-            wanted = _narrowed(spec, shapes.get(spec.name))
+            shape = shapes.get(spec.name)
+            wanted = spec if shape is None else evolve(spec, shape=shape, default_shape=None)
             feeds[spec.name] = _fit(source, content, wanted, preparation, limits)
     shapes |= {name: feed.array.shape for name, feed in feeds.items()}
     symbols = check_shapes(specs, shapes)
@@ -81,10 +82,9 @@ def _sources(
 ) -> Iterator[tuple[str, str, Content | None]]:
     """Yield each input that one argument gives, the words for its source, and a file's content."""
     name, value = _split(text, specs)
-    if not os.path.lexists(value) and (value in (_ZEROS, _RANDOM) or _numbers(value) is not None):
-        yield name or _only_input(specs, value), value, None
-        return
-    content = read_file(Path(value).expanduser(), limits)
+    is_literal = value in (_ZEROS, _RANDOM) or _numbers(value) is not None
+    is_file = os.path.lexists(value) or not is_literal
+    content = read_file(Path(value).expanduser(), limits) if is_file else None
     if not isinstance(content, Tensors):
         yield name or _only_input(specs, value), value, content
         return
@@ -185,10 +185,6 @@ def _require_media(preparation: Preparation, contents: Sequence[Content | None])
                 )
 
 
-def _narrowed(spec: TensorSpec, shape: Shape | None) -> TensorSpec:
-    return spec if shape is None else TensorSpec(spec.name, shape, spec.dtype, spec.quantization)
-
-
 def _fit(
     source: str, content: Content | None, spec: TensorSpec, preparation: Preparation, limits: Limits
 ) -> Feed:
@@ -203,8 +199,8 @@ def _fit(
                 array = fit_numbers(_numbers(source), spec, preparation, steps)
             case Tensors(arrays):
                 array = fit_array(next(iter(arrays.values())), spec, preparation, steps)
-            case Raw(data):
-                array = fit_raw(data, spec, steps)
+            case bytes():
+                array = fit_raw(content, spec, steps)
             case Picture():
                 array = fit_picture(content, spec, preparation, steps)
             case Sound():

@@ -55,9 +55,8 @@ def read_wav(data: bytes) -> Sound:
     else:
         # Put each sample in the high bytes of an int32, which serves every width alike.
         words = np.zeros((count, 4), np.uint8)
-        words[:, -width:] = np.frombuffer(chunks[b"data"], np.uint8, count * width).reshape(
-            -1, width
-        )
+        stored = np.frombuffer(chunks[b"data"], np.uint8, count * width)
+        words[:, -width:] = stored.reshape(-1, width)
         if bits == 8:
             words[:, -1] ^= 0x80  # Only this width is unsigned.
         samples = words.view("<i4") / 2.0**31

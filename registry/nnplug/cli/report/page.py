@@ -105,10 +105,9 @@ class _Rows:
         for end in plan.inputs:
             self._writer(end.tensor)
         for tensor, names in outputs.items():
+            sources = [] if tensor.is_constant else [self._writer(tensor)]
             for name in names:
-                self._add(
-                    "output", name, [tensor], [] if tensor.is_constant else [self._writer(tensor)]
-                )
+                self._add("output", name, [tensor], sources)
         lanes = assign_lanes([row["sources"] for row in self.rows])
         for row, lane in zip(self.rows, lanes, strict=True):
             row["lane"] = lane

@@ -71,13 +71,8 @@ def crossings(plan: Blueprint) -> list[Crossing]:
             is_shared = read.strategy is EdgeStrategy.COPY_TO_TARGET and read.slot in copied
             strategy = EdgeStrategy.DIRECT_COMPATIBILITY if is_shared else read.strategy
             copied.add(read.slot)
-            found[tensor, layer.backend] = Crossing(
-                tensor,
-                route.home.backend,
-                layer.backend,
-                writers.get(tensor, tensor.name),
-                strategy,
-            )
+            source, writer = route.home.backend, writers.get(tensor, tensor.name)
+            found[tensor, layer.backend] = Crossing(tensor, source, layer.backend, writer, strategy)
     return list(found.values())
 
 
