@@ -6,7 +6,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Final, Self
+from types import UnionType
+from typing import Any, Final, Self, get_args, get_origin
 
 import attrs
 from attrs import evolve, field, frozen
@@ -18,14 +19,6 @@ FORMAT: Final = 1
 """Raise it with any new key, kind or role, and go on reading every earlier format."""
 
 HOOK_PREFIX: Final = "hook:"
-
-_SYMBOL_KEYS: Final[Mapping[str, type]] = {
-    **dict.fromkeys(("kind", "since", "role", "type", "value"), str),
-    **dict.fromkeys(("overridable", "required", "writable"), bool),
-    **dict.fromkeys(("bases", "protocols", "parameters"), list),
-    "deprecated": dict,
-}
-_PARAMETER_KEYS: Final = dict.fromkeys(("name", "passing", "type", "default", "since"), str)
 
 
 class Kind(enum.StrEnum):
@@ -231,17 +224,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _entry(record: object, key: str, kind: type) -> Any:
     if not isinstance(record, dict) or key not in record:
         raise ValueError(f'"{key}" is missing')
-    if type(record[key]) is not kind:
-        raise ValueError(f'"{key}" cannot be {json.dumps(record[key]):.40}')
-    return record[key]
+    return _checked(key, record[key], kind)
 
 
-def _checked(record: Any, keys: Mapping[str, type], *needed: str) -> dict[str, Any]:
-    for key in needed:
-        _entry(record, key, keys[key])
-    if unknown := record.keys() - keys.keys():
-        raise ValueError(f'"{min(unknown)}" is not a key of format {FORMAT}')
-    return {key: _entry(record, key, keys[key]) for key in record}
+def _checked(key: str, value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f'"{key}" cannot be {json.dumps(value):.40}')
+    return value
 
 
 def _symbols(records: dict[str, Any]) -> Iterator[tuple[str, Symbol]]:
@@ -249,29 +238,26 @@ def _symbols(records: dict[str, Any]) -> Iterator[tuple[str, Symbol]]:
         raise ValueError("it has no symbols")
     for path, record in records.items():
         try:
-            symbol = _symbol(**_checked(record, _SYMBOL_KEYS, "kind", "since"))
+            symbol = _decoded(Symbol, path, record)
+            if (symbol.role is None) == (symbol.kind is Kind.CLASS):
+                raise ValueError('a "role" goes with each class, and with nothing else')
         except (Error, ValueError) as error:
             raise ValueError(f"in {path}, {error}") from None
         yield path, symbol
 
 
-def _symbol(kind: str, since: str, **rest: Any) -> Symbol:
-    if ("role" in rest) != (Kind(kind) is Kind.CLASS):
-        raise ValueError('a "role" goes with each class, and with nothing else')
-    if "role" in rest:
-        rest["role"] = Role(rest["role"])
-    if "parameters" in rest:
-        records = (_checked(each, _PARAMETER_KEYS, "name", "since") for each in rest["parameters"])
-        rest["parameters"] = tuple(_parameter(**record) for record in records)
-    if "deprecated" in rest:
-        mark = _checked(rest["deprecated"], {"since": str, "use": str}, "since", "use")
-        rest["deprecated"] = Deprecation(_version(mark["since"]), mark["use"])
-    for key in rest.keys() & {"bases", "protocols"}:
-        if not all(isinstance(name, str) for name in rest[key]):
-            raise ValueError(f'"{key}" holds more than names')
-        rest[key] = tuple(rest[key])
-    return Symbol(Kind(kind), _version(since), **rest)
-
-
-def _parameter(since: str, passing: str = Passing.EITHER, **rest: Any) -> Parameter:
-    return Parameter(passing=Passing(passing), since=_version(since), **rest)
+def _decoded(kind: Any, key: str, value: Any) -> Any:
+    """Undo `_encoded`, with the fields' annotations as the schema."""
+    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind  # None is never stored.
+    if kind is BackendVersion:
+        return _version(_checked(key, value, str))
+    if get_origin(kind) is tuple:
+        return tuple(_decoded(get_args(kind)[0], key, item) for item in _checked(key, value, list))
+    if not attrs.has(kind):
+        return kind(_checked(key, value, bool if kind is bool else str))
+    fields = attrs.fields_dict(kind)
+    for name in (n for n in fields if n == "since" or fields[n].default is attrs.NOTHING):
+        _entry(value, name, str)
+    if unknown := value.keys() - fields.keys():
+        raise ValueError(f'"{min(unknown)}" is not a key of format {FORMAT}')
+    return kind(**{name: _decoded(fields[name].type, name, item) for name, item in value.items()})

@@ -29,17 +29,16 @@ _TYPO_SIMILARITY = 0.85
 def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
     """A function's parameters, `self` included."""
     args = function.args
-    positional = args.posonlyargs + args.args
-    defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults + args.kw_defaults
+    named = [
+        *((arg, Passing.POSITION) for arg in args.posonlyargs),
+        *((arg, Passing.EITHER) for arg in args.args),
+        *((arg, Passing.KEYWORD) for arg in args.kwonlyargs),
+    ]
+    defaults = [*args.defaults, *args.kw_defaults]
+    defaults[:0] = [None] * (len(named) - len(defaults))
     parameters = [
-        Parameter(
-            arg.arg,
-            Passing.KEYWORD
-            if arg in args.kwonlyargs
-            else (Passing.EITHER if arg in args.args else Passing.POSITION),
-            default="..." if default else None,
-        )
-        for arg, default in zip(positional + args.kwonlyargs, defaults, strict=True)
+        Parameter(arg.arg, passing, default="..." if default else None)
+        for (arg, passing), default in zip(named, defaults, strict=True)
     ]
     for arg, passing in (args.vararg, Passing.MORE_POSITIONS), (args.kwarg, Passing.MORE_KEYWORDS):
         parameters += [Parameter(arg.arg, passing)] if arg else []
@@ -184,12 +183,10 @@ class ImplementationChecker(Checker):
         elif isinstance(node, ast.AsyncFunctionDef):
             mismatch = "is async, and the host awaits nothing"
         else:
-            own = parameters_of(node)
+            own, mismatch = parameters_of(node), None
             if not inference.is_decorated(method, "staticmethod"):
                 mismatch = call_mismatch(own, 1, (), whole=False) and "lacks self"
                 own = own[1:] if own and own[0].takes_position else own
-            else:
-                mismatch = None
             mismatch = mismatch or override_mismatch(own, symbol.parameters)
         if mismatch:
             message = f"{where} {mismatch}, unlike {path} in {self.api}"

@@ -37,10 +37,8 @@ _SETTLED = ("missing-hook", "missing-method", "hidden-signature")
 
 def settle(verdict: Verdict, timeout: float) -> Verdict:
     """Add what importing shows. A plugin that this host refuses is never imported."""
-    plugin, declared = verdict.plugin, verdict.plugin.source.api_version
-    if plugin.source.problem or not (declared and declared.is_compatible_with(API_VERSION)):
-        return verdict
-    if verdict.api != API_VERSION:
+    plugin = verdict.plugin
+    if verdict.api != API_VERSION or not plugin.loads_on(API_VERSION):
         return verdict
     if plugin.source.folder and plugin.home and plugin.home.name != plugin.module.partition(".")[0]:
         problem = "its build renames a folder, so it cannot be imported where it lies"

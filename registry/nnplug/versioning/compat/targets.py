@@ -16,7 +16,7 @@ from attrs import evolve, frozen
 from nnplug.plugins.discovery import PluginSource, discover
 from nnplug.versioning.compat.archives import unpack
 from nnplug.versioning.compat.projects import METADATA, Project, is_project
-from nnplug_spec import Error
+from nnplug_spec import BackendVersion, Error
 from nnplug_spec.errors import did_you_mean
 
 _COMPILED = (".so", ".pyd", ".pyc")
@@ -43,6 +43,11 @@ class Plugin:
     def root(self) -> Path | None:
         """The folder that its module is imported from."""
         return self.home and self.home.parent
+
+    def loads_on(self, api: BackendVersion) -> bool:
+        """Whether a host of this version accepts the entry point."""
+        declared = self.source.api_version
+        return bool(not self.source.problem and declared and declared.is_compatible_with(api))
 
     def locate(self, module: str) -> Path | None:
         """The file of one of the plugin's own modules, or the folder of a namespace package."""

@@ -105,13 +105,11 @@ class _Candidate:
 
     def rank(self, api: BackendVersion) -> tuple[bool, BackendVersion]:
         """As in the registry, the highest version that the host can take wins."""
-        declared = self._declared
-        fits = not self._plugin.source.problem and declared and declared.is_compatible_with(api)
-        return bool(fits), declared or BackendVersion()
+        return self._plugin.loads_on(api), self._declared or BackendVersion()
 
     def verdict(self, api: BackendVersion) -> Verdict:
         findings = [*self._of_version(api), *self._against(api)]
-        if self._declared and self._declared != api and self.rank(api)[0]:
+        if self._declared and self._declared != api and self._plugin.loads_on(api):
             # Check the declared version too: a host that old would load the plugin, then fail.
             seen = set(map(_identity, _errors(findings)))
             findings += [
@@ -148,10 +146,10 @@ class _Candidate:
             return None
         major = self._declared and self._declared.major
         nearest_first = sorted(self._known, key=lambda version: (version.major != major, version))
-        return next((v for v in nearest_first if not self._code_errors(v)), None)
-
-    def _code_errors(self, version: BackendVersion) -> list[Finding]:
-        return [f for f in _errors(self._against(version)) if f.kind != "declared-version"]
+        for version in nearest_first:
+            if all(f.kind == "declared-version" for f in _errors(self._against(version))):
+                return version
+        return None
 
     def _of_version(self, api: BackendVersion) -> Iterator[Finding]:
         declared, required = self._declared, self._required
