@@ -11,7 +11,7 @@ from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.tflite.records import MAX_RANK, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
-from nnplug.readers.tflite.values import Value
+from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (
     Array,
     DataType,
@@ -113,6 +113,10 @@ class Operation(Composer):
             raise UnreadableError(f"it cannot take a {type(value).__name__.lower()} tensor")
         return value
 
+    def real_part(self) -> Tensor:
+        """Return the first input, or its real part if it is complex."""
+        return x.real if isinstance(x := self.value(0), Complex) else self.tensor(x)
+
     def declared(self, index: int) -> TensorRecord:
         """Return what the file says of an input."""
         self.value(index)
@@ -129,9 +133,8 @@ class Operation(Composer):
     def array(self, index: int) -> Array:
         """Return the value of an input that decides a shape or a parameter."""
         x = self.input(index)
-        longest = max(
-            2 * MAX_RANK, len(self.operator.outputs)
-        )  # A pair for each axis, or split lengths.
+        # A parameter is at most a pair for each axis, or the lengths of a split.
+        longest = max(2 * MAX_RANK, len(self.operator.outputs))
         self.require(x.info.size <= longest, f"input {index} is too long for a parameter")
         return self.builder.value(x)
 

@@ -12,7 +12,7 @@ from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.tflite.constants import constant
 from nnplug.readers.tflite.operation import Operation, UnreadableError
-from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
+from nnplug.readers.tflite.records import OMITTED, ModelFile, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
 from nnplug.readers.tflite.table import entry_for
 from nnplug.readers.tflite.values import Complex, Value
@@ -194,8 +194,7 @@ def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:
 
 def _no_value(subgraph: Subgraph, index: int) -> ModelError:
     name = subgraph.tensors[index].name
-    writers: list[Operator] = [op for op in subgraph.operators if index in op.outputs]
-    if writers:
+    if writers := [op for op in subgraph.operators if index in op.outputs]:
         return ModelError(
             f'the tensor "{name}" is read before {writers[0].kind} writes it: the operators are '
             "out of order or form a cycle"

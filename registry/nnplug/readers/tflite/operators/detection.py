@@ -103,11 +103,7 @@ def non_max_suppression(op: Operation) -> list[Tensor]:
         return [indices, count]
     # The spare score gives the gather something to read when there is no box at all.
     spare = op.concat([scores, op.like(scores, [0])], 0)
-    return [
-        indices,
-        op.select(used, op.gather(spare, indices), 0),
-        count,
-    ]
+    return [indices, op.select(used, op.gather(spare, indices), 0), count]
 
 
 def _soft_nms(

@@ -38,13 +38,8 @@ _ACTIVATIONS: Final = {
     "HARD_SWISH": Activation(ActivationFunction.HARD_SWISH),
 }
 
-_FUSED_ACTIVATIONS: Final[dict[int, str | None]] = {
-    0: None,
-    1: "RELU",
-    2: "RELU_N1_TO_1",
-    3: "RELU6",
-    4: "TANH",
-}
+_FUSED_ACTIVATIONS: Final = dict(enumerate([None, "RELU", "RELU_N1_TO_1", "RELU6", "TANH"]))
+"""By the schema's `ActivationFunctionType`."""
 
 _UNARY: Final = {"LOGICAL_NOT": UnaryOperation.NOT} | {
     operation.name: operation
@@ -108,11 +103,11 @@ def fused_activation(op: Operation, x: Tensor, function: int | None = None) -> T
     return x if name == "RELU" else op.minimum(x, layer.beta)
 
 
-@reads(*_ACTIVATIONS)
-def activation(op: Operation) -> Tensor:
+@reads(*_ACTIVATIONS, *_UNARY)
+def unary(op: Operation) -> Tensor:
     if int16.is_tabulated(op):
         return int16.look_up(op)
-    return op.main(_ACTIVATIONS[op.kind], op.input())
+    return op.main(_ACTIVATIONS.get(op.kind) or ElementwiseUnary(_UNARY[op.kind]), op.input())
 
 
 @reads("LEAKY_RELU")
@@ -126,13 +121,6 @@ def gelu(op: Operation) -> Tensor:
         return int16.look_up(op)
     function = ActivationFunction.GELU_TANH if op.option("approximate") else ActivationFunction.GELU
     return op.main(Activation(function), op.input())
-
-
-@reads(*_UNARY)
-def unary(op: Operation) -> Tensor:
-    if int16.is_tabulated(op):
-        return int16.look_up(op)
-    return op.main(ElementwiseUnary(_UNARY[op.kind]), op.input())
 
 
 @reads(*_BINARY)
@@ -222,8 +210,7 @@ def cast(op: Operation) -> Value:
             return x
         real = op.cast(op.tensor(x), DataType.FLOAT32)
         return Complex(real, op.full(real.shape, real))
-    source = x.real if isinstance(x, Complex) else op.tensor(x)
-    return op.main(Cast(output.dtype, output.code), source)
+    return op.main(Cast(output.dtype, output.code), op.real_part())
 
 
 @reads("BITCAST", note="between integer types of one width")
@@ -262,11 +249,8 @@ def _is_scaled_integer(op: Operation) -> bool:
 
 @reads("FAKE_QUANT", note="as float arithmetic")
 def fake_quant(op: Operation) -> Tensor:
-    low, high, bits = (
-        np.float32(op.option("min")),
-        np.float32(op.option("max")),
-        op.option("num_bits"),
-    )
+    low, high = np.float32(op.option("min")), np.float32(op.option("max"))
+    bits = op.option("num_bits")
     op.require(low < high and 2 <= bits <= 16, "it needs min below max, and 2 to 16 bits")
     first, last = int(op.option("narrow_range")), 2**bits - 1
     scale = (high - low) / np.float32(last - first)
@@ -274,7 +258,5 @@ def fake_quant(op: Operation) -> Tensor:
     zero = min(max(math.floor(first - low / scale + 0.5), first), last)
     low, high = (first - zero) * scale, (last - zero) * scale
     x = op.activate(ActivationFunction.CLIP, op.input(), float(low), float(high))
-    steps = op.div(op.sub(x, low), scale)
-    steps = op.add(steps, 0.5)
-    steps = op.unary(UnaryOperation.FLOOR, steps)
+    steps = op.unary(UnaryOperation.FLOOR, op.add(op.div(op.sub(x, low), scale), 0.5))
     return op.add(op.mul(steps, scale), low)

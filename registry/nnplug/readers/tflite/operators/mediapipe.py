@@ -3,8 +3,6 @@
 import math
 import struct
 
-from attrs import frozen
-
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.operators.spatial import same_padding
@@ -44,51 +42,41 @@ def transpose_conv_bias(op: Operation) -> Tensor:
     return transposed_convolution(op, x, weights, op.input(2), (stride_h, stride_w), before, size)
 
 
-@frozen
-class _Tiling:
-    """Pooling windows that do not overlap, as in the encoders that are later unpooled."""
-
-    same: bool
-    height: int
-    width: int
-    activation: int
-
-    @classmethod
-    def of(cls, op: Operation) -> "_Tiling":
-        padding, stride_w, stride_h, width, height, activation = _integers(op, 6)
-        op.require(
-            (stride_h, stride_w) == (height, width) and min(height, width) >= 1,
-            "it is supported only where the stride equals the window",
-        )
-        return cls(padding == _SAME, height, width, activation)
+def _tiling(op: Operation) -> tuple[int, int, int, int]:
+    """Return the padding, height, width and activation of pooling windows that do not overlap."""
+    padding, stride_w, stride_h, width, height, activation = _integers(op, 6)
+    op.require(
+        (stride_h, stride_w) == (height, width) and min(height, width) >= 1,
+        "it is supported only where the stride equals the window",
+    )
+    return padding, height, width, activation
 
 
 @reads("MaxPoolingWithArgmax2D", custom=True, note="where the stride equals the window")
 def max_pool_with_argmax(op: Operation) -> tuple[Tensor, Tensor]:
-    x, tiling = op.input(), _Tiling.of(op)
-    window = tiling.height, tiling.width
-    sides = [same_padding(n, k, k) for n, k in zip(x.shape[1:3], window, strict=True)]
-    if tiling.same:
+    x, (padding, high, wide, activation) = op.input(), _tiling(op)
+    sides = [same_padding(n, k, k) for n, k in zip(x.shape[1:3], (high, wide), strict=True)]
+    if padding == _SAME:
         x = op.pad(x, [*sides, (0, 0)], value=-math.inf)
     batch, height, width, channels = op.static_shape(x)
-    rows, columns = height // tiling.height, width // tiling.width
-    x = op.crop(x, [slice(None), slice(rows * tiling.height), slice(columns * tiling.width)])
-    x = op.reshape(x, (batch * rows, tiling.height, columns, tiling.width * channels))
+    rows, columns = height // high, width // wide
+    x = op.crop(x, [slice(None), slice(rows * high), slice(columns * wide)])
+    x = op.reshape(x, (batch * rows, high, columns, wide * channels))
     x = op.transpose(x, (0, 2, 1, 3))
-    x = op.reshape(x, (batch, rows, columns, math.prod(window), channels))
-    largest = fused_activation(op, op.main(Reduce(ReduceOperation.MAX, [3]), x), tiling.activation)
+    x = op.reshape(x, (batch, rows, columns, high * wide, channels))
+    largest = fused_activation(op, op.main(Reduce(ReduceOperation.MAX, [3]), x), activation)
     position = op.emit(ArgMinMax(ArgMinMaxFunction.MAX, 3), x)
     return largest, op.cast(position, DataType.FLOAT32)
 
 
 @reads("MaxUnpooling2D", custom=True, note="where the stride equals the window")
 def max_unpool(op: Operation) -> Tensor:
-    x, tiling = op.input(0), _Tiling.of(op)
+    x, (_, high, wide, _) = op.input(0), _tiling(op)
     batch, rows, columns, channels = op.static_shape(x)
     spread_out = (batch * rows, 1, columns, 1, channels)
     position = op.reshape(op.cast(op.input(1), DataType.SIGNED32), spread_out)
-    row_starts = op.mul(op.positions(tiling.height, 1, 5), tiling.width)
-    places = op.add(row_starts, op.positions(tiling.width, 3, 5))
+    row_starts = op.mul(op.positions(high, 1, 5), wide)
+    places = op.add(row_starts, op.positions(wide, 3, 5))
     chosen = op.compare(ComparisonOperation.EQUAL, position, places)
     y = op.main(Select(), chosen, op.reshape(x, spread_out), op.like(x, 0))
-    return op.reshape(y, (batch, rows * tiling.height, columns * tiling.width, channels))
+    return op.reshape(y, (batch, rows * high, columns * wide, channels))

@@ -81,21 +81,18 @@ def unpack(op: Operation) -> list[Tensor]:
 def slice_(op: Operation) -> Tensor:
     x, size = op.input(), op.integers(2)
     if not op.input(1).is_constant and -1 not in size:
-        return _slice_from_computed_start(op, x, op.cast(op.input(1), DataType.SIGNED32), size)
+        starts = op.cast(op.input(1), DataType.SIGNED32)
+        for axis, (whole, length) in enumerate(zip(x.shape, size, strict=True)):
+            if length != whole:
+                start = op.take(starts, 0, slice(axis, axis + 1))
+                x = op.gather(x, op.add(op.positions(length), start), axis)
+        return x
     begin = op.integers(1)
     size = tuple(
         whole - start if length == -1 else length
         for whole, start, length in zip(x.shape, begin, size, strict=True)
     )
     return op.main(StridedSlice(begin=begin, size=size, stride=[1] * len(size)), x)
-
-
-def _slice_from_computed_start(op: Operation, x: Tensor, begin: Tensor, size: Shape) -> Tensor:
-    for axis, (whole, length) in enumerate(zip(x.shape, size, strict=True)):
-        if length != whole:
-            start = op.take(begin, 0, slice(axis, axis + 1))
-            x = op.gather(x, op.add(op.positions(length), start), axis)
-    return x
 
 
 @reads("STRIDED_SLICE", by_parts=True)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from attrs import frozen
 
 from nnplug.graphs.compositions import Gate, LstmCell
 from nnplug.readers.tflite.operation import Operation
@@ -23,41 +22,25 @@ from nnplug_spec import (
     Tensor,
 )
 
+_Run = Callable[[Tensor], Tensor]
+
 _TANH = 4
 """The value of `fused_activation_function` in an ordinary LSTM."""
 
 _NORMALIZATION_EPSILON = 1e-8
 
 
-@frozen
 class _LstmInputs:
     """Where one LSTM's tensors lie among an operator's inputs. Gates are in the order of `Gate`."""
 
-    first: int
-    hidden: int
-    normalization: int | None = None
-
-    def weights(self, gate: int) -> int:
-        return self.first + gate
-
-    def recurrent_weights(self, gate: int) -> int:
-        return self.first + 4 + gate
-
-    def peephole(self, gate: int) -> int | None:
-        """The cell gate has none."""
-        return None if gate == Gate.CELL else self.first + 8 + min(gate, 2)
-
-    def bias(self, gate: int) -> int:
-        return self.first + 11 + gate
-
-    @property
-    def projection(self) -> int:
-        """The index of the projection weights. Their bias is the next input."""
-        return self.first + 15
-
-    @property
-    def state(self) -> int:
-        return self.hidden + 1
+    def __init__(self, first: int, hidden: int, normalization: int | None = None) -> None:
+        self.weights = range(first, first + 4)
+        self.recurrent_weights = range(first + 4, first + 8)
+        self.peepholes = {Gate.INPUT: first + 8, Gate.FORGET: first + 9, Gate.OUTPUT: first + 10}
+        self.biases = range(first + 11, first + 15)
+        self.projection, self.projection_bias = first + 15, first + 16
+        self.states = hidden, hidden + 1
+        self.scales = {gate: normalization + gate for gate in Gate} if normalization else {}
 
 
 def _save(op: Operation, index: int, value: Tensor) -> Tensor:
@@ -79,9 +62,7 @@ def _unroll(op: Operation, x: Tensor, step: Callable[[Tensor], Tensor]) -> Tenso
     return op.main(Concat(1), *(op.unsqueeze(y, 1) for y in results))
 
 
-def _over_time(
-    op: Operation, run: Callable[[Tensor], Tensor], *, backwards: bool = False
-) -> Tensor:
+def _over_time(op: Operation, run: _Run, *, backwards: bool = False) -> Tensor:
     """Give `run` the input with the batch first and time in its direction, and undo that after."""
     axes = (1, 0, 2) if op.option("time_major") else (0, 1, 2)
     order = slice(None), slice(None, None, -1) if backwards else slice(None)
@@ -89,18 +70,16 @@ def _over_time(
     return op.transpose(op.crop(y, order), axes)
 
 
-def _single_step(op: Operation, run: Callable[[Tensor], Tensor]) -> Tensor:
+def _one_way(op: Operation, run: _Run) -> Tensor:
+    """Run over a sequence, or for a single step if the operator is a bare cell."""
+    if "SEQUENCE" in op.kind:
+        return _over_time(op, run)
     return op.squeeze(run(op.unsqueeze(op.input(), 1)), 1)
 
 
-def _bidirectional(
-    op: Operation,
-    forwards: Callable[[Tensor], Tensor],
-    backwards: Callable[[Tensor], Tensor],
-    auxiliary: int,
-) -> list[Tensor]:
+def _both_ways(op: Operation, runs: Sequence[_Run], auxiliary: int) -> list[Tensor]:
     op.require(not op.has(auxiliary), "auxiliary inputs are not supported")
-    results = [_over_time(op, forwards), _over_time(op, backwards, backwards=True)]
+    results = [_over_time(op, runs[0]), _over_time(op, runs[1], backwards=True)]
     return [op.concat(results, 2)] if op.option("merge_outputs") else results
 
 
@@ -108,45 +87,40 @@ _LSTM_NOTE = "peepholes, projection, coupled gates and normalization are unrolle
 
 
 @reads("UNIDIRECTIONAL_SEQUENCE_LSTM", note=_LSTM_NOTE)
-def sequence_lstm(op: Operation) -> Tensor:
-    op.require(not op.option("diagonal_recurrent_tensors"), "diagonal weights are not supported")
-    return _over_time(op, functools.partial(_lstm, op, _LstmInputs(1, 18, normalization=20)))
-
-
 @reads("LSTM", note="the full kernel; " + _LSTM_NOTE)
 def lstm(op: Operation) -> Tensor:
+    op.require(not op.option("diagonal_recurrent_tensors"), "diagonal weights are not supported")
     op.require(not op.option("kernel_type"), "the basic kernel is not supported")
-    return _single_step(op, functools.partial(_lstm, op, _LstmInputs(1, 18, normalization=20)))
+    return _one_way(op, functools.partial(_lstm, op, _LstmInputs(1, 18, normalization=20)))
 
 
 @reads("BIDIRECTIONAL_SEQUENCE_LSTM", note="without auxiliary inputs")
 def bidirectional_lstm(op: Operation) -> list[Tensor]:
-    forwards, backwards = (
-        functools.partial(_lstm, op, c) for c in (_LstmInputs(1, 35), _LstmInputs(18, 37))
-    )
-    return _bidirectional(op, forwards, backwards, auxiliary=39)
+    cells = _LstmInputs(1, 35), _LstmInputs(18, 37)
+    return _both_ways(op, [functools.partial(_lstm, op, cell) for cell in cells], auxiliary=39)
 
 
 def _lstm(op: Operation, cell: _LstmInputs, x: Tensor) -> Tensor:
-    extras = [cell.peephole(1), cell.projection, cell.normalization and cell.normalization + 1]
+    extras = cell.peepholes[Gate.FORGET], cell.projection, cell.scales.get(Gate.FORGET)
     is_plain = (
-        op.has(cell.weights(0))
+        op.has(cell.weights[Gate.INPUT])
         and not any(index and op.has(index) for index in extras)
         and op.option("fused_activation_function") == _TANH
     )
-    if not is_plain:
-        op.require(x.dtype.is_float, "only the plain form is supported on quantized inputs")
-        return _unrolled_lstm(op, cell, x)
-    weights, recurrent = (
-        _stack_gates(op, [place(gate) for gate in Gate], quantized=x.dtype.is_quantized)
-        for place in (cell.weights, cell.recurrent_weights)
-    )
-    bias = op.concat([op.input(cell.bias(gate)) for gate in Gate], 0)
-    states = [op.reshape(op.input(i), (x.shape[0], -1)) for i in (cell.hidden, cell.state)]
-    layer = Lstm(cell_clip=op.option("cell_clip"))
-    sequence, hidden, state = op.main_many(layer, x, weights, recurrent, bias, *states)
-    _save(op, cell.hidden, hidden)
-    _save(op, cell.state, state)
+    op.require(is_plain or x.dtype.is_float, "only the plain form is supported on quantized inputs")
+    states = [op.reshape(op.input(index), (x.shape[0], -1)) for index in cell.states]
+    if is_plain:
+        weights, recurrent = (
+            _stack_gates(op, indices, quantized=x.dtype.is_quantized)
+            for indices in (cell.weights, cell.recurrent_weights)
+        )
+        bias = op.concat([op.input(index) for index in cell.biases], 0)
+        layer = Lstm(cell_clip=op.option("cell_clip"))
+        sequence, *states = op.main_many(layer, x, weights, recurrent, bias, *states)
+    else:
+        sequence, *states = _unrolled_lstm(op, cell, x, *states)
+    for index, state in zip(cell.states, states, strict=True):
+        _save(op, index, state)
     return sequence
 
 
@@ -162,46 +136,42 @@ def _stack_gates(op: Operation, indices: Sequence[int], *, quantized: bool) -> T
     return op.cast(stacked, gates[0].dtype, Quantization(np.concatenate(scales), axis=0))
 
 
-def _unrolled_lstm(op: Operation, cell: _LstmInputs, x: Tensor) -> Tensor:
+def _unrolled_lstm(
+    op: Operation, cell: _LstmInputs, x: Tensor, hidden: Tensor, state: Tensor
+) -> tuple[Tensor, ...]:
     """Build the variants that the `Lstm` layer does not cover, one time step at a time."""
     weights = functools.cache(functools.partial(float_weights, op))
-    gates = [gate for gate in Gate if gate is not Gate.INPUT or op.has(cell.weights(gate))]
-    peepholes = {g: weights(i) for g in gates if (i := cell.peephole(g)) and op.has(i)}
-    first_scale = cell.normalization
-    scales = {
-        g: op.input(first_scale + g) for g in gates if first_scale and op.has(first_scale + g)
-    }
+    gates = [gate for gate in Gate if gate is not Gate.INPUT or op.has(cell.weights[gate])]
+    peepholes = {g: weights(i) for g, i in cell.peepholes.items() if g in gates and op.has(i)}
+    scales = {g: op.input(i) for g, i in cell.scales.items() if g in gates and op.has(i)}
 
     def normalize(gate: Gate, total: Tensor) -> Tensor:
         if gate not in scales:
             return total
         layer = LayerNormalization(epsilon=_NORMALIZATION_EPSILON)
-        return op.emit(layer, total, scales[gate], op.input(cell.bias(gate)))
+        return op.emit(layer, total, scales[gate], op.input(cell.biases[gate]))
 
     def weighted_sum(gate: Gate, now: Tensor) -> Tensor:
-        bias = None if gate in scales else op.input(cell.bias(gate))  # It follows normalization.
-        recurrent = _dense(op, hidden, weights(cell.recurrent_weights(gate)))
-        return op.add(_dense(op, now, weights(cell.weights(gate)), bias), recurrent)
+        bias = None if gate in scales else op.input(cell.biases[gate])  # It follows normalization.
+        recurrent = _dense(op, hidden, weights(cell.recurrent_weights[gate]))
+        return op.add(_dense(op, now, weights(cell.weights[gate]), bias), recurrent)
 
     activation = functools.partial(fused_activation, op)
     functions = functools.partial(op.activate, ActivationFunction.SIGMOID), activation, activation
     lstm_cell = LstmCell(op, functions, peepholes, normalize, op.option("cell_clip"))
-    hidden, state = (op.reshape(op.input(i), (x.shape[0], -1)) for i in (cell.hidden, cell.state))
 
     def step(now: Tensor) -> Tensor:
         nonlocal hidden, state
         hidden, state = lstm_cell.step({gate: weighted_sum(gate, now) for gate in gates}, state)
         if op.has(cell.projection):
-            bias = op.input(cell.projection + 1) if op.has(cell.projection + 1) else None
+            bias = op.input(cell.projection_bias) if op.has(cell.projection_bias) else None
             hidden = _dense(op, hidden, weights(cell.projection), bias)
             if (limit := op.option("proj_clip")) > 0:
                 hidden = op.activate(ActivationFunction.CLIP, hidden, -limit, limit)
         return hidden
 
     sequence = _unroll(op, x, step)
-    _save(op, cell.hidden, hidden)
-    _save(op, cell.state, state)
-    return sequence
+    return sequence, hidden, state
 
 
 def _rnn(op: Operation, first: int, x: Tensor) -> Tensor:
@@ -219,19 +189,14 @@ def _rnn(op: Operation, first: int, x: Tensor) -> Tensor:
 
 
 @reads("RNN")
-def rnn(op: Operation) -> Tensor:
-    return _single_step(op, functools.partial(_rnn, op, 1))
-
-
 @reads("UNIDIRECTIONAL_SEQUENCE_RNN", note="unrolled")
-def sequence_rnn(op: Operation) -> Tensor:
-    return _over_time(op, functools.partial(_rnn, op, 1))
+def rnn(op: Operation) -> Tensor:
+    return _one_way(op, functools.partial(_rnn, op, 1))
 
 
 @reads("BIDIRECTIONAL_SEQUENCE_RNN", note="unrolled, without auxiliary inputs")
 def bidirectional_rnn(op: Operation) -> list[Tensor]:
-    forwards, backwards = (functools.partial(_rnn, op, first) for first in (1, 5))
-    return _bidirectional(op, forwards, backwards, auxiliary=9)
+    return _both_ways(op, [functools.partial(_rnn, op, first) for first in (1, 5)], auxiliary=9)
 
 
 @reads("SVDF", note="in floats, with the state in its own type")

@@ -60,9 +60,8 @@ def log_softmax(op: Operation) -> Tensor:
 @reads(*_REDUCTIONS)
 def reduce(op: Operation) -> Tensor:
     x = op.input()
-    if x.info.rank == 0 or not (
-        axes := {normalize_axis(axis, x.info.rank) for axis in op.integers(1)}
-    ):
+    axes = {normalize_axis(axis, x.info.rank) for axis in op.integers(1)} if x.info.rank else ()
+    if not axes:
         return op.dequantize(x)
     return op.main(Reduce(_REDUCTIONS[op.kind], sorted(axes), bool(op.option("keep_dims"))), x)
 
@@ -75,10 +74,8 @@ def arg_min_max(op: Operation) -> Tensor:
 @reads("L2_NORMALIZATION", note="in floats")
 def l2_normalization(op: Operation) -> Tensor:
     x = op.real()
-    squares = op.mul(x, x)
-    total = op.reduce(ReduceOperation.SUM, squares, [-1], keep_dims=True)
-    norm = op.unary(UnaryOperation.SQRT, total)
-    norm = op.maximum(norm, _SMALLEST_NORM)
+    total = op.reduce(ReduceOperation.SUM, op.mul(x, x), [-1], keep_dims=True)
+    norm = op.maximum(op.unary(UnaryOperation.SQRT, total), _SMALLEST_NORM)
     return fused_activation(op, op.main(ElementwiseBinary(BinaryOperation.DIV), x, norm))
 
 

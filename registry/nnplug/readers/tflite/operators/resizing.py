@@ -43,15 +43,18 @@ def _ratios(layer: Resize, x: Tensor) -> list[tuple[int, int, int]]:
     ]
 
 
-def _without_channels(op: Operation) -> Tensor:
-    """Return the empty result for an image of no channels, which `Resize` does not take."""
-    return op.full((op.input().shape[0], *op.integers(1), 0), op.input())
-
-
 @reads("RESIZE_NEAREST_NEIGHBOR", note="as gathers where TFLite's float32 picks another pixel")
-def resize_nearest(op: Operation) -> Tensor:
-    if op.input().shape[-1] == 0:
-        return _without_channels(op)
+@reads(
+    "RESIZE_BILINEAR", note="on int8 and int16, as gathers where TFLite's fixed point is inexact"
+)
+def resize(op: Operation) -> Tensor:
+    x = op.input()
+    if x.shape[-1] == 0:  # `Resize` takes no image without channels.
+        return op.full((x.shape[0], *op.integers(1), 0), x)
+    return _bilinear(op) if op.kind == "RESIZE_BILINEAR" else _nearest(op)
+
+
+def _nearest(op: Operation) -> Tensor:
     x, layer = op.input(), _layer(op, ResizeMethod.NEAREST)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     corners = int(layer.coordinates is ResizeCoordinates.ALIGN_CORNERS)
@@ -67,12 +70,7 @@ def resize_nearest(op: Operation) -> Tensor:
     return op.main(Gather(2), op.gather(x, rows, 1), columns)
 
 
-@reads(
-    "RESIZE_BILINEAR", note="on int8 and int16, as gathers where TFLite's fixed point is inexact"
-)
-def resize_bilinear(op: Operation) -> Tensor:
-    if op.input().shape[-1] == 0:
-        return _without_channels(op)
+def _bilinear(op: Operation) -> Tensor:
     x, layer = as_real(op, op.input()), _layer(op, ResizeMethod.BILINEAR)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     ratios = _ratios(layer, x)

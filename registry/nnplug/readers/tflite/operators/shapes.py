@@ -7,22 +7,15 @@ import numpy as np
 from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.table import reads
-from nnplug.readers.tflite.values import Complex
 from nnplug_spec import DYNAMIC, BroadcastTo, DataType, Reshape, Shape, Tensor, TensorInfo
 from nnplug_spec.layers.base import broadcast
 
 _ONNX_FLOAT32 = 1
 
 
-def _for_shape(op: Operation) -> Tensor:
-    """The input, where only its shape matters."""
-    x = op.value(0)
-    return x.real if isinstance(x, Complex) else op.tensor(x)
-
-
 @reads("SHAPE")
 def shape(op: Operation) -> Tensor:
-    x = _for_shape(op)
+    x = op.real_part()
     if x.info.is_dynamic:
         return op.onnx("Shape", [x], [TensorInfo([x.info.rank], DataType.SIGNED64)])[0]
     return op.indices(x.shape)
@@ -30,7 +23,7 @@ def shape(op: Operation) -> Tensor:
 
 @reads("RANK")
 def rank(op: Operation) -> Tensor:
-    return op.constant(np.int32(_for_shape(op).info.rank))
+    return op.constant(np.int32(op.real_part().info.rank))
 
 
 @reads("BROADCAST_ARGS")

@@ -54,14 +54,9 @@ def _complex(op: Operation) -> Complex:
     return value
 
 
-@reads("REAL")
-def real_part(op: Operation) -> Tensor:
-    return _complex(op).real
-
-
-@reads("IMAG")
-def imaginary_part(op: Operation) -> Tensor:
-    return _complex(op).imaginary
+@reads("REAL", "IMAG")
+def complex_part(op: Operation) -> Tensor:
+    return _complex(op).real if op.kind == "REAL" else _complex(op).imaginary
 
 
 @reads("COMPLEX_ABS")

@@ -48,10 +48,8 @@ def landmarks_to_matrix(op: Operation) -> Tensor:
     """Give the transform from a crop's pixels to the rotated box around some landmarks."""
     options = read_map(op.operator.custom_options, _CROP_OPTIONS)
     size, points = _size(op, options), op.take(op.reshape(op.input(), (-1, 3)), 1, slice(2))
-    ends, subset = (
-        (options["left_rotation_idx"], options["right_rotation_idx"]),
-        options["subset_idxs"],
-    )
+    ends = options["left_rotation_idx"], options["right_rotation_idx"]
+    subset = options["subset_idxs"]
     op.require(
         subset and all(0 <= index < points.shape[0] for index in (*ends, *subset)),
         f"it names no landmark, or one that is not among the {points.shape[0]}",
@@ -74,8 +72,7 @@ def landmarks_to_matrix(op: Operation) -> Tensor:
 
 def _rotation(op: Operation, direction: Tensor, radians: float) -> Tensor:
     """Give the matrix that rotates by the angle of a `[1, 2]` direction, and by `radians` more."""
-    squares = op.mul(direction, direction)
-    total = op.reduce(ReduceOperation.SUM, squares, [1])
+    total = op.reduce(ReduceOperation.SUM, op.mul(direction, direction), [1])
     length = op.unary(UnaryOperation.SQRT, total)
     unit = op.select(
         op.compare(ComparisonOperation.GREATER, length, 0),
@@ -107,10 +104,8 @@ def transform_landmarks(op: Operation) -> Tensor:
 
 @reads("TransformTensorBilinear", custom=True, version=2, note="version 2")
 def transform_tensor(op: Operation) -> Tensor:
-    image, (width, height) = (
-        op.input(),
-        _size(op, read_map(op.operator.custom_options, _SIZE_OPTIONS)),
-    )
+    image = op.input()
+    width, height = _size(op, read_map(op.operator.custom_options, _SIZE_OPTIONS))
     op.translation.reserve(40 * width * height, op.name)
     centres: Array = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1) + 0.5
     points = op.sub(_transform(op, op.like(image, centres[None])), 0.5)
