@@ -16,7 +16,7 @@ from attrs import evolve
 from nnplug.blame.report import DiffReport, Divergence, OutputDrift, UnitResult
 from nnplug.blame.units import Unit, units_in
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, CaseFailedError, Finding, Probe, Skipped
+from nnplug.conformance.cases import CaseFailedError, Finding, Probe, Skipped
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import parameters
 from nnplug.conformance.reproducer import Reproducer
@@ -90,8 +90,9 @@ def diff(
     }
     with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
+        for id, reason in network._loaded.settings.unavailable.items():
+            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         search = _Search(runtime, network, float_tolerance)
-        search.require_available()
         if inputs is None:
             known = {name: as_shape(shape) for name, shape in (shapes or {}).items()}
             inputs = seeded_inputs(network.inputs, known, limits or Limits())
@@ -142,11 +143,6 @@ class _Search:
         self._results: list[UnitResult] = []
         self._drifts: list[OutputDrift] = []
         self._notes: list[str] = []
-
-    def require_available(self) -> None:
-        """Raise if a backend that was asked for cannot work here."""
-        for id, reason in self._settings.unavailable.items():
-            raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
 
     def observe(self, graph: Graph, feed: Mapping[str, Array]) -> None:
         """Run the model once, with no memory reused, and keep every tensor."""
@@ -263,9 +259,7 @@ class _Search:
             may_hide = not allowed and len(unit.nodes) > _SHORT_UNIT
             if not may_hide and (finding is None or error <= allowed):
                 return verdict
-            outcome = run_case(
-                self._tested(unit), Case(Probe.PREFIXES, (unit.trial(self._actual),))
-            )
+            outcome = run_case(self._tested(unit), unit.case(self._actual, Probe.PREFIXES))
             if not isinstance(outcome, Skipped):
                 finding, probe = outcome, Probe.PREFIXES
         if finding is None:
@@ -290,14 +284,9 @@ class _Search:
         for unit in (u for u in units if not any(node.is_dynamic for node in u.nodes)):
             verdict = unit.backend.judge(unit.nodes[0]) if len(unit.nodes) == 1 else None
             promised = verdict if isinstance(verdict, Accepted) else Accepted()
-            probes = {
-                Probe.DENSE: True,
-                Probe.IN_PLACE: promised.in_place,
-                Probe.STRIDED: promised.strided,
-            }
-            probes |= {Probe.OFFSET: True, Probe.CALLER_BUFFERS: True}
-            for probe in (probe for probe, applies in probes.items() if applies):
-                outcome = run_case(self._tested(unit), Case(probe, (unit.trial(self._actual),)))
+            probes = [Probe.IN_PLACE] * promised.in_place + [Probe.STRIDED] * promised.strided
+            for probe in (Probe.DENSE, *probes, Probe.OFFSET, Probe.CALLER_BUFFERS):
+                outcome = run_case(self._tested(unit), unit.case(self._actual, probe))
                 if isinstance(outcome, Finding):
                     self._faults.append((unit, probe, outcome))
                     return
@@ -345,7 +334,7 @@ class _Search:
         )
 
     def _save(self, unit: Unit, probe: Probe, finding: Finding, folder: Path) -> Path:
-        case = Case(probe, (unit.trial(self._actual),))
+        case = unit.case(self._actual, probe)
         run = functools.partial(run_case, self._tested(unit))
         if isinstance(alone := run(case), Finding):
             case, finding = shrink(case, alone, run, self._oracle, _SHRINKING_BUDGET)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from attrs import evolve, frozen
 
-from nnplug.conformance.cases import Trial
+from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.planning.placement import members
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Array, Graph, Node, OptimizationViews, SubgraphView, Tensor
@@ -25,7 +25,7 @@ class Unit:
         part = whole.part(self.nodes[: self.nodes.index(last) + 1])
         return Unit(self.backend, part.nodes, part.inputs, part.outputs)
 
-    def trial(self, values: Mapping[Tensor, Array]) -> Trial:
+    def case(self, values: Mapping[Tensor, Array], probe: Probe) -> Case:
         """Return the unit as a network of its own, in which each tensor has its own name."""
         twins: dict[Tensor, Tensor] = {}
         taken: set[str] = set()
@@ -35,17 +35,14 @@ class Unit:
                 name += "'"
             taken.add(name)
             twins[tensor] = evolve(tensor, name=name)
+        twin = twins.__getitem__
         nodes = [
-            evolve(
-                node,
-                inputs=[twins[t] for t in node.inputs],
-                outputs=[twins[t] for t in node.outputs],
-            )
+            evolve(node, inputs=map(twin, node.inputs), outputs=map(twin, node.outputs))
             for node in self.nodes
         ]
-        outputs = {twins[tensor].name: twins[tensor] for tensor in self.outputs}
-        feed = {twins[tensor].name: values[tensor] for tensor in self.inputs}
-        return Trial(Graph(nodes, [twins[t] for t in self.inputs], outputs), (feed,))
+        outputs = {twin(tensor).name: twin(tensor) for tensor in self.outputs}
+        feed = {twin(tensor).name: values[tensor] for tensor in self.inputs}
+        return Case(probe, (Trial(Graph(nodes, map(twin, self.inputs), outputs), (feed,)),))
 
 
 def units_in(backend: Backend, partition: SubgraphView, views: OptimizationViews) -> Iterator[Unit]:

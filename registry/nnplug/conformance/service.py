@@ -3,25 +3,17 @@
 import functools
 import importlib.metadata
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from attrs import frozen
 
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import (
-    Case,
-    Element,
-    Finding,
-    Kind,
-    Probe,
-    Skipped,
-    Trial,
-)
+from nnplug.conformance.cases import Case, Element, Finding, Kind, Probe, Skipped, Trial
 from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.generation.fusions import FusionCases
 from nnplug.conformance.generation.layers import LayerCases, weight
-from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases, applies
+from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases
 from nnplug.conformance.request import Effort, Request
 from nnplug.conformance.running.factories import probes_for, untried
 from nnplug.conformance.running.runner import run_case
@@ -91,9 +83,9 @@ class CheckService:
         subjects: dict[str, str | None] = dict.fromkeys(f"factory {id}" for id in ids)
         subjects |= {f"rule {name}": str(rule) for name, rule in self._claims.rules.items()}
         subjects |= dict.fromkeys(f"fusion {fusion.name}" for fusion in backend.fusions)
-        subjects |= dict.fromkeys(
-            f"contract {name}" for name in CONTRACT_CHECKS if applies(name, backend)
-        )
+        subjects |= dict.fromkeys(f"contract {name}" for name in CONTRACT_CHECKS)
+        if not backend.capabilities.dynamic_shapes:
+            del subjects["contract dynamic shapes"]
         is_reference = backend is self._tested.oracle.reference.backend
         return BackendSummary(backend.id, backend.device, subjects, is_reference)
 
@@ -102,25 +94,25 @@ class CheckService:
         kind, _, name = subject.partition(" ")
         rng = random.Random(f"{seed} {subject}")
         notes: list[str] = []
-        tested, claims = self._tested, self._claims
+        claims = self._claims
         if kind == "factory":
-            cases = list(self._factory_cases(name, notes))
+            probes, notes = self._factory_probes(name)
+            cases = [Case(probe, factory=name) for probe in probes]
         elif kind == "rule":
             rule = claims.rules[name]
-            share = min(
-                _LAYERS_FOR_A_RULE, _LAYERS_IN_ALL / sum(map(weight, claims.rules.values()))
-            )
-            drawn = LayerCases(tested, claims, rule, effort.scale(share * weight(rule)), rng)
+            total = sum(map(weight, claims.rules.values()))
+            share = min(_LAYERS_FOR_A_RULE, _LAYERS_IN_ALL / total)
+            drawn = LayerCases(claims, rule, effort.scale(share * weight(rule)), rng)
             cases, notes = list(drawn.cases()), drawn.untried
             if not cases and (why := claims.why_unreachable(rule)):
                 return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
         elif kind == "fusion":
-            fusions = tested.backend.fusions
+            fusions = self._tested.backend.fusions
             count = effort.scale(max(4, _FUSED_CHAINS_IN_ALL / len(fusions)))
-            named = [FusionCases(tested, claims, f, rng) for f in fusions if f.name == name]
+            named = [FusionCases(claims, f, rng) for f in fusions if f.name == name]
             cases = [case for each in named for case in each.cases(count)]
         else:
-            networks, (draw, count) = NetworkCases(tested, claims, rng), CONTRACT_CHECKS[name]
+            networks, (draw, count) = NetworkCases(claims, rng), CONTRACT_CHECKS[name]
             cases = [case for _ in range(effort.scale(count)) for case in draw(networks)]
         if not cases and not notes:
             notes = ["all of it: no graph for it was found among the layers that the backend takes"]
@@ -139,18 +131,14 @@ class CheckService:
         """Close the backend."""
         self._tested.runtime.close()
 
-    def _factory_cases(self, factory_id: str, notes: list[str]) -> Iterator[Case]:
-        factory = BackendFactories([self._tested.backend]).get(factory_id)
-        probes = []
+    def _factory_probes(self, factory_id: str) -> tuple[list[Probe], list[str]]:
+        """The probes that suit a factory, and what they leave untried."""
         if factory_id == LEGACY_FACTORY_ID:
-            probes = [Probe.COPY, Probe.RELEASE]
-            notes.append("guard bytes around its tensors: each Legacy handle owns its memory")
-        elif factory is None:
-            notes.append("all of it: another backend registers it")
-        else:
-            probes = probes_for(factory)
-            notes += untried(factory)
-        yield from (Case(probe, factory=factory_id) for probe in probes)
+            unguarded = "guard bytes around its tensors: each Legacy handle owns its memory"
+            return [Probe.COPY, Probe.RELEASE], [unguarded]
+        if (factory := BackendFactories([self._tested.backend]).get(factory_id)) is None:
+            return [], ["all of it: another backend registers it"]
+        return probes_for(factory), list(untried(factory))
 
 
 def _imported(plugin: object) -> object:

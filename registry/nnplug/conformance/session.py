@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final
 
 from attrs import evolve
 
@@ -25,7 +25,7 @@ _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
 
 
-class Session:
+class Session(contextlib.AbstractContextManager["Session"]):
     """Checks one backend, a subject at a time."""
 
     def __init__(self, request: Request) -> None:
@@ -106,9 +106,6 @@ class Session:
         """End the worker, and remove its files."""
         self._worker.close()
         self._cache.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

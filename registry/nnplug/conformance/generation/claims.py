@@ -25,7 +25,7 @@ class Claims:
     """The rules to test, by name."""
 
     def __init__(self, tested: BackendUnderTest) -> None:
-        self._tested = tested
+        self.tested = tested
         backend = tested.backend
         self.sampled: list[Supports] = []
         """Rules inferred from the sample layers that a custom `ILayerSupport` accepted."""
@@ -42,7 +42,7 @@ class Claims:
 
     def name_for(self, node: Node) -> str | None:
         """The name of the rule that decides about a node: the first to accept it."""
-        judge = self._tested.backend.judge
+        judge = self.tested.backend.judge
         for name, rule in self.rules.items():
             if isinstance(node.layer, rule.layer) and isinstance(judge(node, rule), spec.Accepted):
                 return name
@@ -50,12 +50,12 @@ class Claims:
 
     def rejection(self, rule: Supports, node: Node) -> str | None:
         """Say why a node does not test this rule, or return None if it does."""
-        backend = self._tested.backend
+        backend = self.tested.backend
         if reason := refusal(backend.judge(node, rule)) or refusal(backend.judge(node)):
             return reason
         if self.rules.get(self.name_for(node) or "") is not rule:
             return "an earlier rule takes it"
-        reference = self._tested.oracle.reference.backend
+        reference = self.tested.oracle.reference.backend
         return (reason := refusal(reference.judge(node))) and f"{reference.id} lacks it: {reason}"
 
     def why_unreachable(self, rule: Supports) -> str | None:
@@ -66,7 +66,7 @@ class Claims:
         sampler = LayerSampler(Supports(rule.layer, dtypes=DataType), rng)
 
         def exists(dtype: DataType, member: Mapping[str, object]) -> bool:
-            builder = TrialBuilder(self._tested, rng)
+            builder = TrialBuilder(self.tested, rng)
             return bool(builder.add(sampler, lambda _: None, dtype=dtype, pinned=member))
 
         valid = [dtype for dtype in DataType if any(exists(dtype, each) for each in members)]
@@ -79,10 +79,10 @@ class Claims:
     def _sample(self, layer: type[Layer]) -> Supports | None:
         is_spatial = issubclass(layer, spec.SpatialLayer)
         fields: dict[str, Any] = {"data_layout": spec.DataLayout} if is_spatial else {}
-        rng, judge, accepted = random.Random(0), self._tested.backend.judge, []
+        rng, judge, accepted = random.Random(0), self.tested.backend.judge, []
         sampler = LayerSampler(Supports(layer, dtypes=DataType, **fields), rng)
         for dtype in DataType:
-            builder, attempts = TrialBuilder(self._tested, rng), 80 if dtype in _USUAL_TYPES else 10
+            builder, attempts = TrialBuilder(self.tested, rng), 80 if dtype in _USUAL_TYPES else 10
             if builder.add(sampler, lambda n: refusal(judge(n)), dtype=dtype, attempts=attempts):
                 accepted.append(dtype)
         return Supports(layer, dtypes=accepted, **fields) if accepted else None
@@ -95,9 +95,8 @@ def edges(rule: Supports) -> Iterator[tuple[str, int]]:
         if name.partition("[")[0] not in sizes or name.startswith("padding["):
             continue
         numbers: list[Any] = list(constraint.values) if isinstance(constraint, OneOf) else []
-        numbers = (
-            [constraint.low, constraint.high] if isinstance(constraint, spec.Between) else numbers
-        )
+        if isinstance(constraint, spec.Between):
+            numbers = [constraint.low, constraint.high]
         whole = [int(n) for n in numbers if isinstance(n, int | float) and math.isfinite(n)]
         if len(numbers) > 1 and whole:
             yield from ((name, n) for n in dict.fromkeys((min(whole), max(whole))) if n > 0)

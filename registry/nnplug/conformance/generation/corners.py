@@ -59,7 +59,7 @@ _FAST_PATH_SIZES: Final = (AxisSizes((9, 11, 13), (16, 17, 19)), AxisSizes((8, 1
 class Corner:
     """One way in which a layer is out of the ordinary."""
 
-    edit: Callable[[Node, np.random.Generator], Node]
+    edit: Callable[[Node, np.random.Generator], Node] = lambda node, _: node
     pinned: Mapping[str, object] = field(factory=dict)
     sizes: AxisSizes | None = None
     is_ambiguous: bool = False
@@ -86,15 +86,15 @@ def corners(rule: Supports, *, quantized: bool) -> Iterator[Corner]:
     if any(hasattr(layer, name) for name in ("axis", "axes", "permutation")):
         yield Corner(_of_several_axes, sizes=CUBE, is_ambiguous=True)
     if issubclass(layer, spec.SpatialLayer | spec.Lstm):
-        yield Corner(_as_drawn, {"batch": 9})
+        yield Corner(pinned={"batch": 9})
     elif rule.rank is None:
-        yield Corner(_as_drawn, {"rank": 7}, AxisSizes((2, 3), (2, 3)))
+        yield Corner(pinned={"rank": 7}, sizes=AxisSizes((2, 3), (2, 3)))
     if layer is spec.Lstm and not quantized:  # A step of error would be fed back for too long.
-        yield Corner(_as_drawn, {"time": 19})
+        yield Corner(pinned={"time": 19})
     if layer is spec.Gather:
         yield Corner(_from_a_long_table)
     if issubclass(layer, spec.FullyConnected | spec.BatchMatMul):
-        yield from (Corner(_as_drawn, sizes=sizes) for sizes in _FAST_PATH_SIZES)
+        yield from (Corner(sizes=sizes) for sizes in _FAST_PATH_SIZES)
     if issubclass(layer, spec.WindowLayer):
         yield from _of_windows(rule)
 
@@ -103,18 +103,12 @@ def _of_windows(rule: Supports) -> Iterator[Corner]:
     layer = rule.layer
     for (kernel, stride), sizes in itertools.product(_COMMON_WINDOWS, _FAST_PATH_SIZES):
         pinned = {"kernel": (kernel,) * 2, "stride": (stride,) * 2, "dilation": (1, 1), "groups": 1}
-        if all(
-            name not in rule.fields or rule.fields[name].allows(pinned[name]) for name in pinned
-        ):
-            yield Corner(_as_drawn, pinned, sizes)
+        if all(rule.fields[name].allows(pinned[name]) for name in pinned if name in rule.fields):
+            yield Corner(pinned=pinned, sizes=sizes)
     for name, values in _LARGE_FIELDS.items():
         # A rule that limits the field has its own edges tried instead.
         if hasattr(layer, name) and name not in rule.fields:
             yield from (Corner(_sliding, {name: value}) for value in values)
-
-
-def _as_drawn(node: Node, _: np.random.Generator) -> Node:
-    return node
 
 
 def _of_several_axes(node: Node, _: np.random.Generator) -> Node:
@@ -137,10 +131,9 @@ def _sliding(node: Node, _: np.random.Generator) -> Node:
     """A stride shows only with a second window, and a dilation only with a second tap."""
     layer = node.layer
     assert isinstance(layer, spec.WindowLayer)
+    images = [layer.data_layout.split(t.shape) for t in (node.inputs[0], node.output)]
     for axis in (0, 1):
-        lengths = [
-            layer.data_layout.split(t.shape)[1 + axis] for t in (node.inputs[0], node.output)
-        ]
+        lengths = [image[1 + axis] for image in images]
         require(layer.stride[axis] < 4 or min(lengths) > 1, "it has one window")
         require(layer.dilation[axis] < 4 or layer.kernel[axis] > 1, "it has one tap")
         require(layer.kernel[axis] < 8 or max(lengths) >= layer.kernel[axis], "it sees padding")
@@ -183,9 +176,8 @@ def _with_dead_channels(node: Node, rng: np.random.Generator) -> Node:
     require(len(code.scales) > 3, "it has few scales")
     shifts = np.zeros(len(code.scales))
     shifts[rng.choice(len(shifts), 3, replace=False)] = -10, -20, -28
-    return _remade(
-        node, [x, with_quantization(weights, evolve(code, scales=code.scales * 2**shifts)), bias]
-    )
+    weights = with_quantization(weights, evolve(code, scales=code.scales * 2**shifts))
+    return _remade(node, [x, weights, bias])
 
 
 def _on_one_scale(node: Node, _: np.random.Generator) -> Node:
@@ -193,14 +185,10 @@ def _on_one_scale(node: Node, _: np.random.Generator) -> Node:
     first, *others = node.inputs
     code = first.require_quantization()
     middle = 128 if first.dtype is spec.DataType.QASYMM_U8 else 0
-
-    def moved(steps: int) -> Quantization:
-        return Quantization(
-            code.scale, code.zero_point + (steps if code.zero_point < middle else -steps)
-        )
-
-    others = [with_quantization(t, moved(7)) if t.dtype is first.dtype else t for t in others]
-    return _remade(node, [first, *others], moved(12) if node.output.dtype.is_quantized else None)
+    inward = 1 if code.zero_point < middle else -1
+    near, far = (Quantization(code.scale, code.zero_point + inward * steps) for steps in (7, 12))
+    others = [with_quantization(t, near) if t.dtype is first.dtype else t for t in others]
+    return _remade(node, [first, *others], far if node.output.dtype.is_quantized else None)
 
 
 def _reading_twice(node: Node, _: np.random.Generator) -> Node:

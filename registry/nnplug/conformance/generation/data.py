@@ -9,6 +9,7 @@ import numpy as np
 
 import nnplug_spec as spec
 from nnplug.conformance.tolerances import DISCONTINUOUS, operation_of
+from nnplug.graphs.shapes import with_length
 from nnplug_spec import Array, BinaryOperation, DataType, Layer, TensorInfo, UnaryOperation
 
 _POSITIVE: Final = (UnaryOperation.LOG, UnaryOperation.SQRT, UnaryOperation.RSQRT)
@@ -50,9 +51,8 @@ def make_data(
     elif role not in ("input", "a", "b"):
         values = _parameter(role, inputs, info, rng)
     elif info.dtype is DataType.BOOLEAN:
-        values = rng.random(info.shape) < {Pattern.SMALL: 0.03, Pattern.EXTREME: 0.97}.get(
-            pattern, 0.5
-        )
+        share = {Pattern.SMALL: 0.03, Pattern.EXTREME: 0.97}.get(pattern, 0.5)
+        values = rng.random(info.shape) < share
     elif info.dtype.is_float:
         values = _floats(layer, info, position, pattern, rng)
     else:
@@ -96,12 +96,9 @@ def _floats(
         x = -np.abs(x) - 0.1
         if isinstance(layer, spec.LayerNormalization | spec.Softmax | spec.LogSoftmax):
             # These ignore what a row has in common, but a careless formula does not.
-            rows = [
-                1 if i == getattr(layer, "axis", x.ndim - 1) else n for i, n in enumerate(x.shape)
-            ]
-            x = x - rng.choice(
-                (0, 30) if info.dtype.numpy.itemsize == 2 else (0, 30, 1000, 1000), rows
-            )
+            rows = with_length(x.shape, getattr(layer, "axis", x.ndim - 1), 1)
+            offsets = (0, 30) if info.dtype.numpy.itemsize == 2 else (0, 30, 1000, 1000)
+            x = x - rng.choice(offsets, rows)
     elif pattern is Pattern.COARSE:
         x = np.round(2 * x) / 2
         if isinstance(layer, spec.Quantize):

@@ -18,10 +18,9 @@ from nnplug_spec import Node, Shape, Tensor
 def features(node: Node) -> set[object]:
     """Return a layer's features. Each counts apart for float and for quantized data."""
     data = node.inputs[node.layer.data_input]
-    found = [
-        *_of_layer(node),
-        *(t for i, x in enumerate(node.inputs) for t in _of_input(node, i, x)),
-    ]
+    found = list(_of_layer(node))
+    for position, tensor in enumerate(node.inputs):
+        found += _of_input(node, position, tensor)
     paired = {(data.dtype.is_quantized, each) for each in found}
     return paired | {data.dtype, node.output.dtype, ("rank", data.info.rank)}
 

@@ -7,7 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from nnplug.conformance.backend_under_test import BackendUnderTest, rules_of
+from nnplug.conformance.backend_under_test import rules_of
 from nnplug.conformance.cases import Case, Probe
 from nnplug.conformance.editing import reweighted
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial, refusal
@@ -23,10 +23,7 @@ _RESIDUAL_DRAWS: Final = 24
 class FusionCases:
     """Draws chains that match a fusion."""
 
-    def __init__(
-        self, tested: BackendUnderTest, claims: Claims, fusion: Fusion, rng: random.Random
-    ) -> None:
-        self._tested = tested
+    def __init__(self, claims: Claims, fusion: Fusion, rng: random.Random) -> None:
         self._claims = claims
         self._fusion = fusion
         self._rng = rng
@@ -37,10 +34,8 @@ class FusionCases:
         """Chains that match, with and without each optional step. Some output an inner tensor."""
         optional = [isinstance(step, Maybe) for step in self._fusion.steps]
         # The whole chain comes first. Most others are short, as most matches in a model are.
-        shares = [
-            1.0,
-            *(self._rng.choice((2, 3, 5)) / max(sum(optional), 6) for _ in range(4 * count)),
-        ]
+        scale = max(sum(optional), 6)
+        shares = [1.0, *(self._rng.choice((2, 3, 5)) / scale for _ in range(4 * count))]
         drawn = (tuple(not o or self._rng.random() < share for o in optional) for share in shares)
         forms = [form for form in dict.fromkeys(drawn) if sum(form) > 1]
         for turn in range(max(count, min(len(forms), 2 * count))):
@@ -71,7 +66,8 @@ class FusionCases:
                 return
 
     def _match(self, rules: Sequence[Supports], *, residual: bool = False) -> TrialBuilder | None:
-        builder, judge = TrialBuilder(self._tested, self._rng), self._tested.backend.judge
+        tested = self._claims.tested
+        builder = TrialBuilder(tested, self._rng)
         for rule in rules:
 
             def rejection(node: Node, rule: Supports = rule) -> str | None:
@@ -79,7 +75,7 @@ class FusionCases:
                 amplifies = builder.nodes and operation_of(node.layer) in ILL_CONDITIONED
                 if amplifies and "operation" not in rule.fields:
                     return "it magnifies errors"
-                return refusal(judge(node, rule))
+                return refusal(tested.backend.judge(node, rule))
 
             after = [node.output for node in builder.nodes[-1:]]
             after += [node.inputs[0] for node in builder.nodes[:1] if residual]

@@ -9,7 +9,6 @@ from typing import Final
 import numpy as np
 
 import nnplug_spec as spec
-from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.editing import variants
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial
@@ -48,15 +47,7 @@ def weight(rule: Supports) -> int:
 class LayerCases:
     """Draws about `quota` layers inside a rule, and more if that leaves a claim untried."""
 
-    def __init__(
-        self,
-        tested: BackendUnderTest,
-        claims: Claims,
-        rule: Supports,
-        quota: int,
-        rng: random.Random,
-    ) -> None:
-        self._tested = tested
+    def __init__(self, claims: Claims, rule: Supports, quota: int, rng: random.Random) -> None:
         self._claims = claims
         self._rule = rule
         self._quota = quota
@@ -79,7 +70,7 @@ class LayerCases:
     def cases(self) -> Iterator[Case]:
         """Each layer on dense tensors, then some of them in each other way."""
         yield from (Case(Probe.DENSE, (trial,)) for trial in self._trials)
-        trials, backend = self._usual, self._tested.backend
+        trials, backend = self._usual, self._claims.tested.backend
         verdicts = [(trial, backend.judge(trial.nodes[0])) for trial in trials]
         accepted = [(trial, yes) for trial, yes in verdicts if isinstance(yes, Accepted)]
         few = max(3, self._quota // 6)
@@ -141,7 +132,7 @@ class LayerCases:
                 continue
             dtype, member = self._sampler.choose("edge", self._reached)
             if edge <= FURTHEST_EDGE:
-                self._draw((dtype, {**member, name: edge}), attempts=60, only_if_new=False)
+                self._draw((dtype, {**member, name: edge}), attempts=60)
             if not _reaches(self._trials[-1], name, edge):
                 self.untried.append(f"{name} {edge}: no small layer was found at that edge")
 
@@ -173,7 +164,7 @@ class LayerCases:
             return reason
 
         pinned = {**target[1], **corner.pinned}
-        builder, self._sampler.sizing = TrialBuilder(self._tested, self._rng), corner.sizes
+        builder, self._sampler.sizing = TrialBuilder(self._claims.tested, self._rng), corner.sizes
         builder.add(self._sampler, rejection, dtype=target[0], pinned=pinned, attempts=20)
         self._sampler.sizing = None
 
@@ -183,11 +174,11 @@ class LayerCases:
         for long_axis, kind in [*wanted, *((_HUGE_AXIS, kind) for kind in list(kinds)[:1])]:
             self._sampler.sizing = long_axis
             targets = [target for target in self._reached if _kind(target[0]) == kind]
-            self._draw(self._sampler.choose("stretched", targets), attempts=30, only_if_new=False)
+            self._draw(self._sampler.choose("stretched", targets), attempts=30)
         self._sampler.sizing = None
 
     def _reach(self, target: _Target, missed: dict[str, str]) -> bool:
-        builder = self._draw(target, attempts=120, only_if_new=False)
+        builder = self._draw(target, attempts=120)
         if builder.nodes:
             self._reached.append(target)
         elif builder.rejections:
@@ -197,8 +188,8 @@ class LayerCases:
             missed |= dict.fromkeys([] if self._rule in self._claims.sampled else words, reason)
         return bool(builder.nodes)
 
-    def _draw(self, target: _Target, *, attempts: int, only_if_new: bool) -> TrialBuilder:
-        builder, (dtype, pinned) = TrialBuilder(self._tested, self._rng), target
+    def _draw(self, target: _Target, *, attempts: int, only_if_new: bool = False) -> TrialBuilder:
+        builder, (dtype, pinned) = TrialBuilder(self._claims.tested, self._rng), target
         rejection = functools.partial(self._claims.rejection, self._rule)
         node = builder.add(self._sampler, rejection, dtype=dtype, pinned=pinned, attempts=attempts)
         if node and not (only_if_new and features(node) <= self._seen):

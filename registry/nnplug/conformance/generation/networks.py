@@ -11,14 +11,12 @@ import numpy as np
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import Case, Feed, Probe, Trial
 from nnplug.conformance.editing import reweighted, rewired, swapping
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial
 from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import ILL_CONDITIONED, operation_of
-from nnplug.plugins.backend import Backend
 from nnplug_spec import Error, Graph, Node, Supports, Tensor
 
 _SENSITIVE: Final = (spec.ArgMinMax, spec.Cast, spec.Comparison, spec.Lstm, spec.StandIn)
@@ -34,8 +32,7 @@ _MANY_TENSORS: Final = 12
 class NetworkCases:
     """Draws graphs whose layers the backend claims."""
 
-    def __init__(self, tested: BackendUnderTest, claims: Claims, rng: random.Random) -> None:
-        self._tested = tested
+    def __init__(self, claims: Claims, rng: random.Random) -> None:
         self._claims = claims
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
@@ -169,14 +166,14 @@ class NetworkCases:
         )
         trial = Trial(graph, feeds, ("drop rows",))
         for feed in feeds:
-            self._tested.oracle.expect(nodes, trial.values(feed))
+            self._claims.tested.oracle.expect(nodes, trial.values(feed))
         return trial
 
     def _chain(self, length: int, suits: Callable[[Node], bool] = bool) -> TrialBuilder | None:
         """Draw a chain of up to `length` layers, and of two at least if more than one is asked."""
         for _ in range(min(2 * len(self._rules) + 2, 12) if self._rules else 0):
             self._order = self._order or self._rng.sample(self._rules, len(self._rules))
-            builder, rule = TrialBuilder(self._tested, self._rng), self._order.pop()
+            builder, rule = TrialBuilder(self._claims.tested, self._rng), self._order.pop()
             rejection = functools.partial(self._rejection, rule, suits, is_first=True)
             node = builder.add(self._sampler(rule), rejection)
             while node and len(builder.nodes) < length:
@@ -308,11 +305,3 @@ CONTRACT_CHECKS: Final[Mapping[str, tuple[Callable[[NetworkCases], Iterator[Case
     "long life and teardown": (NetworkCases.lifetime, 1),
 }
 """The parts of the contract that need whole graphs, each with its number of graphs."""
-
-
-def applies(name: str, backend: Backend) -> bool:
-    """Whether a backend is bound by this part of the contract."""
-    return (
-        CONTRACT_CHECKS[name][0] is not NetworkCases.dynamic_shapes
-        or backend.capabilities.dynamic_shapes
-    )

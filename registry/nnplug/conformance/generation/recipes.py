@@ -13,6 +13,7 @@ import nnplug_spec as spec
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.generation.stand_ins import draw_stand_in
 from nnplug.conformance.tolerances import DISCONTINUOUS
+from nnplug.graphs.shapes import with_length
 from nnplug_spec import ActivationFunction, DataType, Layer, Quantization, Shape, TensorInfo
 from nnplug_spec.layers.base import require
 from nnplug_spec.layers.linear import parameter_types
@@ -39,7 +40,7 @@ def _recipe(layer: type[Layer]) -> Callable[[Recipe], Recipe]:
 
 @_recipe(spec.Activation)
 def _activation(sampler: LayerSampler) -> Sample:
-    function = sampler.field("function", list(ActivationFunction))
+    function = sampler.field("function", ActivationFunction)
     alphas, betas = _COEFFICIENTS.get(function, ((0.0,), (0.0,)))
     layer = spec.Activation(function, sampler.field("alpha", alphas), sampler.field("beta", betas))
     require(function is not ActivationFunction.CLIP or layer.alpha <= layer.beta, "an empty clip")
@@ -48,14 +49,14 @@ def _activation(sampler: LayerSampler) -> Sample:
 
 @_recipe(spec.ElementwiseUnary)
 def _unary(sampler: LayerSampler) -> Sample:
-    operation = sampler.field("operation", list(spec.UnaryOperation))
+    operation = sampler.field("operation", spec.UnaryOperation)
     sampler.dyadic = operation in DISCONTINUOUS
     return spec.ElementwiseUnary(operation), [sampler.input()]
 
 
 @_recipe(spec.ElementwiseBinary)
 def _binary(sampler: LayerSampler) -> Sample:
-    operation = sampler.field("operation", list(spec.BinaryOperation))
+    operation = sampler.field("operation", spec.BinaryOperation)
     sampler.dyadic = operation in DISCONTINUOUS or operation is spec.BinaryOperation.POWER
     return spec.ElementwiseBinary(operation), _operands(sampler)
 
@@ -63,9 +64,7 @@ def _binary(sampler: LayerSampler) -> Sample:
 @_recipe(spec.Comparison)
 def _comparison(sampler: LayerSampler) -> Sample:
     sampler.dyadic = True
-    return spec.Comparison(sampler.field("operation", list(spec.ComparisonOperation))), _operands(
-        sampler
-    )
+    return spec.Comparison(sampler.field("operation", spec.ComparisonOperation)), _operands(sampler)
 
 
 @_recipe(spec.Select)
@@ -73,10 +72,8 @@ def _select(sampler: LayerSampler) -> Sample:
     a, b = _operands(sampler)
     condition = TensorInfo(_broadcastable(sampler, a.shape), DataType.BOOLEAN)
     data = b if b is sampler.given else a
-    return spec.Select(), [
-        condition,
-        *(x if x is data else data.with_shape(x.shape) for x in (a, b)),
-    ]
+    a, b = (x if x is data else data.with_shape(x.shape) for x in (a, b))
+    return spec.Select(), [condition, a, b]
 
 
 def _operands(sampler: LayerSampler) -> list[TensorInfo]:
@@ -84,9 +81,8 @@ def _operands(sampler: LayerSampler) -> list[TensorInfo]:
     other = sampler.tensor(_broadcastable(sampler, x.shape))
     if sampler.is_usual():
         other = x.with_shape(other.shape)
-    if not (sampler.given or sampler.rule.equal_shapes) and sampler.vary(
-        "both broadcast", (0, 0, 0, 1)
-    ):
+    is_free = not (sampler.given or sampler.rule.equal_shapes)
+    if is_free and sampler.vary("both broadcast", (0, 0, 0, 1)):
         pairs = zip(x.shape, (1,) * (x.rank - other.rank) + other.shape, strict=True)
         x = x.with_shape(1 if m > 1 and sampler.rng.random() < 0.6 else n for n, m in pairs)
     return [other, x] if sampler.vary("swap", (False, False, True)) else [x, other]
@@ -101,7 +97,7 @@ def _broadcastable(sampler: LayerSampler, shape: Shape) -> Shape:
 
 @_recipe(spec.Cast)
 def _cast(sampler: LayerSampler) -> Sample:
-    to = sampler.field("to", list(DataType))
+    to = sampler.field("to", DataType)
     return spec.Cast(to, sampler.quantization(to)), [sampler.input()]
 
 
@@ -112,7 +108,7 @@ def _quantize(sampler: LayerSampler) -> Sample:
     code = _perhaps_per_channel(sampler, sampler.tensor(x.shape, to)).quantization
     if code is None:
         raise spec.LayerValidationError(f"{to.name} is not quantized")
-    return spec.Quantize(to, code, sampler.field("rounding", list(spec.Rounding))), [x]
+    return spec.Quantize(to, code, sampler.field("rounding", spec.Rounding)), [x]
 
 
 @_recipe(spec.Dequantize)
@@ -121,11 +117,13 @@ def _dequantize(sampler: LayerSampler) -> Sample:
     return spec.Dequantize(sampler.field("to", _FLOATS)), [x]
 
 
+def _is_per_channel(sampler: LayerSampler, odds: Sequence[int]) -> bool:
+    return not sampler.rule.per_tensor and bool(sampler.vary("per channel", odds))
+
+
 def _perhaps_per_channel(sampler: LayerSampler, x: TensorInfo) -> TensorInfo:
     code = x.quantization
-    if not (
-        code and x.rank and not sampler.rule.per_tensor and sampler.vary("per channel", (0, 0, 1))
-    ):
+    if not (code and x.rank and _is_per_channel(sampler, (0, 0, 1))):
         return x
     axis = sampler.rng.randrange(x.rank)
     scales = [code.scale * sampler.rng.choice((0.5, 1, 2)) for _ in range(x.shape[axis])]
@@ -139,13 +137,9 @@ def _parameters(sampler: LayerSampler, shape: Shape, axis: int = 0) -> list[Tens
     filters, code = shape[axis], None
     if dtype.is_quantized:
         rule, unsigned = sampler.rule, dtype is DataType.QASYMM_U8
-        per_channel = not rule.per_tensor and sampler.vary(
-            "per channel", (0, 1, 1) if not unsigned else (0, 0, 1)
-        )
+        count = filters if _is_per_channel(sampler, (0, 0, 1) if unsigned else (0, 1, 1)) else 1
         step = math.sqrt(filters / math.prod(shape)) / 64
-        scales = [
-            step * sampler.rng.uniform(0.4, 1.6) for _ in range(filters if per_channel else 1)
-        ]
+        scales = [step * sampler.rng.uniform(0.4, 1.6) for _ in range(count)]
         middle = 128 if unsigned else 0
         shifted = [middle + sampler.rng.choice((-23, -6, 11, 19)) for _ in scales]
         zero_points = sampler.vary("weight zero point", ([middle], [middle], shifted[:1], shifted))
@@ -157,7 +151,7 @@ def _parameters(sampler: LayerSampler, shape: Shape, axis: int = 0) -> list[Tens
 def _image(
     sampler: LayerSampler, sides: Sequence[int], channels: int
 ) -> tuple[spec.DataLayout, TensorInfo]:
-    layout = sampler.field("data_layout", list(spec.DataLayout))
+    layout = sampler.field("data_layout", spec.DataLayout)
     batch = sampler.field("batch", (1, 1, 2, 3))
     x = sampler.input(lambda: layout.join(batch, sides[0], sides[1], channels))
     require(x.rank == 4, "the input is not an image")
@@ -176,10 +170,8 @@ def _window(
     padding = sampler.choose("padding style", ("same", "none", "any", "any"))
     sides = [(n // 2, n - n // 2) if padding == "same" else (0, 0) for n in reach]
     if padding == "any":
-        sides = [
-            (sampler.rng.randint(0, min(n + 1, 4)), sampler.rng.randint(0, min(n, 4)))
-            for n in reach
-        ]
+        draw = sampler.rng.randint
+        sides = [(draw(0, min(n + 1, 4)), draw(0, min(n, 4))) for n in reach]
     if isinstance(edge := sampler.pinned.get("padding"), int):
         sides = [(edge, edge), (edge, edge)]
     size = [sampler.extent() for _ in reach]
@@ -230,10 +222,9 @@ def _pooling(sampler: LayerSampler) -> Sample:
         fields |= {"kernel": sides, "dilation": (1, 1), "padding": ((0, 0), (0, 0))}
     # A dilated window could otherwise step over the whole image, and see nothing but padding.
     require(all(d <= n for d, n in zip(fields["dilation"], sides, strict=True)), "an empty window")
-    algorithm = sampler.field("algorithm", list(spec.PoolingAlgorithm))
-    counts = algorithm is spec.PoolingAlgorithm.AVERAGE and sampler.field(
-        "count_padding", (False, True)
-    )
+    algorithm = sampler.field("algorithm", spec.PoolingAlgorithm)
+    is_average = algorithm is spec.PoolingAlgorithm.AVERAGE
+    counts = is_average and sampler.field("count_padding", (False, True))
     return spec.Pooling2d(algorithm, **fields, count_padding=counts), [x]
 
 
@@ -241,12 +232,11 @@ def _pooling(sampler: LayerSampler) -> Sample:
 def _resize(sampler: LayerSampler) -> Sample:
     layout, x = _image(sampler, (sampler.extent(), sampler.extent()), sampler.channels())
     sides = layout.split(x.shape)[1:3]
+    size = [sampler.vary("size", (2 * n, sampler.length(), 2 * n + 1, (n + 1) // 2)) for n in sides]
     layer = spec.Resize(
-        size=[
-            sampler.vary("size", (2 * n, sampler.length(), 2 * n + 1, (n + 1) // 2)) for n in sides
-        ],
-        method=sampler.field("method", list(spec.ResizeMethod)),
-        coordinates=sampler.field("coordinates", list(spec.ResizeCoordinates)),
+        size=size,
+        method=sampler.field("method", spec.ResizeMethod),
+        coordinates=sampler.field("coordinates", spec.ResizeCoordinates),
         data_layout=layout,
     )
     return layer, [x]
@@ -278,9 +268,8 @@ def _lstm(sampler: LayerSampler) -> Sample:
     hidden = cell = x.with_shape((x.shape[0], units))
     if x.quantization:
         hidden = TensorInfo(hidden.shape, x.dtype, Quantization(1 / 128, sampler.rng.randint(0, 5)))
-        cell = TensorInfo(
-            cell.shape, DataType.QSYMM_S16, Quantization(2.0 ** -sampler.rng.randint(11, 13))
-        )
+        code = Quantization(2.0 ** -sampler.rng.randint(11, 13))
+        cell = TensorInfo(cell.shape, DataType.QSYMM_S16, code)
     layer = spec.Lstm(cell_clip=sampler.field("cell_clip", (0.0, 0.75)))
     return layer, [x, weights, recurrent, bias, hidden, cell]
 
@@ -288,9 +277,8 @@ def _lstm(sampler: LayerSampler) -> Sample:
 @_recipe(spec.Softmax)
 def _softmax(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
-    return spec.Softmax(
-        axis=sampler.axis(x.rank), beta=sampler.field("beta", (1.0, 0.5, 1.0, 2.5))
-    ), [x]
+    axis, beta = sampler.axis(x.rank), sampler.field("beta", (1.0, 0.5, 1.0, 2.5))
+    return spec.Softmax(axis=axis, beta=beta), [x]
 
 
 @_recipe(spec.LogSoftmax)
@@ -312,14 +300,14 @@ def _reduce(sampler: LayerSampler) -> Sample:
     every = range(x.rank)
     some = sorted(sampler.rng.sample(every, sampler.rng.randint(1, x.rank)))
     axes = sampler.vary("axes", (every[1:-1] or every, every[-1:], every[:1], some, some, every))
-    operation = sampler.field("operation", list(spec.ReduceOperation))
+    operation = sampler.field("operation", spec.ReduceOperation)
     return spec.Reduce(operation, axes, sampler.field("keep_dims", (False, True))), [x]
 
 
 @_recipe(spec.ArgMinMax)
 def _arg_min_max(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
-    function = sampler.field("function", list(spec.ArgMinMaxFunction))
+    function = sampler.field("function", spec.ArgMinMaxFunction)
     return spec.ArgMinMax(function, sampler.axis(x.rank)), [x]
 
 
@@ -336,11 +324,8 @@ def _transpose(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
     axes = list(range(x.rank))
     # Unlike a swap, a rotation differs from its inverse, so it shows an inverted permutation.
-    orders = (
-        axes[:1] + axes[2:] + axes[1:2],
-        axes[1:] + axes[:1],
-        sampler.rng.sample(axes, x.rank),
-    )
+    rotations = axes[:1] + axes[2:] + axes[1:2], axes[1:] + axes[:1]
+    orders = (*rotations, sampler.rng.sample(axes, x.rank))
     return spec.Transpose(sampler.vary("permutation", orders)), [x]
 
 
@@ -358,7 +343,7 @@ def _concat(sampler: LayerSampler) -> Sample:
     requantizes = sampler.vary("requantizes", (False, True))
     for _ in range(sampler.vary("parts", (1, 2, 1, 4))):
         length = sampler.rng.choice((x.shape[axis], sampler.length()))
-        shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        shape = with_length(x.shape, axis, length)
         parts.append(sampler.tensor(shape) if requantizes else x.with_shape(shape))
     return spec.Concat(axis), parts
 
@@ -394,20 +379,14 @@ def _strided_slice(sampler: LayerSampler) -> Sample:
 @_recipe(spec.Pad)
 def _pad(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
-    mode = sampler.field("mode", list(spec.PaddingMode))
+    mode = sampler.field("mode", spec.PaddingMode)
     is_constant = mode is spec.PaddingMode.CONSTANT
-    padded = (
-        (1, 2)
-        if x.rank == 4 and sampler.is_usual()
-        else sampler.rng.sample(range(x.rank), min(x.rank, 3))
-    )
-    padding = [
-        [
-            sampler.rng.randint(0, 3 if is_constant else min(n - 1, 3)) * (axis in padded)
-            for _ in "ab"
-        ]
-        for axis, n in enumerate(x.shape)
-    ]
+    is_image = x.rank == 4 and sampler.is_usual()
+    padded = (1, 2) if is_image else sampler.rng.sample(range(x.rank), min(x.rank, 3))
+    padding = []
+    for axis, length in enumerate(x.shape):
+        most = 3 if is_constant else min(length - 1, 3)
+        padding.append([sampler.rng.randint(0, most) * (axis in padded) for _ in range(2)])
     values = (0.0, -1.3, 0.7) if x.dtype.is_float or x.quantization else (0.0, 1.0)
     return spec.Pad(padding, mode, sampler.field("value", values) if is_constant else 0.0), [x]
 

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, TypeVar, cast
 
 import numpy as np
@@ -79,9 +79,8 @@ class LayerSampler:
     ) -> None:
         """Begin a layer. Later attempts make more usual choices, which predicates accept."""
         self.dtype, self.given, self.pinned = dtype, given, pinned
-        self._default_rate = self.rng.choice(
-            (0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95)
-        )
+        rates = (0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95)
+        self._default_rate = self.rng.choice(rates)
         self._size_class = self.choose("size class", ("short", "short", "short", "long", "aligned"))
         self._drawn: Counter[str] = Counter()
         self.dyadic = False
@@ -115,11 +114,11 @@ class LayerSampler:
         allowed = [value for value in usual if constraint.allows(value)]
         return allowed + [edge for edge in edges if edge not in allowed]
 
-    def field(self, name: str, usual: Sequence[_T]) -> _T:
+    def field(self, name: str, usual: Iterable[_T]) -> _T:
         """Choose a field's value. The first of `usual` is the commonest."""
         if name in self.pinned:
             return cast("_T", self.pinned[name])
-        return self.vary(name, self.options(name, usual))
+        return self.vary(name, self.options(name, list(usual)))
 
     def pair(self, name: str, usual: Sequence[int]) -> Any:
         """Choose a height and a width, which mostly differ."""
@@ -135,10 +134,8 @@ class LayerSampler:
     def axis(self, rank: int) -> int:
         """Choose one of a tensor's axes."""
         rule = self.rule.fields.get("axis")
-        axes = range(rank - 1, -1, -1)
-        return self.vary(
-            "axis", [a for a in axes if not rule or rule.allows(a) or rule.allows(a - rank)]
-        )
+        axes = [a for a in range(rank) if not rule or rule.allows(a) or rule.allows(a - rank)]
+        return self.vary("axis", axes[::-1])
 
     def length(self) -> int:
         """Choose a short length."""
@@ -171,21 +168,17 @@ class LayerSampler:
         if self.sizing is None:
             return None
         if isinstance(self.sizing, AxisSizes):
-            return self.rng.choice(
-                self.sizing.lengths if kind == "length" else self.sizing.channels
-            )
+            sizes = self.sizing.lengths if kind == "length" else self.sizing.channels
+            return self.rng.choice(sizes)
         self._drawn[kind] += 1
         is_due = (kind, self._drawn[kind]) == (self.sizing.kind, self.sizing.turn)
         return self.sizing.length if is_due else self.rng.choice((1, 1, 2, 3))
 
     def shape(self, least_rank: int = 0) -> Shape:
         """Choose a shape of a rank that the rule allows."""
-        ranks = [
-            n for n in self.options("rank", (4, 2, 3, 1, 4, 2, 5, 3, 0)) if least_rank <= n < 9
-        ]
-        rank = (
-            cast("int", self.pinned["rank"]) if "rank" in self.pinned else self.vary("rank", ranks)
-        )
+        allowed = self.options("rank", (4, 2, 3, 1, 4, 2, 5, 3, 0))
+        ranks = [n for n in allowed if least_rank <= n < 9]
+        rank: Any = self.pinned["rank"] if "rank" in self.pinned else self.vary("rank", ranks)
         require(rank >= least_rank, "the layer needs more axes")
         lengths = [self.channels() if axis == 0 else self.length() for axis in range(rank)][::-1]
         if self.sizing:
@@ -220,9 +213,6 @@ class LayerSampler:
         levels = limits.max - limits.min + 1
         span = self.rng.choice((4, 8, 16)) * (1 if self.dyadic else self.rng.uniform(0.6, 1.1))
         middle = limits.min + levels // 2
-        off_centre = [
-            middle + sign * self.rng.randint(3, 70) * levels // 256 for sign in (1, -1, 1, -1)
-        ]
-        return Quantization(
-            span / levels, self.vary("zero point", [middle, limits.min, *off_centre])
-        )
+        shifts = [sign * self.rng.randint(3, 70) * levels // 256 for sign in (1, -1, 1, -1)]
+        zero_points = [middle, limits.min, *(middle + shift for shift in shifts)]
+        return Quantization(span / levels, self.vary("zero point", zero_points))

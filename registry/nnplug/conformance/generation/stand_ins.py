@@ -6,6 +6,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from nnplug.conformance.generation.sampler import LayerSampler, info_of
+from nnplug.graphs.shapes import with_length
 from nnplug.graphs.stand_ins import STANDARD, standard
 from nnplug_spec import Array, DataType, OneOf, StandIn, Supports, TensorInfo
 from nnplug_spec.layers.base import require
@@ -33,7 +34,7 @@ def _top_k(sampler: LayerSampler) -> _Parts:
     x = sampler.input(least_rank=1)
     axis = sampler.axis(x.rank)
     k = sampler.rng.randint(1, x.shape[axis])
-    values = x.with_shape(k if i == axis else n for i, n in enumerate(x.shape))
+    values = x.with_shape(with_length(x.shape, axis, k))
     attributes = {"axis": axis, "largest": sampler.vary("largest", (1, 0))}
     indices = TensorInfo(values.shape, DataType.SIGNED64)
     return attributes, [x, np.array([k], np.int64)], [values, indices]
@@ -42,7 +43,7 @@ def _top_k(sampler: LayerSampler) -> _Parts:
 def _gather_elements(sampler: LayerSampler) -> _Parts:
     x = sampler.input(least_rank=1)
     axis = sampler.axis(x.rank)
-    y = x.with_shape(sampler.length() if i == axis else n for i, n in enumerate(x.shape))
+    y = x.with_shape(with_length(x.shape, axis, sampler.length()))
     indices = [sampler.rng.randrange(-x.shape[axis], x.shape[axis]) for _ in range(y.size)]
     return {"axis": axis}, [x, np.array(indices, np.int64).reshape(y.shape)], [y]
 

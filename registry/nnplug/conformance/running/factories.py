@@ -243,10 +243,9 @@ def _require_view(
 ) -> None:
     """Fail unless `view` is to `parent` what the array `part` is to `whole`."""
     require(view.shape == part.shape, f"{what} has the shape {list(view.shape)}")
+    axes = zip(part.shape, view.strides, part.strides, strict=True)
     require(
-        all(
-            n == 1 or a == b for n, a, b in zip(part.shape, view.strides, part.strides, strict=True)
-        ),
+        all(n == 1 or a == b for n, a, b in axes),
         f"{what} has the strides {list(view.strides)}, not {list(part.strides)}",
     )
     # The host copies dense tensors only, so gaps are tried only where they can be mapped.

@@ -42,9 +42,8 @@ def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
         call = error.call if isinstance(error, BackendError) else None
         is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
         is_full = (call or "").startswith(("allocat", "storing a constant"))
-        if (is_refusal or is_full) and sum(
-            trial.size for trial in case.trials
-        ) > _MIN_CAPACITY_BYTES:
+        is_large = sum(trial.size for trial in case.trials) > _MIN_CAPACITY_BYTES
+        if (is_refusal or is_full) and is_large:
             return Skipped(_trace(error), is_too_large=True)
         if is_refusal:
             return Finding(Kind.REFUSED, f"it claimed the layer, then refused it: {_trace(error)}")

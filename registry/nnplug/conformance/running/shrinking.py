@@ -118,9 +118,8 @@ def _edited(
         if code and (tensor, code.axis) in axes:
             code = Quantization(code.scales[:length], code.zero_points[:length], code.axis)
         value = None if tensor.value is None else tensor.value[box]
-        tensors[tensor] = Tensor(
-            tensor.name, evolve(tensor.info, shape=shape, quantization=code), value
-        )
+        info = evolve(tensor.info, shape=shape, quantization=code)
+        tensors[tensor] = Tensor(tensor.name, info, value)
     nodes = rewired(graph.nodes, tensors, layers)
     inputs = [tensors.get(tensor, tensor) for tensor in graph.inputs]
     outputs = {name: tensors[tensor] for name, tensor in graph.outputs.items()}
