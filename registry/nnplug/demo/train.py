@@ -11,7 +11,6 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 from numpy.lib.stride_tricks import sliding_window_view
-from onnx import TensorProto, helper, numpy_helper
 
 from nnplug import demo
 from nnplug_spec import Array
@@ -80,35 +79,23 @@ def train(images: Array, digits: Array, epochs: int = EPOCHS) -> dict[str, Array
 
 def to_onnx(weights: Weights) -> onnx.ModelProto:
     """Return `forward` as a model of one image."""
-
-    def node(name: str, operator: str, source: str, **attributes: object) -> onnx.NodeProto:
-        parameters = [f"{name}.weight", f"{name}.bias"] if name in SHAPES else []
-        output = demo.OUTPUT if name == "softmax" else name
-        return helper.make_node(operator, [source, *parameters], [output], name, None, **attributes)  # type: ignore[arg-type]
-
-    graph = helper.make_graph(
-        [
-            node("conv1", "Conv", demo.INPUT, pads=[1] * 4),
-            node("relu1", "Relu", "conv1"),
-            node("conv2", "Conv", "relu1", pads=[1] * 4),
-            node("relu2", "Relu", "conv2"),
-            node("pool", "AveragePool", "relu2", kernel_shape=[2, 2], strides=[2, 2]),
-            node("flatten", "Flatten", "pool"),
-            node("dense", "Gemm", "flatten", transB=1),
-            node("softmax", "Softmax", "dense"),
-        ],
-        "digits",
-        [helper.make_tensor_value_info(demo.INPUT, TensorProto.FLOAT, [1, 1, 8, 8])],
-        [helper.make_tensor_value_info(demo.OUTPUT, TensorProto.FLOAT, [1, 10])],
-        [numpy_helper.from_array(v.astype(np.float32), name) for name, v in weights.items()],
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["" : 17], producer_name: "nnplug.demo.train">
+        digits (float[1, 1, 8, 8] {demo.INPUT}) => (float[1, 10] {demo.OUTPUT}) {{
+            [conv1] conv1 = Conv<pads = [1, 1, 1, 1]>({demo.INPUT}, "conv1.weight", "conv1.bias")
+            [relu1] relu1 = Relu(conv1)
+            [conv2] conv2 = Conv<pads = [1, 1, 1, 1]>(relu1, "conv2.weight", "conv2.bias")
+            [relu2] relu2 = Relu(conv2)
+            [pool] pool = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(relu2)
+            [flatten] flatten = Flatten(pool)
+            [dense] dense = Gemm<transB = 1>(flatten, "dense.weight", "dense.bias")
+            [softmax] {demo.OUTPUT} = Softmax(dense)
+        }}"""
     )
-    return helper.make_model(
-        graph,
-        ir_version=8,
-        opset_imports=[helper.make_opsetid("", 17)],
-        producer_name="nnplug.demo.train",
-        doc_string=f"Trained on {demo.CREDIT}.",
-    )
+    model.doc_string = f"Trained on {demo.CREDIT}."
+    for name, value in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value.astype(np.float32), name))
+    return model
 
 
 def main(folder: Path) -> None:

@@ -28,8 +28,7 @@ def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> P
         context.run(buffers, {})
         recorder = _Recorder(context)
         timed = tuple(recorder.run(buffers) for _ in range(runs))
-        steps = zip(context.steps, recorder.samples, strict=True)
-        return summarize([TimedStep(step, tuple(samples)) for step, samples in steps], timed)
+        return summarize(recorder.steps, timed)
 
 
 class _Stopwatch:
@@ -49,7 +48,7 @@ class _Stopwatch:
 class _Recorder:
     def __init__(self, context: ExecutionContext) -> None:
         self._context = context
-        self.samples: list[list[Sample]] = [[] for _ in context.steps]
+        self.steps = [TimedStep(step, []) for step in context.steps]
         bound = list(zip(context.steps, context.calls, strict=True))
         waits = {step.backend: call for step, call in bound if isinstance(step, Wait)}
         self._watches = [
@@ -66,10 +65,8 @@ class _Recorder:
         before = self._counters()
         whole = _Stopwatch(lambda: self._context.run(buffers, {}))
         whole()
-        for step, watch, samples in zip(
-            self._context.steps, self._watches, self.samples, strict=True
-        ):
-            samples.append(Sample(*self._span(watch), self._device_ms(step)))
+        for timed, watch in zip(self.steps, self._watches, strict=True):
+            timed.samples.append(Sample(*self._span(watch), self._device_ms(timed.step)))
         growth = {
             id: {name: total - before[id].get(name, 0) for name, total in totals.items()}
             for id, totals in self._counters().items()

@@ -22,7 +22,7 @@ class TimedStep:
     """One step of the plan, with a sample from each run."""
 
     step: Step
-    samples: tuple[Sample, ...]
+    samples: list[Sample]
 
     @property
     def host_ms(self) -> float:

@@ -55,15 +55,10 @@ def _device_track(steps: Sequence[TimedStep], backend_id: str, track: int) -> It
 
 def _counter_tracks(runs: Sequence[Run]) -> Iterator[Event]:
     for run in runs:
+        at = {"ph": "C", "pid": _PROCESS, "ts": _microseconds(_nanoseconds(run.start_ms))}
         for backend_id, counters in run.counters.items():
             for name, growth in counters.items():
-                yield {
-                    "ph": "C",
-                    "pid": _PROCESS,
-                    "ts": _microseconds(_nanoseconds(run.start_ms)),
-                    "name": f"{backend_id} {name}",
-                    "args": {"per run": growth},
-                }
+                yield at | {"name": f"{backend_id} {name}", "args": {"per run": growth}}
 
 
 def _track_name(track: int, name: str) -> Event:
