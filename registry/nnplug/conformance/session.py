@@ -4,7 +4,7 @@ import contextlib
 import functools
 import tempfile
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final
 
 from attrs import evolve
 
@@ -16,7 +16,7 @@ from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
 from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
-from nnplug.isolation import Worker, WorkerError
+from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 
@@ -25,7 +25,7 @@ _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
 
 
-class Session:
+class Session(contextlib.AbstractContextManager["Session"]):
     """Checks one backend, a subject at a time."""
 
     def __init__(self, request: Request) -> None:
@@ -106,9 +106,6 @@ class Session:
         """End the worker, and remove its files."""
         self._worker.close()
         self._cache.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

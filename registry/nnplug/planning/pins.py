@@ -25,7 +25,7 @@ class Pins:
                 self._by_type[key.lower()] = backend
             elif key not in names:
                 meant = [node.name for node in graph.nodes if node.origin == key]
-                if not (meant := meant or _parts_named(graph, key)):
+                if not (meant := meant or _parts_named(graph, key) or _owned(graph, key)):
                     raise PlanningError(
                         f'the pin "{key}" is neither a layer\'s name nor a layer type.'
                         f"{did_you_mean(key, names | types)} `nnplug explain` lists both."
@@ -47,6 +47,14 @@ class Pins:
     def add(self, parts: Iterable[Node], backend: Backend) -> None:
         """Pin the parts of a pinned layer."""
         self._by_name |= {part.name: backend for part in parts}
+
+
+def _owned(graph: Graph, key: str) -> list[str]:
+    """The names of parts change between releases, so `operator/anything` means the operator."""
+    origins = {node.origin for node in graph.nodes}
+    owners = (name for name in origins if key.startswith((f"{name}/", f"{name}#")))
+    operator = max(owners, key=len, default=None)
+    return [node.name for node in graph.nodes if node.origin == operator]
 
 
 def _parts_named(graph: Graph, key: str) -> list[str]:

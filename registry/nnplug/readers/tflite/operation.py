@@ -11,11 +11,12 @@ from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.tflite.records import MAX_RANK, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
-from nnplug.readers.tflite.values import Value
+from nnplug.readers.tflite.values import Complex, Value
 from nnplug_spec import (
     Array,
     DataType,
     Dequantize,
+    ElementwiseBinary,
     Layer,
     Quantize,
     Shape,
@@ -36,6 +37,8 @@ class Context(Protocol):
     """The latest value of each variable."""
     state_inputs: frozenset[Tensor]
     """The values of the states at the start of a run."""
+    from_plugins: set[Tensor]
+    """What is computed from a plugin's custom operator, and so cannot be known at load."""
 
     def call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         """Inline a subgraph, and return its outputs."""
@@ -62,6 +65,8 @@ class Operation(Composer):
     operator: Operator
     values: Sequence[Value | None]
     """The inputs, with None for an optional one that is left out."""
+    main_type: type[Layer] | None = None
+    """Which layer of a shared composition takes the operator's name."""
 
     @property
     def kind(self) -> str:
@@ -108,6 +113,10 @@ class Operation(Composer):
             raise UnreadableError(f"it cannot take a {type(value).__name__.lower()} tensor")
         return value
 
+    def real_part(self) -> Tensor:
+        """Return the first input, or its real part if it is complex."""
+        return x.real if isinstance(x := self.value(0), Complex) else self.tensor(x)
+
     def declared(self, index: int) -> TensorRecord:
         """Return what the file says of an input."""
         self.value(index)
@@ -124,9 +133,8 @@ class Operation(Composer):
     def array(self, index: int) -> Array:
         """Return the value of an input that decides a shape or a parameter."""
         x = self.input(index)
-        longest = max(
-            2 * MAX_RANK, len(self.operator.outputs)
-        )  # A pair for each axis, or split lengths.
+        # A parameter is at most a pair for each axis, or the lengths of a split.
+        longest = max(2 * MAX_RANK, len(self.operator.outputs))
         self.require(x.info.size <= longest, f"input {index} is too long for a parameter")
         return self.builder.value(x)
 
@@ -148,6 +156,14 @@ class Operation(Composer):
 
     # Layers
 
+    def add_layer(self, layer: Layer, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        # Users pin layers by these names, so they must not change.
+        role = (
+            layer.operation.name if isinstance(layer, ElementwiseBinary) else type(layer).__name__
+        )
+        name = self.name if type(layer) is self.main_type else f"{self.name}/{role.lower()}"
+        return self._traced(inputs, self.builder.add_many(layer, *inputs, name=name))
+
     def main(self, layer: Layer, *inputs: Tensor, role: str | None = None) -> Tensor:
         """Add the layer that does the operator's work. It is named `name`, or `name/role`."""
         return self.main_many(layer, *inputs, role=role)[0]
@@ -162,6 +178,11 @@ class Operation(Composer):
         name = f"{self.name}/{role}" if role else self.name
         outputs = self.builder.add_many(layer, *inputs, name=name, quantizations=codes)
         self.tracker.record(layer, inputs, outputs)
+        return self._traced(inputs, outputs)
+
+    def _traced(self, inputs: Sequence[Tensor], outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if not self.translation.from_plugins.isdisjoint(inputs):
+            self.translation.from_plugins.update(outputs)
         return outputs
 
     def onnx(

@@ -12,7 +12,7 @@ from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.tflite.constants import constant, packed_matrix
 from nnplug.readers.tflite.operation import Operation, UnreadableError
-from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
+from nnplug.readers.tflite.records import OMITTED, ModelFile, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
 from nnplug.readers.tflite.table import entry_for
 from nnplug.readers.tflite.values import Complex, Value
@@ -35,6 +35,7 @@ class Translation:
         self.builder = builder
         self.variables = variables
         self.state_inputs = frozenset(variables.values())
+        self.from_plugins: set[Tensor] = set()
         self.file = file
         self._constants = constants
         self._depth = 0
@@ -185,7 +186,9 @@ def _stand_in(op: Operation) -> Sequence[Tensor]:
         omitted=gaps(op.values),
         outputs=tuple(_stand_in_output(op, record) for record in op.outputs),
     )
-    return op.main_many(layer, *[op.tensor(value) for value in op.values if value is not None])
+    outputs = op.main_many(layer, *[op.tensor(value) for value in op.values if value is not None])
+    op.translation.from_plugins.update(outputs)
+    return outputs
 
 
 def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:
@@ -200,8 +203,7 @@ def _stand_in_output(op: Operation, record: TensorRecord) -> TensorInfo:
 
 def _no_value(subgraph: Subgraph, index: int) -> ModelError:
     name = subgraph.tensors[index].name
-    writers: list[Operator] = [op for op in subgraph.operators if index in op.outputs]
-    if writers:
+    if writers := [op for op in subgraph.operators if index in op.outputs]:
         return ModelError(
             f'the tensor "{name}" is read before {writers[0].kind} writes it: the operators are '
             "out of order or form a cycle"
