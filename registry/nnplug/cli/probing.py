@@ -16,7 +16,7 @@ from nnplug.cli.report.backend import (
     describe_instance,
 )
 from nnplug.errors import BackendError
-from nnplug.isolation import Worker, WorkerError
+from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.output.documents import plain
 from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.plugins.registry import BackendStatus, Entry

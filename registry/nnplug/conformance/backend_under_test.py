@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from nnplug.conformance.cases import Feed, InapplicableError, Trial
 from nnplug.conformance.oracle import Expectation, Oracle
 from nnplug.errors import BackendError
-from nnplug.isolation import heartbeat
+from nnplug.isolation.serving import heartbeat
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.plugins.backend import Backend

@@ -16,7 +16,7 @@ from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
 from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
-from nnplug.isolation import Worker, WorkerError
+from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 

@@ -4,8 +4,3 @@ A *service* is a class whose instance lives in the worker process. The host call
 through a `Worker`. Its `MESSAGE_TYPES`, if it has any, are the attrs classes and enumerations that
 may be sent besides the contract's.
 """
-
-from nnplug.isolation.serving import heartbeat
-from nnplug.isolation.worker import Worker, WorkerError
-
-__all__ = ["Worker", "WorkerError", "heartbeat"]

@@ -14,7 +14,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.isolation import Worker, WorkerError
+from nnplug.isolation.worker import Worker, WorkerError
 from support.services import Note, Service
 
 PATH = os.pathsep.join(sys.path)
@@ -134,7 +134,7 @@ def test_a_malformed_message_is_refused(worker, name):
 @pytest.mark.parametrize("fork", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_hung_worker_and_its_helpers_end_when_the_host_is_killed(tmp_path, fork):
     script = f"""if True:
-        from nnplug.isolation import Worker
+        from nnplug.isolation.worker import Worker
         from support.services import Service
         worker = Worker(Service, timeout=600, fork={fork})
         print(worker.call("pid"), worker.call("start_a_helper"), flush=True)

@@ -17,7 +17,7 @@ from nnplug.conformance.generation.data import Pattern, make_data
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, info_of
 from nnplug.conformance.tolerances import MOVEMENTS
-from nnplug.isolation import heartbeat
+from nnplug.isolation.serving import heartbeat
 from nnplug_spec import Array, DataType, Graph, Layer, Node, Quantization, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
 from nnplug_spec.layers.base import require

@@ -15,7 +15,7 @@ from nnplug.conformance.backend_under_test import BackendUnderTest
 from nnplug.conformance.cases import CaseFailedError, Feed, InapplicableError, Kind, Probe, Trial
 from nnplug.execution.constants import Constants
 from nnplug.execution.context import ExecutionContext
-from nnplug.isolation import heartbeat
+from nnplug.isolation.serving import heartbeat
 from nnplug.pipeline import make_plan
 from nnplug.plan.arenas import Arena, MemoryPlan
 from nnplug.plan.routes import Slot

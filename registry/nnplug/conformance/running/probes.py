@@ -21,7 +21,7 @@ from nnplug.conformance.running.comparison import compare, compare_bias
 from nnplug.conformance.running.guarded import GUARD_BYTES, POISONS, GuardedContext
 from nnplug.conformance.running.prefixes import run_prefixes
 from nnplug.errors import InputError
-from nnplug.isolation import heartbeat
+from nnplug.isolation.serving import heartbeat
 from nnplug.network import Network
 from nnplug_spec import Array, HostAllocator, Tensor, TensorInfo
 

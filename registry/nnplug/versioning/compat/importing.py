@@ -16,7 +16,7 @@ import attrs
 from attrs import evolve
 
 import nnplug_spec
-from nnplug.isolation import Worker, WorkerError
+from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.plugins.deprecations import subclasses, warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
 from nnplug.plugins.guard import describe, raise_if_interrupt
