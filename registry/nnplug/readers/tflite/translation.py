@@ -12,7 +12,7 @@ from nnplug.graphs.stand_ins import gaps
 from nnplug.limits import require_within
 from nnplug.readers.tflite.constants import constant, packed_matrix
 from nnplug.readers.tflite.operation import Operation, UnreadableError
-from nnplug.readers.tflite.records import OMITTED, ModelFile, Subgraph, TensorRecord
+from nnplug.readers.tflite.records import OMITTED, ModelFile, Operator, Subgraph, TensorRecord
 from nnplug.readers.tflite.state import Variable
 from nnplug.readers.tflite.table import entry_for
 from nnplug.readers.tflite.values import Complex, Value
