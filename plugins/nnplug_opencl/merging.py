@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nnplug_opencl.gpu.groups import Grouper, is_arithmetic, layers_of
+from nnplug_opencl.gpu.groups import Grouper, is_arithmetic, layers_of, sole_reader
 from nnplug_opencl.layers.rearranging import MOST_READS, is_traceable
 from nnplug_opencl.target import Target
 from nnplug_spec import (
@@ -36,7 +36,7 @@ def merge(partition: SubgraphView, target: Target) -> OptimizationViews:
     graph = Graph(partition.nodes, partition.inputs, outputs)
     grouper = Grouper(graph)
     groups = [*grouper.attentions(target), *grouper.projections()]
-    groups += [pair for pair in _epilogues(graph) if grouper.taken.isdisjoint(pair)]
+    groups += [group for group in _epilogues(graph) if grouper.taken.isdisjoint(group)]
     taken = grouper.taken.union(*groups)
     for run in _runs(partition.nodes, taken):
         groups += [group for group in _connected(_trimmed(run)) if _saves_a_pass(graph, group)]
@@ -52,18 +52,22 @@ def merge(partition: SubgraphView, target: Target) -> OptimizationViews:
 
 
 def _epilogues(graph: Graph) -> Iterator[list[Node]]:
-    """Pair a product with arithmetic that reads its result twice, such as `x * sigmoid(x)`."""
+    """Pair a product with arithmetic that follows a reshape, or that reads its result twice."""
     taken = set()
     for node in graph.nodes:
-        if not isinstance(layers_of(node)[0].layer, _PRODUCTS) or graph.is_output(node.output):
+        if not isinstance(layers_of(node)[0].layer, _PRODUCTS):
             continue
-        reader, *others = dict.fromkeys(graph.consumers(node.output)) or [node]
-        if others or reader in taken or not is_arithmetic(reader):
+        group, reader = [node], sole_reader(graph, node)
+        if reader and isinstance(reader.layer, Reshape):
+            group, reader = [node, reader], sole_reader(graph, reader)
+        if reader is None or reader in taken or not is_arithmetic(reader):
             continue
-        shapes = {layer.output.shape for layer in (*layers_of(node), *layers_of(reader))}
-        if len(shapes) == 1 and 1 < len(layers_of(reader)) <= _LONGEST_EPILOGUE:
+        early, late = ({n.output.shape for n in layers_of(each)} for each in (node, reader))
+        keeps_shape = late == {group[-1].output.shape} and len(early) == 1
+        keeps_rows = node.output.shape[-1:] == reader.output.shape[-1:]
+        if keeps_shape and keeps_rows and len(layers_of(reader)) <= _LONGEST_EPILOGUE:
             taken.add(reader)
-            yield [node, reader]
+            yield [*group, reader]
 
 
 def _runs(nodes: Sequence[Node], taken: set[Node]) -> Iterator[list[Node]]:

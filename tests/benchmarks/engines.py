@@ -99,10 +99,11 @@ def armnn(threads):
     return "pyarmnn", load
 
 
-def pytorch(threads, model, tf32, folded=False):
+def pytorch(threads, model, tf32=False, folded=False, half=False):
     """cuDNN with autotuning, replayed as a CUDA graph.
 
     `folded` folds batch norm into the convolutions, and takes the faster of the memory formats.
+    `half` is float16, with channels last.
     """
     import torch
     from torch.fx.experimental.optimization import fuse
@@ -114,7 +115,7 @@ def pytorch(threads, model, tf32, folded=False):
     @torch.no_grad()
     def capture(x, memory_format):
         module = fuse(seeded_model(model)) if folded else seeded_model(model)
-        module = module.to("cuda", memory_format=memory_format)
+        module = module.to("cuda", torch.half if half else None, memory_format=memory_format)
         source, graph = torch.from_numpy(x).cuda(), torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
@@ -132,6 +133,8 @@ def pytorch(threads, model, tf32, folded=False):
 
     def load(path, inputs):
         formats = [torch.contiguous_format, torch.channels_last][: 1 + folded]
+        if half and inputs["x"].ndim == 4:
+            formats = [torch.channels_last]
         runs = [capture(inputs["x"], memory_format) for memory_format in formats]
         return min(runs, key=lambda run: np.median(time_calls(run, inputs, 0.1)))
 

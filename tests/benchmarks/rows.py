@@ -122,6 +122,28 @@ def _gpu(model, shape, *, tf32=False, is_tuned=True):
     )
 
 
+def _gpu_goal(model, shape, goal, *, half):
+    """Float16 against PyTorch's, or float32 against PyTorch with TF32 off."""
+
+    def prepare(folder):
+        import torch_models
+
+        x = _noise(*shape).astype(np.float16) if len(shape) == 4 else _tokens(*shape)
+        return torch_models.export(model, x, folder, half), {"x": x}
+
+    given = {"model": model, "half": half}
+    folded = [Engine("PyTorch, folded", "pytorch", given | {"folded": True})] * (len(shape) == 4)
+    size = f"batch{shape[0]}" if len(shape) == 4 else "x".join(map(str, shape))
+    return Row(
+        name=f"gpu/{model}-{'float16' if half else 'float32'}-{size}",
+        prepare=prepare,
+        ours=_nnplug("OpenCL", device="gpu"),
+        peers=(Engine("PyTorch", "pytorch", given), *folded),
+        goal=goal,
+        tolerance=1e-2 if half else 1e-4,
+    )
+
+
 def _reference(name):
     ours, prepare = _nnplug("CpuRef"), _tflite(name)
     return Row(name=f"ref/{name}", prepare=prepare, ours=ours, peers=(_ARMNN,), goal=0.1, threads=1)
@@ -156,6 +178,11 @@ ROWS = (
     _cpu("vww_f32", _tflite("vww_f32"), _LITERT, 2.5),
     *(_gpu(model, (n, *_IMAGE)) for model in ("resnet50", "mobilenet_v2") for n in (1, 32)),
     *(_gpu("resnet50", (n, *_IMAGE), tf32=True) for n in (1, 32)),
+    *(_gpu_goal("resnet50", (n, *_IMAGE), 0.7, half=True) for n in (1, 32)),
+    _gpu_goal("encoder", (1, 256), 1.3, half=True),
+    *(_gpu_goal("encoder_base", (1, n), 1.3, half=True) for n in (200, 512, 1500)),
+    _gpu_goal("encoder", (16, 128), 0.9, half=False),
+    _gpu_goal("encoder_base", (8, 200), 0.9, half=False),
     *(_gpu(model, (n, *one), is_tuned=False) for model, one in _WIDE.items() for n in (1, 13)),
     *map(_reference, ("resnet8_f32", "vww_f32", "mobilenet_v2_int8")),
     Row(

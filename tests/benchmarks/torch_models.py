@@ -8,11 +8,11 @@ from torch import nn
 
 
 class _Encoder(nn.Module):
-    """The shape of all-MiniLM-L6-v2, from tokens to their embeddings."""
+    """By default the shape of all-MiniLM-L6-v2, from tokens to their embeddings."""
 
-    def __init__(self, width=384, heads=12, layers=6):
+    def __init__(self, width=384, heads=12, layers=6, places=512):
         super().__init__()
-        self.words, self.places = nn.Embedding(30522, width), nn.Embedding(512, width)
+        self.words, self.places = nn.Embedding(30522, width), nn.Embedding(places, width)
         self.norm = nn.LayerNorm(width)
         layer = {"dim_feedforward": 4 * width, "activation": "gelu", "batch_first": True}
         self.layers = nn.Sequential(
@@ -36,6 +36,7 @@ class _Segmenter(nn.Module):
 
 _MAKERS = {
     "encoder": _Encoder,
+    "encoder_base": lambda: _Encoder(768, 12, 12, places=1500),
     "deeplabv3": _Segmenter,
     "inception_v3": lambda: torchvision.models.inception_v3(aux_logits=False, init_weights=False),
 }
@@ -78,17 +79,20 @@ def _calibrate(model):
         hook.remove()
 
 
-def export(name, example, folder):
+def export(name, example, folder, half=False):
     """Write the model into the folder unless it is there, and return its path.
 
     It goes from `x` to `y`, and takes batches of any size of inputs like the example.
     """
-    path = Path(folder) / f"{name}-{'x'.join(map(str, example.shape[1:]))}.onnx"
+    path = Path(folder) / f"{name}-{'x'.join(map(str, example.shape[1:]))}{'-half' * half}.onnx"
     if not path.exists():
         torch.backends.mha.set_fastpath_enabled(False)  # Its fused operators cannot be exported.
+        model, x = seeded_model(name), torch.from_numpy(example[:1])
+        if half:  # Tracing runs the model, which in float16 takes minutes on a CPU.
+            model, x = model.half().cuda(), x.cuda()
         torch.onnx.export(
-            seeded_model(name),
-            (torch.from_numpy(example[:1]),),
+            model,
+            (x,),
             path,
             input_names=["x"],
             output_names=["y"],

@@ -10,7 +10,7 @@ from nnplug_opencl.codegen.formulas import formula
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
 from nnplug_opencl.codegen.kernel import Argument, Packed
 from nnplug_opencl.codegen.scalars import c_type, centred, from_real, from_steps, scale
-from nnplug_spec import Node, Shape, Tensor
+from nnplug_spec import Node, Reshape, Shape, Tensor
 
 _BIAS = "ALONG_ROW(bias, column)"
 
@@ -39,15 +39,20 @@ class Epilogue:
     def after(
         cls, known: Mapping[Tensor, str], nodes: Sequence[Node], given: Mapping[str, Argument]
     ) -> Self:
-        """Apply elementwise layers to stored elements, which are expressions of those arguments."""
+        """Apply layers to stored elements, which are expressions of the given arguments.
+
+        The layers are elementwise, or reshapes that keep the last axis.
+        """
         output = nodes[-1].output if nodes else next(iter(known))
         arguments, values = {"y": output, **given}, dict(known)
         for node in nodes:
             for tensor in node.inputs:
                 if tensor not in values:
                     name = f"operand{len(arguments)}"
-                    arguments[name], values[tensor] = tensor, _read(name, tensor, output.shape)
-            values[node.output] = formula(node, [values[tensor] for tensor in node.inputs])
+                    arguments[name], values[tensor] = tensor, _read(name, tensor, node.output.shape)
+            operands = [values[tensor] for tensor in node.inputs]
+            is_reshape = isinstance(node.layer, Reshape)
+            values[node.output] = operands[0] if is_reshape else formula(node, operands)
         return cls(arguments, _defines(output, values[output]))
 
     @classmethod

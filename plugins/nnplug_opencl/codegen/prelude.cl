@@ -151,18 +151,37 @@ FUNCTION float hyperbolic_tangent(float x) {
     const float distant = 1.0f - 2.0f / (exponential(2.0f * FABS(x)) + 1.0f);
     return square < 0.0625f ? x + x * square * series : COPYSIGN(distant, x);
 }
+#else
+FUNCTION float exponential(float x) { return exp(x); }
+FUNCTION float hyperbolic_tangent(float x) { return tanh(x); }
+#endif
+
+// NVIDIA's native functions are within 2 ulp, and take one instruction where others take ten.
+#ifdef __NV_CL_C_VERSION
+#define RECIPROCAL(x) native_recip(x)
+#define GAUSSIAN(x) native_exp2((x) * (x) * -1.44269504f)
+#else
+#define RECIPROCAL(x) (1.0f / (x))
+#define GAUSSIAN(x) exponential(-(x) * (x))
+#endif
 
 // 1 - erf(|x|), within 1.5e-7: Abramowitz and Stegun, 7.1.26.
 FUNCTION float error_tail(float x) {
-    const float t = 1.0f / (1.0f + 0.3275911f * FABS(x));
+    const float t = RECIPROCAL(1.0f + 0.3275911f * FABS(x));
     float series = 1.061405429f;
     series = series * t - 1.453152027f;
     series = series * t + 1.421413741f;
     series = series * t - 0.284496736f;
     series = series * t + 0.254829592f;
-    return series * t * exponential(-x * x);
+    return series * t * GAUSSIAN(x);
 }
 
+FUNCTION float gelu(float x) {
+    const float tail = 0.5f * error_tail(x * 0.707106781f);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+#if INLINE_MATH
 FUNCTION float error_function(float x) {
     const float square = x * x;
     float series = -1.0f / 1320;
@@ -173,19 +192,11 @@ FUNCTION float error_function(float x) {
     series = series * square + 1.0f;
     return square < 0.25f ? 1.12837917f * x * series : COPYSIGN(1.0f - error_tail(x), x);
 }
-
-FUNCTION float gelu(float x) {
-    const float tail = 0.5f * error_tail(x * 0.707106781f);
-    return x * (x < 0.0f ? tail : 1.0f - tail);
-}
 #else
-FUNCTION float exponential(float x) { return exp(x); }
-FUNCTION float hyperbolic_tangent(float x) { return tanh(x); }
 FUNCTION float error_function(float x) { return erf(x); }
-FUNCTION float gelu(float x) { return 0.5f * x * (1.0f + erf(x * 0.707106781f)); }
 #endif
 
-FUNCTION float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
+FUNCTION float sigmoid(float x) { return RECIPROCAL(1.0f + exponential(-x)); }
 FUNCTION float leaky_relu(float x, float slope) { return x > 0.0f ? x : x * slope; }
 FUNCTION float elu(float x, float alpha) { return x > 0.0f ? x : alpha * expm1(x); }
 FUNCTION float hard_swish(float x) { return x * clip(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }

@@ -42,7 +42,7 @@ const int first_key = SEEN_FROM(first_query) + split * TILE_KEYS, end = SEEN_UNT
 // Zeros stand for all that lies beyond the keys, or beyond the end of a line.
 #if WHOLE_QUADS
 #define FETCH_QUAD(to, from, key, k, size) \
-    STREAM_QUAD(to, (global const uint *)&from(min(key, KEYS - 1), k), (key) < end && (k) < size);
+    STREAM_QUAD(1, to, (global const uint *)&from(key, k), (key) < end && (k) < size);
 #else
 #define FETCH_QUAD(to, from, key, k, size)  \
     for (int e = 0; e < 4 * PER_WORD; e++) \
@@ -100,6 +100,7 @@ _Pragma("unroll 1") for (int tile = first_key; tile < end; tile += SPLITS * TILE
         stages + stage * STAGE_QUADS + TILE_KEYS * KEY_PITCH + slice * WARP_KEYS * VALUE_PITCH;
     stage ^= 1;
     FETCH(stage, tile + SPLITS * TILE_KEYS)
+    if (WARPS_ARE_FREE && ROW(0) - g >= ROWS) continue;
 
     float4 scores[KEY_BLOCKS];
     UNROLL for (int n = 0; n < KEY_BLOCKS; n++) scores[n] = 0;

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
-from nnplug_opencl.codegen.indexing import broadcast_strides, dense, offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Scratch, ceil_div, read_source, round_up
 from nnplug_opencl.codegen.loops import for_each
 from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real, to_real
@@ -97,11 +96,7 @@ def attend(nodes: Sequence[Node], target: Target) -> list[Kernel]:
         "START": _position("starts", start, arguments),
         "ELEMENT": c_type(info.dtype),
         "HALVES": info.dtype is DataType.FLOAT16,
-        "WHOLE_QUADS": target.aligned
-        and all(view.strides[3] == 1 for view in views)
-        and math.gcd(depth, width, *(n for v in views for n in (v.start, *v.strides[:3])))
-        % per_quad
-        == 0,
+        "WHOLE_QUADS": target.aligned and all(view.has_runs_of(per_quad) for view in views),
         "CAUSAL": layer.causal,
         "WINDOW": min(layer.window, 2**33),
         "BATCH": batch,
@@ -151,7 +146,7 @@ def _local_bytes(tiling: Tiling, node: Node, target: Target) -> int:
 
 
 def _element(name: str, view: View, *indices: str) -> str:
-    return f"{name}[{view.start} + (int)({offset(['batch', *indices], view.strides)})]"
+    return f"{name}[{view.offset(['batch', *indices])}]"
 
 
 def _position(name: str, tensor: Tensor, arguments: dict[str, Argument]) -> str:
@@ -173,8 +168,7 @@ def _scoring(layer: Attention, mask: Tensor, arguments: dict[str, Argument]) -> 
     added = "-0.0f"
     if is_masked:
         arguments["mask"] = mask
-        view = View(mask, 0, broadcast_strides(mask.shape, dense(mask.shape), 4))
-        added = to_real(mask.info, _element("mask", view, "(head)", "(query)", "(key)"))
+        added = to_real(mask.info, _element("mask", View.of(mask), "(head)", "(query)", "(key)"))
     return {
         "SCALED(score)": f"({scaled})",
         "MASK(head, query, key)": added,

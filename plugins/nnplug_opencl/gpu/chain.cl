@@ -44,6 +44,11 @@ FUNCTION uint peek(global Counter *counter) {
                  : "=r"(value) : "l"((ulong)counter) : "memory");
     return value;
 }
+// A peek empties the compute unit's cache, which another worker is using. So it comes only once.
+FUNCTION void await(global Counter *counter, uint count) {
+    while (*(volatile global uint *)counter < count);
+    peek(counter);
+}
 FUNCTION uint compute_unit(void) {
     uint number;
     asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
@@ -52,6 +57,7 @@ FUNCTION uint compute_unit(void) {
 #else
 FUNCTION void sign_off(global Counter *counter) { atomic_inc(&counter->value); }
 FUNCTION uint peek(global Counter *counter) { return atomic_or(&counter->value, 0); }
+FUNCTION void await(global Counter *counter, uint count) { while (peek(counter) < count); }
 FUNCTION uint compute_unit(void) { return get_group_id(0); }
 #endif
 
@@ -132,8 +138,7 @@ void run_chain(global const Step *restrict table, global Bank *banks, uint4 rang
             pointers[item] = buffers[own.buffer] + own.offset;
             if (own.early_bytes) fetch_early(pointers[item], own.early_bytes, place, busy);
         }
-        if (item == GROUP - 1 && due)
-            while (peek(bank->signed_off + last_phase) < due);
+        if (item == GROUP - 1 && due) await(bank->signed_off + last_phase, due);
         due = 0;
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         for (uint group = place; group < step.groups; group += workers) {

@@ -38,6 +38,12 @@ def is_arithmetic(node: Node) -> bool:
     )
 
 
+def sole_reader(graph: Graph, node: Node) -> Node | None:
+    """Return the one node that needs this one's result, if nobody else does."""
+    readers = set(graph.consumers(node.output))
+    return readers.pop() if len(readers) == 1 and not graph.is_output(node.output) else None
+
+
 class Grouper:
     """Finds groups that can each run at one place in the graph's order, so they make no cycle."""
 
@@ -88,10 +94,6 @@ class Grouper:
             for y in node.outputs
         )
 
-    def _sole_reader(self, node: Node) -> Node | None:
-        readers = self._graph.consumers(node.outputs[0])
-        return readers[0] if len(readers) == 1 and self._ends_in(node, readers) else None
-
     def _moves_before(self, node: Node) -> list[Node]:
         """Take the rearranging layers that serve only this attention, while strides can follow."""
         moves: list[Node] = []
@@ -116,7 +118,7 @@ class Grouper:
 
     def _moves_after(self, node: Node) -> list[Node]:
         moves: list[Node] = []
-        while len(moves) < _MOST_NODES and (move := self._sole_reader([node, *moves][-1])):
+        while len(moves) < _MOST_NODES and (move := sole_reader(self._graph, [node, *moves][-1])):
             if not result_view(node.output, [*moves, move]):
                 break
             moves.append(move)
@@ -125,7 +127,7 @@ class Grouper:
     def _rotation(self, product: Node) -> list[Node]:
         """Return the reshapes and the rotary embedding that a plain product leads to, if any."""
         path = [product]
-        while (node := self._sole_reader(path[-1])) and not isinstance(product.layer, Fused):
+        while (node := sole_reader(self._graph, path[-1])) and not isinstance(product.layer, Fused):
             if isinstance(node.layer, RotaryEmbedding) and node.inputs[0] is path[-1].output:
                 size = node.output.shape[-1]
                 is_whole = size % 2 == product.output.shape[-1] % size == 0

@@ -2,26 +2,49 @@
 // PTX_LEVEL is an NVIDIA device's compute capability times ten, or else 0.
 
 #if PTX_LEVEL >= 80
-// Copies to local memory that pass by the registers. They write zeros unless `present`.
-#define COPY_ASYNC(cache, bytes, to, from, present)                                             \
-    asm volatile("cp.async." #cache ".shared.global [%0], [%1], " #bytes ", %2;"                \
-                 :: "r"((uint)(size_t)(to)), "l"((ulong)(from)), "r"((present) ? bytes : 0)     \
-                 : "memory")
-#define COPY_WORD(to, from, present) COPY_ASYNC(ca, 4, to, from, present)
-#define COPY_PAIR(to, from, present) COPY_ASYNC(ca, 8, to, from, present)
-#define COPY_QUAD(to, from, present) COPY_ASYNC(ca, 16, to, from, present)
+// Copies to local memory that pass by the registers. They do nothing unless `wanted`, which takes
+// no branch, and they write zeros unless `present`.
+#define COPY_ASYNC(cache, bytes, wanted, to, from, present)                                     \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"                                        \
+                 "@p cp.async." #cache ".shared.global [%0], [%1], " #bytes ", %2; }"           \
+                 :: "r"((uint)(size_t)(to)), "l"((ulong)(from)), "r"((present) ? bytes : 0),    \
+                    "r"((uint)(wanted)) : "memory")
+#define COPY_WORD(wanted, to, from, present) COPY_ASYNC(ca, 4, wanted, to, from, present)
+#define COPY_PAIR(wanted, to, from, present) COPY_ASYNC(ca, 8, wanted, to, from, present)
+#define COPY_QUAD(wanted, to, from, present) COPY_ASYNC(ca, 16, wanted, to, from, present)
 // The same, for data that the compute unit will not want again.
-#define STREAM_QUAD(to, from, present) COPY_ASYNC(cg, 16, to, from, present)
+#define STREAM_QUAD(wanted, to, from, present) COPY_ASYNC(cg, 16, wanted, to, from, present)
 #define END_OF_STAGE asm volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_ALL_STAGES_BUT(count) asm volatile("cp.async.wait_group %0;" :: "n"(count) : "memory")
 #else
-#define COPY_WORD(to, from, present) *(to) = (present) ? *(from) : 0
-#define COPY_PAIR(to, from, present) vstore2((present) ? vload2(0, from) : 0, 0, to)
-#define COPY_QUAD(to, from, present) *(to) = (present) ? LOAD_QUAD(from) : 0
+#define COPY_WORD(wanted, to, from, present) if (wanted) *(to) = (present) ? *(from) : 0
+#define COPY_PAIR(wanted, to, from, present) \
+    if (wanted) vstore2((present) ? vload2(0, from) : 0, 0, to)
+#define COPY_QUAD(wanted, to, from, present) if (wanted) *(to) = (present) ? LOAD_QUAD(from) : 0
 #define STREAM_QUAD COPY_QUAD
 #define END_OF_STAGE
 #define AWAIT_ALL_STAGES_BUT(count)
 #endif
+
+// The quad at this address if it is `wanted`, with no branch, or else the old one.
+FUNCTION uint4 reload(bool wanted, global const uint4 *from, uint4 old) {
+#if PTX_LEVEL
+    uint a = old.x, b = old.y, c = old.z, d = old.w;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "@p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(a), "+r"(b), "+r"(c), "+r"(d) : "l"((ulong)from), "r"((uint)wanted));
+    return (uint4)(a, b, c, d);
+#else
+    return wanted ? *from : old;
+#endif
+}
+
+// The compiler puts off a read whose value is not needed soon, but never beyond this.
+FUNCTION void start_reads(void) {
+#if PTX_LEVEL >= 70
+    asm volatile("bar.warp.sync 0xffffffff;" ::: "memory");
+#endif
+}
 
 // Reads for data that is used once, which leave the first-level cache to the rest.
 #if PTX_LEVEL >= 70

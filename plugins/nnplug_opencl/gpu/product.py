@@ -139,6 +139,8 @@ def _tiles(
         "SLICES": tiling.slices,
         "SLABS": tiling.slabs,
         "STAGES": tiling.stages,
+        "DIRECT": tiling.direct,
+        "LATE": tiling.stages > 2 or tiling.slabs > tiling.slices,
         "SPLITS": tiling.splits,
         "STEPS": tiling.steps(sizes),
         "TILES_DOWN": ceil_div(sizes.rows, tiling.rows),

@@ -18,7 +18,7 @@
     UNROLL for (int quad = 0; quad < 4; quad++) {                           \
         QUAD a[ITEM_ROWS];                                                  \
         UNROLL for (int i = 0; i < ITEM_ROWS; i++)                          \
-            a[i] = (left + ITEM_ROW(0) * 4)[i * 16 + quad];                 \
+            a[i] = LEFT_LINE(ITEM_ROW(0))[i * 4 * PITCH + quad];            \
         ADD_TERM(quad * 4, x)                                               \
         ADD_TERM(quad * 4 + 1, y)                                           \
         ADD_TERM(quad * 4 + 2, z)                                           \

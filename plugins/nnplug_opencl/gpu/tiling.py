@@ -55,6 +55,7 @@ class Tiling:
     slabs: int = 1
     stages: int = 2
     splits: int = 1
+    direct: bool = False
     core: Core = Core.SCALAR
 
     @property
@@ -83,7 +84,7 @@ class Tiling:
 
     def local_bytes(self, sizes: Sizes) -> int:
         """Return the local memory that one work group needs."""
-        stage = (self.rows + self.columns) * self.slabs * SLAB
+        stage = (self.rows + (0 if self.direct else self.columns)) * self.slabs * SLAB
         traded = self.slices * self.rows * self.columns if self.slices > 1 else 0
         return 4 * max(min(self.stages, self.steps(sizes)) * stage, traded)
 

@@ -2,7 +2,8 @@
 // forms trade values through `exchange`, two quads for each work item, so that the whole work group
 // must reach them together. Lane (g, t) is lane 4 * g + t, as for the products of instructions.cl.
 
-#if PTX_LEVEL >= 80
+#define WARPS_ARE_FREE (PTX_LEVEL >= 80)  // to go their own ways
+#if WARPS_ARE_FREE
 #define WARP_UNROLL UNROLL
 #else
 #define WARP_UNROLL _Pragma("unroll 1")  // Compilers for CPUs copy much code for each barrier.

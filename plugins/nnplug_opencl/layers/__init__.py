@@ -65,9 +65,15 @@ def generate(
     if isinstance(node.layer, spec.PreCompiled):
         kernels = gpu_kernels(job.nodes, inside.outputs, target)
     if not kernels:
-        moves = any(map(is_traceable, job.nodes))
-        kernels = [rearrange(job, y) for y in inside.outputs] if moves else _chain(job)
+        kernels = _merged(job, inside.outputs) if any(map(is_traceable, job.nodes)) else _chain(job)
     return [kernel.replacing(outer) for kernel in kernels]
+
+
+def _merged(job: Job, outputs: Sequence[spec.Tensor]) -> Sequence[Kernel]:
+    """Trace each result through layers that move elements, unless they follow a product."""
+    if job.node.layer.elementwise or is_traceable(job.node):
+        return [rearrange(job, y) for y in outputs]
+    return _generate(job)
 
 
 def _chain(job: Job) -> Sequence[Kernel]:

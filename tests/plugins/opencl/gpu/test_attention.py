@@ -64,8 +64,8 @@ def test_an_attention_reads_and_writes_through_the_layers_that_arrange_its_heads
     packed = draft.add(spec.Reshape((17, 2, 3, 16)), draft.data((17, 2, 48)))
     packed = draft.add(spec.Transpose((2, 0, 1, 3)), packed)
     parts = [draft.add(spec.Gather(0), packed, np.array(index)) for index in (0, -2, 7)]
-    parts = [draft.add(spec.Reshape((17, 2, 2, 8)), part) for part in parts]
-    parts = [draft.add(spec.Transpose((1, 2, 0, 3)), part) for part in parts]
+    for layer in spec.Reshape((17, 4, 8)), spec.Transpose((1, 0, 2)), spec.Reshape((2, 2, 17, 8)):
+        parts = [draft.add(layer, part) for part in parts]
     y = draft.add(spec.Attention(scale=0.3), *parts, NO_MASK, np.int32([17]), np.int32([0]))
     y = draft.add(spec.Reshape((34, 16)), draft.add(spec.Transpose((2, 0, 1, 3)), y))
-    assert_merged(in_half(draft.case(y)), [14])
+    assert_merged(in_half(draft.case(y)), [17])

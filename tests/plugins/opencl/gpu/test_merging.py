@@ -55,6 +55,13 @@ def swish(draft):
     return [draft.add(MUL, y, draft.add(SIGMOID, y))]
 
 
+def reshaped_sum(draft):
+    x = draft.data((6, 8))
+    y = draft.add(spec.FullyConnected(), x, *draft.parameters(x, (12, 8)))
+    y = draft.add(spec.Reshape((2, 3, 12)), draft.add(MUL, y, draft.data((6, 1))))
+    return [draft.add(ADD, y, draft.data((3, 12)))]
+
+
 def run(case, monkeypatch):
     """Check the case against the reference, and return how many layers each merged one has."""
     answers = []
@@ -82,7 +89,7 @@ def merged(graph):
     return [[node.type for node in change.part.nodes] for change in views.substitutions]
 
 
-@pytest.mark.parametrize("layers", [heads, shuffle, roll, swish])
+@pytest.mark.parametrize("layers", [heads, shuffle, roll, swish, reshaped_sum])
 def test_neighbours_are_merged_into_one_layer_that_gives_their_results(layers, monkeypatch):
     draft = Draft()
     assert len(run(draft.case(*layers(draft)), monkeypatch)) == 1

@@ -111,6 +111,28 @@ def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tilin
     assert_right([in_half(case) for case in cases])
 
 
+@pytest.mark.parametrize(
+    "core", [Core.HALF, pytest.param(Core.COMPENSATED, marks=pytest.mark.slow)]
+)
+def test_weights_may_go_directly_to_registers(monkeypatch, core):
+    use(
+        monkeypatch,
+        Tiling(
+            12,
+            1,
+            1,
+            2,
+            slices=1 if core is Core.HALF else 2,
+            slabs=2,
+            splits=2,
+            direct=True,
+            core=core,
+        ),
+    )
+    case = weighted(Conv(kernel=3, padding=1), F32, (1, 7, 8, 24), 68, tail=residual)
+    assert_right([in_half(case) if core is Core.HALF else case])
+
+
 def test_an_image_of_three_channels_may_be_given_a_fourth(monkeypatch):
     monkeypatch.setattr(widening, "pays", lambda problem, target: problem.channels == 3)
     assert_right([in_half(weighted(Conv(kernel=5, stride=2, padding=2), F32, (2, 9, 8, 3), 12))])

@@ -26,8 +26,9 @@ def rearrangements(draw):
 
 
 def seen_through(view, shape, values):
-    flat = np.ascontiguousarray(values).reshape(-1)
-    return as_strided(flat[view.start :], shape, [flat.itemsize * n for n in view.strides])
+    flat, runs = np.ascontiguousarray(values).reshape(-1), sum(view.axes, ())
+    strides = [flat.itemsize * stride for _, stride in runs]
+    return as_strided(flat[view.start :], [length for length, _ in runs], strides).reshape(shape)
 
 
 @given(rearrangements())
@@ -46,4 +47,4 @@ def test_slices_and_splits_move_the_start_of_a_view():
     _, late = builder.add_many(halves, builder.input("x", (5, 8)))
     y = builder.add(spec.StridedSlice(begin=(4, 1), size=(2, 3), stride=(-3, 2)), late)
     view = source_view(y, builder.build({"y": y}).nodes)
-    assert (view.start, view.strides) == (35, (-24, 2))
+    assert (view.start, view.axes) == (35, (((2, -24),), ((3, 2),)))
