@@ -129,16 +129,6 @@ def _step_with_half(step: Supports | Maybe) -> Supports | Maybe:
     return Maybe(_with_half(step.rule)) if isinstance(step, Maybe) else _with_half(step)
 
 
-def heads_are_small(node: Node) -> bool:
-    """Whether a tile of keys and values fits in any GPU's local memory."""
-    return sum(x.shape[3] * x.dtype.numpy.itemsize for x in node.inputs[1:3]) <= 1024
-
-
-_GPU_RULES = (
-    *(rule for rule in LAYER_SUPPORT.rules if rule.layer is not spec.Attention),
-    Supports(spec.Attention, when=heads_are_small),
-)
-
 # A CPU has no faster arithmetic for float16, so there the host widens it.
-GPU_LAYER_SUPPORT = _Support(map(_with_half, _GPU_RULES))
+GPU_LAYER_SUPPORT = _Support(map(_with_half, LAYER_SUPPORT.rules))
 GPU_FUSIONS = tuple(Fusion(old.name, *map(_step_with_half, old.steps)) for old in FUSIONS)

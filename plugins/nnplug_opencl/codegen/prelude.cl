@@ -5,6 +5,7 @@
 
 #define FUNCTION static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define LOCAL_MEMORY(quads) local float4 local_memory[quads] __attribute__((aligned(128)))
 #define JOIN(a, b) a##b
 
 #if defined(__clang__) && defined(__x86_64__)

@@ -118,7 +118,7 @@ def _entry_point(kernel: Kernel, types: Sequence[str], pointers: Sequence[str]) 
     setup += "".join(f"{name} = get_global_id({axis});\n" for axis, name in enumerate(_IDS))
     setup += "const uint group0 = get_group_id(0);\n"
     if kernel.local_bytes:
-        setup += f"local float4 local_memory[{ceil_div(kernel.local_bytes, 16)}];\n"
+        setup += f"LOCAL_MEMORY({ceil_div(kernel.local_bytes, 16)});\n"
     group = (*kernel.local_size, 1, 1)[:3]
     return (
         f"kernel __attribute__((reqd_work_group_size{group}))\n"

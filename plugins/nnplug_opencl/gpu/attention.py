@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
+from nnplug_opencl.codegen.attention import attention_arguments, attention_defines
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Scratch, ceil_div, read_source, round_up
 from nnplug_opencl.codegen.loops import for_each
-from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real, to_real
+from nnplug_opencl.codegen.scalars import c_type, float_literal
 from nnplug_opencl.gpu.quads import Defines, has_tensor_cores, instructions, load_quad
 from nnplug_opencl.gpu.tiling import CHAIN_LOCAL_BYTES
-from nnplug_opencl.gpu.views import View, result_view, source_view
+from nnplug_opencl.gpu.views import Strides, result_view, source_view
 from nnplug_opencl.target import VECTOR_ALIGNMENT, Target
-from nnplug_spec import Attention, DataType, Node, Tensor
+from nnplug_spec import Attention, DataType, Node
 
+_VIEWED = {"QUERY": "queries", "KEY": "keys", "VALUE": "values", "Y": "y"}
+_AXES = "batch", "head", "i", "j"
 _WARP_ROWS = 16
 _MOST_SPLITS = 32
 _LONG_TERMS = 2**23
@@ -31,96 +34,78 @@ class Tiling:
 
 
 def suits(node: Node, target: Target) -> bool:
-    """Whether the layer is an attention whose tiles fit the device."""
-    return isinstance(node.layer, Attention) and bool(choose_tiling(node, target))
+    """Whether the layer is an attention that this kernel should run."""
+    is_attention = isinstance(node.layer, Attention)
+    return is_attention and is_quick(target) and choose_tiling(node, target) is not None
+
+
+def is_quick(target: Target) -> bool:
+    """Whether warps have their instructions. The portable forms are for testing the kernel."""
+    return has_tensor_cores(target)
 
 
 def choose_tiling(node: Node, target: Target) -> Tiling | None:
     """Return the largest tile that fits, if any does. Split the keys where rows are too few."""
-    (batch, heads, queries, _), (_, groups, keys, _) = (x.shape for x in node.inputs[:2])
-    rows, warps = heads // groups * queries, target.group_size // 32
+    warps = target.group_size // 32
     shapes = [Tiling(warps, 1, warp_keys) for warp_keys in (64, 32, 16)]
-    if rows <= _WARP_ROWS:
+    if _rows(node) <= _WARP_ROWS:
         shapes.insert(0, Tiling(1, warps, 16))
     room = target.local_memory_bytes - CHAIN_LOCAL_BYTES * target.is_chained
     tiling = next((shape for shape in shapes if _local_bytes(shape, node, target) <= room), None)
-    if tiling is None or not warps:
+    if tiling is None:
         return None
-    wanted = target.compute_units // (
-        batch * groups * ceil_div(rows, tiling.warps_down * _WARP_ROWS)
-    )
+    tiles = ceil_div(node.inputs[1].shape[2], tiling.slices * tiling.warp_keys)
     # Merging costs as much as a few tiles, unless slices make it necessary anyway.
-    tiles = ceil_div(keys, tiling.slices * tiling.warp_keys) // (1 if tiling.slices > 1 else 4)
-    return evolve(tiling, splits=max(min(wanted, tiles, _MOST_SPLITS), 1))
+    most = min(tiles if tiling.slices > 1 else tiles // 4, _MOST_SPLITS)
+    return evolve(
+        tiling, splits=max(min(target.compute_units // _row_tiles(tiling, node), most), 1)
+    )
 
 
-def attend(nodes: Sequence[Node], target: Target) -> list[Kernel]:
+def attend(nodes: Sequence[Node], strides: Strides, target: Target) -> list[Kernel]:
     """Run an attention, reading and writing through the rearranging layers before and after it."""
     at = next(n for n, node in enumerate(nodes) if isinstance(node.layer, Attention))
     node, tiling = nodes[at], choose_tiling(nodes[at], target)
-    layer, (_, _, value, mask, length, start) = node.layer, node.inputs
-    assert isinstance(layer, Attention) and tiling
-    (batch, heads, queries, width), (_, groups, keys, _) = node.output.shape, value.shape
-    depth, rows, info = node.inputs[0].shape[3], heads // groups * queries, node.output.info
-    found = [
-        *(source_view(x, nodes[:at]) for x in node.inputs[:3]),
-        result_view(node.output, nodes[at + 1 :]),
-    ]
-    views = query, key, values, result = [view for view in found if view]
+    assert tiling is not None
+    (batch, heads, queries, width), (_, groups, keys, _) = node.output.shape, node.inputs[2].shape
+    found = [source_view(x, nodes[:at], strides) for x in node.inputs[:3]]
+    views = [view for view in (*found, result_view(node.output, nodes[at + 1 :], strides)) if view]
 
-    per_quad = VECTOR_ALIGNMENT // info.dtype.numpy.itemsize
+    arguments, defines = attention_arguments(node), attention_defines(node, strides)
+    for (macro, name), view in zip(_VIEWED.items(), views, strict=True):
+        arguments[name] = view.tensor
+        defines[f"{macro}(head, i, j)"] = f"{name}[{view.offset(_AXES)}]"
     parts, (key_quads, value_quads) = tiling.splits * tiling.slices, _line_quads(node)
-    arguments: dict[str, Argument] = {
-        "query_data": query.tensor,
-        "key_data": key.tensor,
-        "value_data": values.tensor,
-    }
-    shared: Defines = {
-        **_scoring(layer, mask, arguments),
-        "RESULT(head, query, column)": _element("y", result, "(head)", "(query)", "(column)"),
-        "STORED(real)": from_real(info, "real"),
-        "HEADS": heads,
-        "QUERIES": queries,
-        "WIDTH": width,
-        "PARTS": parts,
-    }
-    partial = Scratch("float", 4 * batch * heads * queries * parts * (width + 2))
-    defines = shared | {
-        **load_quad("uint", target),
-        "QUERY_TERM(head, query, term)": _element(
-            "query_data", query, "(head)", "(query)", "(term)"
-        ),
-        "KEY(key, term)": _element("key_data", key, "group", "(key)", "(term)"),
-        "VALUE(key, term)": _element("value_data", values, "group", "(key)", "(term)"),
-        "LENGTH": _position("lengths", length, arguments),
-        "START": _position("starts", start, arguments),
-        "ELEMENT": c_type(info.dtype),
-        "HALVES": info.dtype is DataType.FLOAT16,
-        "WHOLE_QUADS": target.aligned and all(view.has_runs_of(per_quad) for view in views),
-        "CAUSAL": layer.causal,
-        "WINDOW": min(layer.window, 2**33),
-        "BATCH": batch,
-        "GROUPS": groups,
-        "ROWS": rows,
-        "KEYS": keys,
-        "DEPTH": depth,
-        "KEY_QUADS": key_quads,
-        "VALUE_QUADS": value_quads,
-        "WARPS_DOWN": tiling.warps_down,
-        "SLICES": tiling.slices,
-        "WARP_KEYS": tiling.warp_keys,
-        "SPLITS": tiling.splits,
-    }
-    items = tiling.warps_down * tiling.slices * 32
-    tiles = batch * groups * ceil_div(rows, tiling.warps_down * _WARP_ROWS) * tiling.splits
+    defines |= {**_powers(node), "PARTS": parts}
+    ends: dict[str, Argument] = {"y": arguments.pop("y")}
+    if parts > 1:
+        ends["parts"] = Scratch("float", 4 * batch * heads * queries * parts * (width + 2))
+
+    dtype, items = node.output.dtype, tiling.warps_down * tiling.slices * 32
+    per_quad = VECTOR_ALIGNMENT // dtype.numpy.itemsize
     terms = batch * heads * queries * keys * (key_quads + value_quads) * 8
     first = Kernel(
         kind="attention",
         body=read_source(__package__, "attention.cl"),
         functions=instructions(target),
-        arguments=arguments | ({"parts": partial} if parts > 1 else {"y": result.tensor}),
-        defines=defines,
-        global_size=(tiles * items,),
+        arguments=arguments | ends,
+        defines={
+            **defines,
+            **load_quad("uint", target),
+            "ELEMENT": c_type(dtype),
+            "HALVES": dtype is DataType.FLOAT16,
+            "WHOLE_QUADS": target.aligned and all(view.has_runs_of(per_quad) for view in views),
+            "BATCH": batch,
+            "GROUPS": groups,
+            "KEYS": keys,
+            "KEY_QUADS": key_quads,
+            "VALUE_QUADS": value_quads,
+            "WARPS_DOWN": tiling.warps_down,
+            "SLICES": tiling.slices,
+            "WARP_KEYS": tiling.warp_keys,
+            "SPLITS": tiling.splits,
+        },
+        global_size=(_row_tiles(tiling, node) * tiling.splits * items,),
         local_size=(items,),
         local_bytes=_local_bytes(tiling, node, target),
         is_long=terms > _LONG_TERMS * target.compute_units,
@@ -128,9 +113,19 @@ def attend(nodes: Sequence[Node], target: Target) -> list[Kernel]:
     if parts == 1:
         return [first]
     body = read_source(__package__, "attention_merge.cl")
-    ends: dict[str, Argument] = {"parts": partial, "y": result.tensor}
-    second = for_each(target, "attention_merge", info.shape, body, ends, defines=shared)
+    second = for_each(target, "attention_merge", node.output.shape, body, ends, defines=defines)
     return [first, evolve(second, functions=instructions(target))]
+
+
+def _rows(node: Node) -> int:
+    """Return the queries of all the heads that share their keys."""
+    query, key, *_ = node.inputs
+    return query.shape[1] // key.shape[1] * query.shape[2]
+
+
+def _row_tiles(tiling: Tiling, node: Node) -> int:
+    batch, groups, *_ = node.inputs[1].shape
+    return batch * groups * ceil_div(_rows(node), tiling.warps_down * _WARP_ROWS)
 
 
 def _line_quads(node: Node) -> tuple[int, int]:
@@ -145,32 +140,14 @@ def _local_bytes(tiling: Tiling, node: Node, target: Target) -> int:
     return 16 * (2 * stage + exchange)
 
 
-def _element(name: str, view: View, *indices: str) -> str:
-    return f"{name}[{view.offset(['batch', *indices])}]"
-
-
-def _position(name: str, tensor: Tensor, arguments: dict[str, Argument]) -> str:
-    if tensor.value is not None and tensor.info.size == 1:
-        return f"(int)({tensor.value.item()})"
-    arguments[name] = tensor
-    return f"{name}[{'batch' if tensor.info.size > 1 else 0}]"
-
-
-def _scoring(layer: Attention, mask: Tensor, arguments: dict[str, Argument]) -> Defines:
-    """Define a product's `SCALED` score, the `MASK` to add, and the `POWER` of a difference."""
-    is_masked = mask.value is None or bool(mask.value.any())
-    # Scores are kept in powers of two, unless a mask's lowest float could overflow in that unit.
-    early, late = (1, math.log2(math.e)) if is_masked else (math.log2(math.e), 1)
-    scaled = f"(score) * {float_literal(layer.scale * early)}"
-    if layer.softcap:
-        inner = f"(score) * {float_literal(layer.scale / layer.softcap)}"
-        scaled = f"hyperbolic_tangent({inner}) * {float_literal(layer.softcap * early)}"
-    added = "-0.0f"
-    if is_masked:
-        arguments["mask"] = mask
-        added = to_real(mask.info, _element("mask", View.of(mask), "(head)", "(query)", "(key)"))
+def _powers(node: Node) -> Defines:
+    """Keep scores in powers of two, unless they are capped or masked. `UNIT` is their factor."""
+    layer, mask = node.layer, node.inputs[3].value
+    assert isinstance(layer, Attention)
+    is_plain = not layer.softcap and mask is not None and not mask.any()
+    factors = [float_literal(math.log2(math.e)), "1.0f"]
+    early, late = factors if is_plain else factors[::-1]
     return {
-        "SCALED(score)": f"({scaled})",
-        "MASK(head, query, key)": added,
-        "POWER(difference)": f"power_of_two((difference) * {float_literal(late)})",
+        "UNIT": early,
+        "POWER(score, peak)": f"power_of_two(((score) - fmax(peak, -FLT_MAX)) * {late})",
     }

@@ -3,10 +3,9 @@ const uint batch = i0, row = (batch * HEADS + i1) * QUERIES + i2;
 #define PART(n, column) parts[(row * PARTS + (n)) * (WIDTH + 2) + (column)]
 float peak = -INFINITY, sum = 0, total = 0;
 _Pragma("unroll 32") for (int n = 0; n < PARTS; n++) peak = fmax(peak, PART(n, WIDTH));
-peak = peak == -INFINITY ? 0 : peak;
 _Pragma("unroll 32") for (int n = 0; n < PARTS; n++) {
-    const float share = POWER(PART(n, WIDTH) - peak);
+    const float share = POWER(PART(n, WIDTH), peak);
     sum += share * PART(n, i3);
     total += share * PART(n, WIDTH + 1);
 }
-RESULT(i1, i2, i3) = STORED(total == 0 ? 0 : sum / total);
+Y(i1, i2, i3) = STORED(total == 0 ? 0 : sum / total);

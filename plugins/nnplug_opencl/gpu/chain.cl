@@ -102,7 +102,7 @@ FUNCTION uint2 enrol(global Bank *bank) {
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void run_chain(global const Step *restrict table, global Bank *banks, uint4 range, PARAMETERS) {
-    local float4 local_memory[LOCAL_QUADS];
+    LOCAL_MEMORY(LOCAL_QUADS);
     global char *local buffers[BUFFERS];
     global char *local pointers[MOST_ARGUMENTS];
     local Header headers[GROUP];

@@ -24,7 +24,7 @@ _LINE_WORDS = 32
 _UNIT_SLOTS = 256
 _ARGUMENT = np.dtype([("offset", "u8"), ("buffer", "u4"), ("early_bytes", "u4")])
 _HEADER = [("function", "u2"), ("groups", "u2"), ("before", "u4")]
-_MOST_EARLY_BYTES = 64 << 10
+_MOST_EARLY_BYTES = 16 << 10
 """What a worker asks for of a constant. More would arrive after the wait, or push out the rest."""
 _MOST_POOLED_BYTES = 1 << 20
 """Each buffer adds to the cost of a launch, so constants up to this size are copied into one."""

@@ -4,16 +4,14 @@
 #if PTX_LEVEL >= 80
 // Copies to local memory that pass by the registers. They do nothing unless `wanted`, which takes
 // no branch, and they write zeros unless `present`.
-#define COPY_ASYNC(cache, bytes, wanted, to, from, present)                                     \
+#define COPY_ASYNC(bytes, wanted, to, from, present)                                            \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"                                        \
-                 "@p cp.async." #cache ".shared.global [%0], [%1], " #bytes ", %2; }"           \
+                 "@p cp.async.ca.shared.global [%0], [%1], " #bytes ", %2; }"                   \
                  :: "r"((uint)(size_t)(to)), "l"((ulong)(from)), "r"((present) ? bytes : 0),    \
                     "r"((uint)(wanted)) : "memory")
-#define COPY_WORD(wanted, to, from, present) COPY_ASYNC(ca, 4, wanted, to, from, present)
-#define COPY_PAIR(wanted, to, from, present) COPY_ASYNC(ca, 8, wanted, to, from, present)
-#define COPY_QUAD(wanted, to, from, present) COPY_ASYNC(ca, 16, wanted, to, from, present)
-// The same, for data that the compute unit will not want again.
-#define STREAM_QUAD(wanted, to, from, present) COPY_ASYNC(cg, 16, wanted, to, from, present)
+#define COPY_WORD(wanted, to, from, present) COPY_ASYNC(4, wanted, to, from, present)
+#define COPY_PAIR(wanted, to, from, present) COPY_ASYNC(8, wanted, to, from, present)
+#define COPY_QUAD(wanted, to, from, present) COPY_ASYNC(16, wanted, to, from, present)
 #define END_OF_STAGE asm volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_ALL_STAGES_BUT(count) asm volatile("cp.async.wait_group %0;" :: "n"(count) : "memory")
 #else
@@ -21,7 +19,6 @@
 #define COPY_PAIR(wanted, to, from, present) \
     if (wanted) vstore2((present) ? vload2(0, from) : 0, 0, to)
 #define COPY_QUAD(wanted, to, from, present) if (wanted) *(to) = (present) ? LOAD_QUAD(from) : 0
-#define STREAM_QUAD COPY_QUAD
 #define END_OF_STAGE
 #define AWAIT_ALL_STAGES_BUT(count)
 #endif
@@ -60,6 +57,16 @@ FUNCTION void start_reads(void) {
 #endif
 
 FUNCTION float sum_of_quad(float4 quad) { return quad.x + quad.y + (quad.z + quad.w); }
+
+// The bits of `word` that are in the mask, and all those of `rest`.
+FUNCTION uint masked_over(uint word, uint mask, uint rest) {
+#if PTX_LEVEL >= 50
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(rest));
+    return word;
+#else
+    return word & mask | rest;
+#endif
+}
 
 // A word holds two halves.
 FUNCTION float2 pair_values(uint word) {

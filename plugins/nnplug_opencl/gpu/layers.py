@@ -9,6 +9,7 @@ from nnplug_opencl.gpu.blocks import of_blocks
 from nnplug_opencl.gpu.cache_update import update_cache
 from nnplug_opencl.gpu.normalization import normalize
 from nnplug_opencl.gpu.product import multiply
+from nnplug_opencl.gpu.views import Strides
 from nnplug_opencl.target import Target
 from nnplug_spec import (
     BlockQuantizedFullyConnected,
@@ -21,15 +22,15 @@ from nnplug_spec import (
 
 
 def gpu_kernels(
-    nodes: Sequence[Node], outputs: Sequence[Tensor], target: Target
+    nodes: Sequence[Node], outputs: Sequence[Tensor], strides: Strides, target: Target
 ) -> list[Kernel] | None:
     """Return the kernels that fill the outputs of these layers, or None to leave them to others."""
     if target.family != "gpu":
         return None
     if any(attention.suits(node, target) for node in nodes):
-        return attention.attend(nodes, target)
-    if any(map(matrix_vector.suits, nodes)):
-        return [matrix_vector.multiply(ancestors(y, nodes), target) for y in outputs]
+        return attention.attend(nodes, strides, target)
+    if slots := sum(node.output.shape[-1] for node in nodes if matrix_vector.suits(node)):
+        return [matrix_vector.multiply(ancestors(y, nodes), slots, target) for y in outputs]
     head = nodes[0]
     match head.layer:
         case BlockQuantizedFullyConnected():

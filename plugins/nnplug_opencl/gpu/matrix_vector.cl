@@ -24,7 +24,7 @@ const uint first_slot = group0 * GROUP_SLOTS + team * ITEM_SLOTS;
 #if BITS
 // Under the right exponent, a code is a float's units wherever it lies in the low half of a word.
 // One subtraction then takes off both that power of two and a zero point that is whole.
-#define RAISED(word, at) as_float((word) & ((1u << BITS) - 1) << (at) | (150u - (at)) << 23)
+#define RAISED(word, at) as_float(masked_over(word, CODE_MASK << (at), (150u - (at)) << 23))
 #define CENTRED(word, at)                                                         \
     (WHOLE_ZEROS ? RAISED(word, at) - ((0x800000 >> (at)) + REAL(zeros[turn][n])) \
                  : RAISED(word, at) - (0x800000 >> (at)) - REAL(zeros[turn][n]))

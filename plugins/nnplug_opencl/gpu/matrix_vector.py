@@ -7,14 +7,15 @@ it, and the gate or the rotation that follows.
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from attrs import frozen
 
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, read_source
 from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real, to_real
-from nnplug_opencl.gpu.blocks import block_arguments, has_whole_zeros
 from nnplug_opencl.gpu.quads import Defines, float_quads, instructions
+from nnplug_opencl.gpu.tiling import GROUPS_IN_A_CHAIN
 from nnplug_opencl.target import Target
 from nnplug_spec import (
     BlockQuantizedFullyConnected,
@@ -75,8 +76,11 @@ def _parts(nodes: Sequence[Node]) -> tuple[Node | None, list[Node], list[Node]]:
     return norm, products, [node for node in nodes if node is not norm and node not in products]
 
 
-def multiply(nodes: Sequence[Node], target: Target) -> Kernel:
-    """Run layers that the kernel `takes`, after an RMS normalization if they start with one."""
+def multiply(nodes: Sequence[Node], all_slots: int, target: Target) -> Kernel:
+    """Run layers that the kernel `takes`, after an RMS normalization if they start with one.
+
+    `all_slots` counts the columns of these products and of those that run beside them.
+    """
     norm, products, tail = _parts(nodes)
     head, x = products[0], nodes[0].inputs[0]
     depth, columns = x.shape[-1], head.output.shape[-1]
@@ -95,7 +99,7 @@ def multiply(nodes: Sequence[Node], target: Target) -> Kernel:
         read = f"vstore{words}(as_uint{words}(vload{count}(chunk, from)), 0, to)"
 
     slots, together = columns * len(products), 2 if is_rotated else len(products)
-    sharing = choose_sharing(rows, depth, chunk, slots, together, target)
+    sharing = choose_sharing(rows, depth, chunk, all_slots, together, target)
     items, lines = target.group_size, rows * (sharing.item_slots + bool(norm))
     teams = items // sharing.team
     return Kernel(
@@ -134,13 +138,16 @@ def multiply(nodes: Sequence[Node], target: Target) -> Kernel:
 def choose_sharing(
     rows: int, depth: int, chunk: int, slots: int, together: int, target: Target
 ) -> Sharing:
-    """Give each work item a few turns, and as many slots as leave the device enough groups."""
+    """Give each work item a few turns, and so many slots that all groups can run at once."""
     chunks, team = depth // chunk, 8
     while team < target.group_size and chunks > 4 * team:
         team *= 2
-    item_slots, teams = 8 if rows <= 2 else 4, target.group_size // team
-    while item_slots > together and slots < 1.5 * target.compute_units * teams * item_slots:
-        item_slots //= 2
+    item_slots, teams = (
+        together,
+        GROUPS_IN_A_CHAIN * target.compute_units * target.group_size // team,
+    )
+    while item_slots < (8 if rows <= 2 else 4) and slots > teams * item_slots:
+        item_slots *= 2
     turns = ceil_div(chunks, team)
     most = max(min(_READS_IN_FLIGHT // item_slots, _TERMS_IN_FLIGHT // (rows * chunk)), 1)
     return Sharing(team, item_slots, ceil_div(turns, ceil_div(turns, most)))
@@ -166,8 +173,11 @@ def _matrices(products: Sequence[Node]) -> tuple[dict[str, Argument], Defines]:
         arguments |= {f"weights{number}": weights, f"bias{number}": bias}
         own = {"WEIGHTS(slot)": f"weights{number} + {column} * {dense(weights.shape)[0]}"}
         if isinstance(layer, BlockQuantizedFullyConnected):
-            scale, zero = block_arguments(node, str(number), column, "(block)", arguments)
-            own |= {"SCALE(slot, block)": scale, "ZERO(slot, block)": zero}
+            scales, zeros = node.inputs[2:4]
+            arguments |= {f"scales{number}": scales, f"zeros{number}": zeros}
+            at = f"{column} * {scales.shape[1]} + (block)"
+            own["SCALE(slot, block)"] = f"scales{number}[{at}]"
+            own["ZERO(slot, block)"] = f"zeros{number}[{at if zeros.info.size > 1 else 0}]"
         for name, value in own.items():
             choices.setdefault(name, []).append(value)
     defines: Defines = {
@@ -175,12 +185,19 @@ def _matrices(products: Sequence[Node]) -> tuple[dict[str, Argument], Defines]:
     }
     if not isinstance(layer, BlockQuantizedFullyConnected):
         return arguments, defines | {"BITS": 0}
-    whole = all(map(has_whole_zeros, products))
+    whole = all(map(_has_whole_zeros, products))
     return arguments, defines | {
         "BITS": layer.bits,
+        "CODE_MASK": 2**layer.bits - 1,
         "BLOCK": layer.block_size,
         "WHOLE_ZEROS": whole,
     }
+
+
+def _has_whole_zeros(node: Node) -> bool:
+    """Whether each of a product's zero points is known to be one of the codes."""
+    zeros = node.inputs[3].value
+    return zeros is not None and bool(np.all(zeros == np.rint(zeros).clip(0, 255)))
 
 
 def _biased(node: Node, number: int, total: str, column: str) -> str:

@@ -179,7 +179,6 @@ def _patches(problem: Convolution) -> Defines:
         "AT(origin, k)": "((origin).x + (int)(TAP(k) + (k) % (CHANNELS / GROUPS)))",
         "HAS_TERM(origin, k)": "(((origin).y + DOWN(k) < IN_H) & ((origin).z + ACROSS(k) < IN_W))",
         "HAS_LEFT(origin, k)": "HAS_TERM(origin, k)",
-        "COPY_LEFT": "COPY_QUAD",  # Neighbouring patches overlap.
     }
 
 

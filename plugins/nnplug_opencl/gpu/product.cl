@@ -55,7 +55,7 @@ UNROLL for (int pass = 0; pass < PASSES; pass++)
         COPY(wanted, (local WORD *)(to) + e, &LEFT(origin, k + e), IS_PRESENT(origin, k + e))
 #if LEFT_FETCH == 4
 #define FETCH_LEFT(wanted, to, origin, k) \
-    COPY_LEFT(wanted, to, &LEFT(origin, k), IS_PRESENT(origin, k))
+    COPY_QUAD(wanted, to, &LEFT(origin, k), IS_PRESENT(origin, k))
 #elif LEFT_FETCH == 2
 #define FETCH_LEFT(wanted, to, origin, k) FETCH_PARTS(COPY_PAIR, wanted, to, origin, k)
 #elif LEFT_FETCH == 1
@@ -84,9 +84,9 @@ const uint strip = batch * TILES_ACROSS + tile_across;
 global const QUAD *packed = (global const QUAD *)weights + strip * SPLITS * STEPS * RIGHT_QUADS;
 #define FETCH_RIGHT(wanted, right, step)                                                  \
     UNROLL for (int start = 0; start < (DIRECT ? 0 : RIGHT_QUADS); start += ITEMS)        \
-        COPY_RIGHT((wanted) & (RIGHT_QUADS % ITEMS == 0 || start + item < RIGHT_QUADS),   \
-                   right + item + start,                                                  \
-                   (global const WORD *)(packed + ((step) * RIGHT_QUADS + item) + start), 1);
+        COPY_QUAD((wanted) & (RIGHT_QUADS % ITEMS == 0 || start + item < RIGHT_QUADS),    \
+                  right + item + start,                                                   \
+                  (global const WORD *)(packed + ((step) * RIGHT_QUADS + item) + start), 1);
 #endif
 
 #define FETCH(stage, step) {                                                              \
@@ -118,7 +118,7 @@ uint ready = 0, spent = STAGES - 1;
 _Pragma("unroll 1") for (uint step = 0; step < STEPS; step++) {
     AWAIT_ALL_STAGES_BUT(STAGES - 2);
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (!LATE) FETCH(spent, step + STAGES - 1)
+    FETCH(spent, step + STAGES - 1)
     local const QUAD *stage = stages + ready * STAGE_QUADS;
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
 #define LEFT_LINE(row) (stage + warp_row * PITCH + LEFT_AT(turn * SLICES + slice, row))
@@ -128,7 +128,6 @@ _Pragma("unroll 1") for (uint step = 0; step < STEPS; step++) {
         local const QUAD *right = stage + LEFT_QUADS + PANEL_AT(turn);
 #endif
         MULTIPLY_SLAB
-        if (LATE && turn == 0) FETCH(spent, step + STAGES - 1)
         if (DIRECT) start_reads();
     }
     spent = ready;

@@ -22,6 +22,11 @@ from nnplug_opencl.gpu.tiling import PANEL, SLAB, Core, Sizes, Tiling, choose_ti
 from nnplug_opencl.target import Target
 from nnplug_spec import Array
 
+_FEWEST_COMPENSATED_TERMS = 64
+"""A shallower product waits on memory, whatever multiplies."""
+_MOST_TURNS = 4
+"""The rows whose splits one work item adds up."""
+
 
 @frozen(kw_only=True, eq=False)
 class Product:
@@ -53,7 +58,13 @@ def unfinished(sums: Scratch) -> Epilogue:
 
 def multiply(product: Product, target: Target, *, may_split: bool = True) -> list[Kernel]:
     """Return one kernel, or two if the depth is split. A split takes the layer's scratch memory."""
-    tiling = choose_tiling(product.sizes, target, _core(product, target), may_split=may_split)
+    tiling = choose_tiling(
+        product.sizes,
+        target,
+        _core(product, target),
+        is_packed=product.weights is not None,
+        may_split=may_split,
+    )
     sizes, finish = product.sizes, _finish(product, target)
     if tiling.splits == 1:
         return [_tiles(product, tiling, target, product.epilogue, finish)]
@@ -62,22 +73,23 @@ def multiply(product: Product, target: Target, *, may_split: bool = True) -> lis
     sums = Scratch(product.sum_type, tiling.splits * sizes.batches * sizes.rows * quads * 16)
     keep = finish_quads(unfinished(sums), target, quads * 4, quads * 4)
     keep["OUT_ROW(row)"] = "((batch * SPLITS + split) * ROWS + (row))"
-    statement = f"""
-        const int batch = i0, row = i1, column = i2 * 4;
-        {product.sum_type}4 total = 0;
-        UNROLL for (int split = 0; split < {tiling.splits}; split++) {{
-            const int part = batch * {tiling.splits} + split;
-            total += LOAD_QUAD(sums + (part * {sizes.rows} + row) * {quads * 4} + column);
-        }}
-        const Y_QUAD result = FINISH_QUAD(total, OUT_ROW(row), column);
-        STORE_QUAD(result, OUT_ROW(row), column)"""
+    turns = min(ceil_div(sizes.batches * sizes.rows * quads, target.items_to_fill), _MOST_TURNS)
+    rows = ceil_div(sizes.rows, turns)
     gather = for_each(
         target,
         "sum_splits",
-        (sizes.batches, sizes.rows, quads),
-        statement,
+        (sizes.batches, rows, quads),
+        read_source(__package__, "sum_splits.cl"),
         {"sums": sums, **product.epilogue.arguments},
-        defines=finish | load_quad(product.sum_type, target),
+        defines={
+            **finish,
+            **load_quad(product.sum_type, target),
+            "SUM": f"{product.sum_type}4",
+            "TURNS": turns,
+            "SPLITS": tiling.splits,
+            "ROWS": sizes.rows,
+            "WIDTH": quads * 4,
+        },
     )
     first = _tiles(product, tiling, target, unfinished(sums), keep)
     return [first, evolve(gather, functions=instructions(target))]
@@ -90,7 +102,10 @@ def _core(product: Product, target: Target) -> Core:
         return Core.HALF
     if product.weights is None:
         return Core.SCALAR
-    return Core.TF32 if target.tf32 else Core.COMPENSATED
+    if target.tf32:
+        return Core.TF32
+    is_large = product.sizes.depth >= _FEWEST_COMPENSATED_TERMS and product.sizes.columns >= PANEL
+    return Core.COMPENSATED if is_large else Core.SCALAR
 
 
 def _finish(product: Product, target: Target) -> Defines:
@@ -118,8 +133,6 @@ def _tiles(
         )
     defines: Defines = {
         "MULTIPLY_ADD(a, b, sum)": "((a) * (b) + (sum))",
-        "COPY_LEFT": "STREAM_QUAD",
-        "COPY_RIGHT": "STREAM_QUAD",
         **product.defines,
         **finish,
         **load_quad(product.word, target),
@@ -140,7 +153,6 @@ def _tiles(
         "SLABS": tiling.slabs,
         "STAGES": tiling.stages,
         "DIRECT": tiling.direct,
-        "LATE": tiling.stages > 2 or tiling.slabs > tiling.slices,
         "SPLITS": tiling.splits,
         "STEPS": tiling.steps(sizes),
         "TILES_DOWN": ceil_div(sizes.rows, tiling.rows),

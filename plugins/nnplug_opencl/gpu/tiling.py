@@ -113,7 +113,7 @@ class _Costs:
     """One word of a split, stored and read back."""
 
 
-_FLOAT32_COSTS = _Costs(
+_SCALAR_COSTS = _Costs(
     term=0.0071,
     operand=0,
     fetch=0.11,
@@ -124,19 +124,36 @@ _FLOAT32_COSTS = _Costs(
     split=2300,
     partial=0.87,
 )
-_TF32_COSTS = _Costs(
+_TENSOR_COSTS = _Costs(
     term=0,
-    operand=0.0061,
-    fetch=0.079,
-    result=0.29,
-    wave=170,
-    step=85,
-    alone=0.17,
-    split=3100,
-    partial=0.27,
+    operand=0.0034,
+    fetch=0.022,
+    result=0.14,
+    wave=610,
+    step=300,
+    alone=0.027,
+    split=2400,
+    partial=0.19,
 )
+_COMPENSATED_COSTS = _Costs(
+    term=0.0034,
+    operand=0,
+    fetch=0.045,
+    result=0.15,
+    wave=1300,
+    step=0,
+    alone=0.78,
+    split=2300,
+    partial=0.48,
+)
+_COSTS = {
+    Core.SCALAR: _SCALAR_COSTS,
+    Core.HALF: _TENSOR_COSTS,
+    Core.TF32: _TENSOR_COSTS,
+    Core.COMPENSATED: _COMPENSATED_COSTS,
+}
 
-_BRIEF = (
+_BRIEF: tuple[Tiling, ...] = (
     Tiling(4, 1, 1, 1, slices=4, slabs=4, stages=3),
     Tiling(4, 1, 2, 1, slices=2, slabs=2, stages=5),
     Tiling(8, 1, 1, 2, slices=2, slabs=2, stages=3),
@@ -151,29 +168,47 @@ _LONG = (
     Tiling(8, 2, 4, 1, stages=3),
     Tiling(8, 2, 2, 2, stages=3),
 )
-_LONG_TF32 = (
-    Tiling(8, 1, 2, 2, slabs=2),
-    Tiling(8, 1, 4, 1, stages=4),
-    Tiling(8, 2, 4, 1, slabs=2),
-    Tiling(8, 2, 4, 2, stages=3),
-    Tiling(16, 2, 2, 2, stages=3),
+_DIRECT = tuple(
+    evolve(shape, direct=True)
+    for shape in (
+        Tiling(4, 1, 1, 1, slices=4, slabs=8, stages=4),
+        Tiling(8, 1, 1, 1, slices=4, slabs=8),
+        Tiling(8, 1, 1, 2, slices=2, slabs=4, stages=4),
+        Tiling(8, 1, 1, 4, slabs=4, stages=4),
+        Tiling(8, 1, 2, 2, slabs=2, stages=4),
+        Tiling(8, 1, 4, 1, slabs=2),
+        Tiling(12, 1, 1, 4, slabs=4, stages=3),
+        Tiling(16, 1, 1, 4, slabs=2, stages=4),
+        Tiling(16, 1, 2, 2, slabs=2),
+        Tiling(24, 1, 1, 4, slabs=2, stages=3),
+        Tiling(8, 2, 1, 4, slabs=2, stages=4),
+        Tiling(12, 2, 1, 4, slabs=2, stages=4),
+        Tiling(16, 2, 1, 4, slabs=2, stages=4),
+    )
 )
-_LONG_TERMS = {Core.SCALAR: 2**21, Core.HALF: 2**22, Core.TF32: 2**21, Core.COMPENSATED: 2**21}
+"""For tensor cores and packed weights. A warp has two slabs or more, to use one as it reads one."""
 _SMALLEST = Tiling(4, 1, 1, 1)
 """For a device that allows none of the others."""
 
 
 def is_long(sizes: Sizes, target: Target, core: Core) -> bool:
-    """Whether the product keeps the device busy for longer than a launch keeps the host."""
+    """Whether the product is better launched alone, with as many groups as there is room for.
+
+    Tensor cores are kept busy by the few workers of a chain.
+    """
     terms = sizes.batches * sizes.rows * sizes.depth * sizes.columns
-    return terms > _LONG_TERMS[core] * target.compute_units
+    return core is Core.SCALAR and terms > 2**21 * target.compute_units
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tiling(sizes: Sizes, target: Target, core: Core, *, may_split: bool) -> Tiling:
+def choose_tiling(
+    sizes: Sizes, target: Target, core: Core, *, is_packed: bool, may_split: bool
+) -> Tiling:
     """Return the tiling that should be quickest, of those that fit the device."""
     is_brief = not is_long(sizes, target, core)
-    shapes = _BRIEF if is_brief else _LONG if core is Core.SCALAR else _LONG_TF32
+    shapes = _BRIEF if is_brief else _LONG
+    if core is not Core.SCALAR:
+        shapes = _DIRECT if is_packed else _BRIEF + _LONG
     room = target.local_memory_bytes - CHAIN_LOCAL_BYTES * (is_brief and target.is_chained)
     fitting = [
         tiling
@@ -196,7 +231,7 @@ def _splits(shape: Tiling, sizes: Sizes, target: Target) -> list[int]:
 
 def _cycles(tiling: Tiling, sizes: Sizes, target: Target) -> float:
     """Estimate the time of the busiest compute unit."""
-    costs = _FLOAT32_COSTS if tiling.core is Core.SCALAR else _TF32_COSTS
+    costs = _COSTS[tiling.core]
     steps, area = tiling.steps(sizes), tiling.rows * tiling.columns
     depth = steps * tiling.slabs * SLAB
     operands = 1 / tiling.item_rows + 1 / (4 * tiling.item_quads)

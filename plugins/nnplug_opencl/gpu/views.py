@@ -1,7 +1,7 @@
 """Reading and writing tensors through the layers that only rearrange them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -10,8 +10,13 @@ from attrs import evolve, frozen
 from nnplug_opencl.codegen.indexing import coalesce, dense, flat_offset
 from nnplug_spec import Gather, Node, Reshape, Shape, Splitter, StridedSlice, Tensor, Transpose
 
+Strides: TypeAlias = Callable[[Tensor], Shape]
 Axis: TypeAlias = tuple[tuple[int, int], ...]
 """Lengths and strides, outermost first. A reshape may join several that have gaps between them."""
+
+
+def _dense(tensor: Tensor) -> Shape:
+    return dense(tensor.shape)
 
 
 @frozen
@@ -23,9 +28,9 @@ class View:
     axes: tuple[Axis, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Self:
-        """View a tensor as it is. Axes of length 1 broadcast."""
-        axes = zip(tensor.shape, dense(tensor.shape), strict=True)
+    def of(cls, tensor: Tensor, strides: Shape) -> Self:
+        """View a tensor as it lies."""
+        axes = zip(tensor.shape, strides, strict=True)
         return cls(tensor, 0, tuple(((n, stride),) if n > 1 else () for n, stride in axes))
 
     def offset(self, indices: Sequence[str]) -> str:
@@ -74,13 +79,13 @@ class View:
         return evolve(self, start=start, axes=tuple(axes))
 
 
-def source_view(tensor: Tensor, nodes: Sequence[Node]) -> View | None:
+def source_view(tensor: Tensor, nodes: Sequence[Node], strides: Strides = _dense) -> View | None:
     """Find a tensor in the one that these layers take it from, if a view can describe that."""
     node = next((node for node in nodes if tensor in node.outputs), None)
     if node is None:
-        return View.of(tensor)
+        return View.of(tensor, strides(tensor))
     x = node.inputs[0]
-    if (view := source_view(x, nodes)) is None:
+    if (view := source_view(x, nodes, strides)) is None:
         return None
     ones = [1] * x.info.rank
     match node.layer:
@@ -101,12 +106,14 @@ def source_view(tensor: Tensor, nodes: Sequence[Node]) -> View | None:
     return None
 
 
-def result_view(tensor: Tensor, nodes: Sequence[Node]) -> View | None:
+def result_view(tensor: Tensor, nodes: Sequence[Node], strides: Strides = _dense) -> View | None:
     """Find a tensor in the one that a run of layers makes of it, if a view can describe that."""
     if not nodes:
-        return View.of(tensor)
+        return View.of(tensor, strides(tensor))
     layer, y = nodes[0].layer, nodes[0].outputs[0]
-    if not isinstance(layer, Reshape | Transpose) or not (view := result_view(y, nodes[1:])):
+    if not isinstance(layer, Reshape | Transpose) or not (
+        view := result_view(y, nodes[1:], strides)
+    ):
         return None
     if isinstance(layer, Reshape):
         return view.reshaped(tensor.shape)

@@ -63,7 +63,7 @@ def generate(
     job = Job(inside.nodes, target, inner_views)
     kernels: Sequence[Kernel] | None = None
     if isinstance(node.layer, spec.PreCompiled):
-        kernels = gpu_kernels(job.nodes, inside.outputs, target)
+        kernels = gpu_kernels(job.nodes, inside.outputs, job.strides, target)
     if not kernels:
         kernels = _merged(job, inside.outputs) if any(map(is_traceable, job.nodes)) else _chain(job)
     return [kernel.replacing(outer) for kernel in kernels]
@@ -88,6 +88,6 @@ def _chain(job: Job) -> Sequence[Kernel]:
 
 def _generate(job: Job) -> Sequence[Kernel]:
     layer = job.node.layer
-    if kernels := gpu_kernels(job.nodes, job.nodes[-1].outputs, job.target):
+    if kernels := gpu_kernels(job.nodes, job.nodes[-1].outputs, job.strides, job.target):
         return kernels
     return elementwise.chain(job) if layer.elementwise else _GENERATORS[type(layer)](layer, job)

@@ -1,4 +1,4 @@
-"""Attention on the GPU family, against CpuRef."""
+"""The attention for tensor cores, against CpuRef."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,11 @@ from support.opencl_gpu import assert_merged, assert_right, in_half
 
 NO_MASK = np.zeros((1, 1, 1, 1), np.float32)
 PRECISIONS = pytest.mark.parametrize("form", [in_half, lambda case: case], ids=["half", "float"])
+
+
+@pytest.fixture(autouse=True)
+def on_any_device(monkeypatch):
+    monkeypatch.setattr(attention, "is_quick", lambda target: True)
 
 
 def attend(shape, *, length=None, start=(0,), mask=None, **fields):

@@ -25,12 +25,13 @@ any_target = st.builds(
 )
 
 
-@given(any_sizes, any_target, st.sampled_from(Core), st.booleans())
-def test_the_choice_fits_the_device_and_the_kernel(sizes, target, core, may_split):
-    tiling = choose_tiling(sizes, target, core, may_split=may_split)
+@given(any_sizes, any_target, st.sampled_from(Core), st.booleans(), st.booleans())
+def test_the_choice_fits_the_device_and_the_kernel(sizes, target, core, is_packed, may_split):
+    tiling = choose_tiling(sizes, target, core, is_packed=is_packed, may_split=may_split)
     assert tiling.items <= target.max_work_group_size
     assert tiling.local_bytes(sizes) <= target.local_memory_bytes
     assert tiling.core is core
+    assert is_packed or not tiling.direct
     assert may_split or tiling.splits == 1
     assert tiling.slabs % tiling.slices == tiling.item_rows * tiling.item_quads % tiling.slices == 0
     assert tiling.items % (8 * tiling.slabs) == 0
@@ -41,18 +42,20 @@ def test_the_choice_fits_the_device_and_the_kernel(sizes, target, core, may_spli
 @given(any_sizes, st.sampled_from(Core))
 def test_a_brief_product_suits_a_chain(sizes, core):
     assume(not is_long(sizes, LARGE, core))
-    tiling = choose_tiling(sizes, LARGE, core, may_split=True)
+    tiling = choose_tiling(sizes, LARGE, core, is_packed=True, may_split=True)
     assert tiling.items == STEP_GROUP
     assert tiling.local_bytes(sizes) + CHAIN_LOCAL_BYTES <= LARGE.local_memory_bytes
 
 
 def test_a_deep_product_with_few_results_is_split_to_fill_the_device():
     sizes = Sizes(1, 20, 30000, 100)
-    tiling = choose_tiling(sizes, LARGE, Core.SCALAR, may_split=True)
+    tiling = choose_tiling(sizes, LARGE, Core.SCALAR, is_packed=True, may_split=True)
     assert tiling.groups(sizes) >= 0.9 * LARGE.compute_units
 
 
 def test_a_large_product_gets_large_tiles_and_no_split():
-    tiling = choose_tiling(Sizes(1, 8000, 4000, 4000), LARGE, Core.SCALAR, may_split=True)
+    tiling = choose_tiling(
+        Sizes(1, 8000, 4000, 4000), LARGE, Core.SCALAR, is_packed=True, may_split=True
+    )
     assert tiling.splits == 1
     assert tiling.rows * tiling.columns >= 64 * 128
