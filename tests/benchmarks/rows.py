@@ -1,12 +1,13 @@
 """What is measured, beside what, and the goal for each."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from PIL import Image
 
 from support import hub
@@ -57,10 +58,14 @@ def _classifier(find):
     return lambda folder: (find(), {"pixel_values": _noise(1, 3, 224, 224)})
 
 
-def _minilm(folder):
+def _minilm(folder, quantized=False):
     tokens = _tokens(1, 128)
     ones, zeros = np.ones_like(tokens), np.zeros_like(tokens)
-    return hub.minilm(), {"input_ids": tokens, "attention_mask": ones, "token_type_ids": zeros}
+    return hub.minilm(quantized), {
+        "input_ids": tokens,
+        "attention_mask": ones,
+        "token_type_ids": zeros,
+    }
 
 
 def _ultraface(folder):
@@ -171,6 +176,11 @@ _WIDE = {
 ROWS = (
     _cpu("resnet50", _classifier(hub.resnet50), _ONNXRUNTIME, 1.1),
     _cpu("minilm", _minilm, _ONNXRUNTIME, 1.25),
+    evolve(
+        _cpu("minilm_int8", functools.partial(_minilm, quantized=True), _ONNXRUNTIME, 1.1),
+        peers=(_ONNXRUNTIME,),
+        tolerance=0.1,  # Activations are rounded to 8 bits, and a last digit can tip one over.
+    ),
     _cpu("mobilenet_v2", _classifier(hub.mobilenet_v2), _ONNXRUNTIME, 1.3),
     _cpu("ultraface", _ultraface, _ONNXRUNTIME, 1.3),
     _cpu("mobilenet_v2_int8", _tflite("mobilenet_v2_int8"), _LITERT, 2.0),

@@ -13,15 +13,17 @@ import click
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for `support`
 
+import language
 import report
+import rows
 from comparison import compare
 from host import MEASUREMENTS
-from rows import ROWS
 from worker import WorkerError
 
 from nnplug_opencl.devices import list_devices
 
 FORMAT_VERSION = 1
+ROWS = (*rows.ROWS, *language.rows())
 NAMES = [*(row.name for row in ROWS), *MEASUREMENTS]
 FILE = click.Path(dir_okay=False, path_type=Path)
 

@@ -1,5 +1,6 @@
 """One engine in a process of its own, so that its threads, memory and caches are its own too."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -54,7 +55,9 @@ class Server:
     """The engine's end."""
 
     def __init__(self, function, threads, given):
-        self._distribution, self._load = getattr(engines, function)(threads, **given)
+        module, _, name = function.rpartition(".")
+        engine = getattr(importlib.import_module(module or "engines"), name)
+        self._distribution, self._load = engine(threads, **given)
 
     def version(self):
         try:
