@@ -1,6 +1,5 @@
 """Products of many rows with block-quantized weights."""
 
-
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import ceil_div
 from nnplug_opencl.gpu.operands import dense_rows, half_words

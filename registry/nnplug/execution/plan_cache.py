@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 
+from nnplug.execution.collector import without_full_collections
 from nnplug.execution.pool import ContextPool
 from nnplug.execution.weights import SharedWeights
 from nnplug.plugins.backend import Backend
@@ -35,7 +36,7 @@ class PlanCache:
         """Return the pool under this key, making it if need be. `bind` gives it a context."""
         pool = self._find(key)
         if pool is None or (bind and not pool.is_loaded):
-            with self._building:
+            with self._building, without_full_collections():
                 pool = self._find(key) or self._add(key, make())
                 if bind and not pool.is_loaded:
                     self._load(pool)

@@ -37,7 +37,7 @@ class FoldingBuilder(GraphBuilder):
         tracer: Tracer | None = None,
     ) -> None:
         super().__init__()
-        self._share = (shared or SharedConstants()).share
+        self.shared = shared or SharedConstants()
         self.tracer = tracer
         """There is one if lengths are symbolic."""
         self.elements = Elements()
@@ -97,7 +97,7 @@ class FoldingBuilder(GraphBuilder):
             self.has_dynamic_lengths = True
         if self._origin not in (None, node.origin):
             node = evolve(node, origin=self._origin)
-        if (inputs := tuple(map(self._share, node.inputs))) != node.inputs:
+        if (inputs := tuple(map(self.shared.share, node.inputs))) != node.inputs:
             node = evolve(node, inputs=inputs)
         return super().append(node)
 
@@ -108,14 +108,18 @@ class FoldingBuilder(GraphBuilder):
         require_within(self.limits, "operations", needs.operations, f"folding {node}")
         self.reserve(max((info.nbytes for info in needs.outputs), default=0), str(node))
         require_within(self.limits, "folded_bytes", self._folded_bytes + size, "folding")
-        if (values := self._evaluate(node)) is None:
-            return None
-        self._folded_bytes += size
-        # Shared at once, so that a second translation never holds a second copy of all weights.
-        return tuple(
-            self._share(Tensor(tensor.name, tensor.info.with_shape(value.shape), value))
-            for tensor, value in zip(node.outputs, values, strict=True)
-        )
+
+        def evaluate() -> tuple[Tensor, ...] | None:
+            if (values := self._evaluate(node)) is None:
+                return None
+            return tuple(
+                Tensor(tensor.name, tensor.info.with_shape(value.shape), value)
+                for tensor, value in zip(node.outputs, values, strict=True)
+            )
+
+        if (results := self.shared.computed(node, evaluate)) is not None:
+            self._folded_bytes += size
+        return results
 
     def prefers(self, old: Layer, old_inputs: _Tensors, new: Layer, new_inputs: _Tensors) -> bool:
         """Whether a backend takes what API 1.0 offered, before any takes its replacement."""

@@ -42,26 +42,27 @@ class Length(SymbolicLength):
     def __init__(self, space: "LengthSpace", terms: Polynomial) -> None:
         self.space = space
         self.terms = terms
+        self._results: dict[object, Any] = {}
         self.hint = polynomials.evaluate(terms, space.hints)
         self.bounds = polynomials.bounds(terms, space.lows, space.highs)
 
     def __add__(self, other: Any) -> Any:
-        return self._apply(polynomials.add, other)
+        return self._apply("+", other)
 
     def __sub__(self, other: Any) -> Any:
-        return self._apply(lambda a, b: polynomials.add(a, b, -1), other)
+        return self._apply("-", other)
 
     def __rsub__(self, other: Any) -> Any:
-        return self._apply(lambda a, b: polynomials.add(b, a, -1), other)
+        return self._apply("from", other)
 
     def __mul__(self, other: Any) -> Any:
-        return self._apply(polynomials.multiply, other)
+        return self._apply("*", other)
 
     def __floordiv__(self, other: Any) -> Any:
-        return self._apply(self.space.quotient, other)
+        return self._apply("//", other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return self._apply(lambda a, b: self.space.quotient(b, a), other)
+        return self._apply("into", other)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -76,6 +77,8 @@ class Length(SymbolicLength):
         return self if self >= 0 else -self
 
     def __ge__(self, other: Any) -> bool:
+        if type(other) is int and other <= self.bounds[0]:
+            return True
         if isinstance(other, float) and math.isinf(other):
             return other < 0
         return self.space.is_not_negative(self - _rounded(other, math.ceil))
@@ -90,6 +93,8 @@ class Length(SymbolicLength):
         return not self >= other
 
     def __eq__(self, other: object) -> bool:
+        if type(other) is int and other < self.bounds[0]:
+            return False  # As for every test against `DYNAMIC`, which must be quick.
         if not isinstance(other, Length | numbers.Real):
             return NotImplemented
         return self is other or self.space.are_equal(self, other)
@@ -115,16 +120,31 @@ class Length(SymbolicLength):
     def __format__(self, specification: str) -> str:
         return repr(self)
 
-    def _apply(self, operation: Callable[[Polynomial, Polynomial], Polynomial], other: Any) -> Any:
-        if isinstance(other, Length):
-            return self.space.length(operation(self.terms, other.terms))
+    def _apply(self, name: str, other: Any) -> Any:
+        if type(other) is int or isinstance(other, Length):
+            # A model's blocks repeat the same few sums thousands of times.
+            key = name, other if type(other) is int else (id(other),)
+            if key not in self._results:
+                terms = other.terms if isinstance(other, Length) else polynomials.constant(other)
+                self._results[key] = self.space.length(
+                    _OPERATIONS[name](self.space, self.terms, terms)
+                )
+            return self._results[key]
         if not isinstance(other, numbers.Real):
             return NotImplemented
         if not isinstance(other, numbers.Integral) and not float(other).is_integer():
             self.__index__()
-        return self.space.length(
-            operation(self.terms, polynomials.constant(int(cast("int", other))))
-        )
+        return self._apply(name, int(cast("int", other)))
+
+
+_OPERATIONS: Final[dict[str, Callable[["LengthSpace", Polynomial, Polynomial], Polynomial]]] = {
+    "+": lambda _, a, b: polynomials.add(a, b),
+    "-": lambda _, a, b: polynomials.add(a, b, -1),
+    "from": lambda _, a, b: polynomials.add(b, a, -1),
+    "*": lambda _, a, b: polynomials.multiply(a, b),
+    "//": lambda space, a, b: space.quotient(a, b),
+    "into": lambda space, a, b: space.quotient(b, a),
+}
 
 
 @frozen

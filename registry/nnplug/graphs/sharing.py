@@ -8,7 +8,8 @@ from typing import Final
 import numpy as np
 from attrs import evolve
 
-from nnplug_spec import Array, Graph, Tensor
+from nnplug.graphs.file_arrays import FileArray
+from nnplug_spec import Array, DataType, Graph, Node, Tensor, TensorInfo, Transpose
 
 _LARGE_BYTES: Final = 4096
 _SAMPLES: Final = 256
@@ -24,10 +25,33 @@ class SharedConstants:
 
     def __init__(self) -> None:
         self._held: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        self._origins: weakref.WeakKeyDictionary[Tensor, Hashable] = weakref.WeakKeyDictionary()
+
+    def from_file(self, name: str, source: FileArray) -> Tensor:
+        """Return the constant that lies there, reading it unless something still holds it."""
+        if (tensor := self._held.get(source)) is None:
+            info = TensorInfo(source.shape, DataType.from_numpy(source.dtype))
+            tensor = self._held[source] = Tensor(name, info, source.read())
+            self._origins[tensor] = source
+        return tensor
+
+    def computed(
+        self, node: Node, compute: Callable[[], tuple[Tensor, ...] | None]
+    ) -> tuple[Tensor, ...] | None:
+        """Return a node's constant results. A file's weights are transposed once for all plans."""
+        origin = self._origins.get(node.inputs[0]) if isinstance(node.layer, Transpose) else None
+        if origin is None:
+            results = compute()
+            return results and tuple(map(self.share, results))
+        if earlier := self._held.get(key := (node.layer, origin)):
+            return (earlier,)
+        if results := compute():
+            self._held[key], self._origins[results[0]] = results[0], key
+        return results
 
     def share(self, tensor: Tensor) -> Tensor:
         """Return an earlier constant of the same name, type and bytes, or else this tensor."""
-        if tensor.value is None or tensor.info.nbytes < _LARGE_BYTES:
+        if tensor.value is None or tensor.value.nbytes < _LARGE_BYTES or tensor in self._origins:
             return tensor
         data = _bytes(tensor.value)
         key = tensor.name, tensor.info, data[:: len(data) // _SAMPLES | 1].tobytes()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nnplug.errors import ModelError, within_memory
+from nnplug.graphs.file_arrays import LARGE_FILE_BYTES, WeightFile
 from nnplug.graphs.model import GraphModel, Model
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Graph
@@ -50,6 +51,7 @@ _ARCHIVES = {
 
 # A ModelProto may begin with any of its fields. These are their protobuf tags.
 _ONNX_FIRST_BYTES = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72"
+_HEAD_BYTES = 512
 
 
 @within_memory("reading the model")
@@ -68,22 +70,31 @@ def read_model(
         raise ModelError(f"a model is a path, bytes or a Graph, not {type(source).__name__}")
     path = Path(source)
     try:
-        return _reader(_read_file(path, limits), path, signature, limits)()
+        return _file_reader(path, signature, limits)()
     except ModelError as error:
         error.args = (f"{path}: {error}",)
         raise
 
 
-def _read_file(path: Path, limits: Limits) -> bytes:
+def _file_reader(path: Path, signature: str | None, limits: Limits) -> Callable[[], Model]:
     try:
-        require_within(limits, "file_bytes", path.stat().st_size, "the file")
-        return path.read_bytes()
+        size = path.stat().st_size
+        require_within(limits, "file_bytes", size, "the file")
+        if size >= LARGE_FILE_BYTES and signature is None:
+            file = WeightFile(path)
+            head = file.stream.read(_HEAD_BYTES)
+            if head[0] in _ONNX_FIRST_BYTES and head[4:8] != b"TFL3" and not _impostor(head):
+                from nnplug.readers.onnx.model import read_large
+
+                return functools.partial(read_large, file, path, limits)
+        data = path.read_bytes()
     except FileNotFoundError:
         raise ModelError("there is no such file. Check the path.") from None
     except IsADirectoryError:
         raise ModelError("it is a folder. Give a .tflite or .onnx file.") from None
     except OSError as error:
         raise ModelError(f"cannot read it: {error.strerror}.") from None
+    return _reader(data, path, signature, limits)
 
 
 def _reader(

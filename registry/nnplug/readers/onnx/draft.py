@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final
 
@@ -74,7 +75,9 @@ class Draft:
         """For an integer tensor, a float32 tensor that holds the very same numbers."""
         self.exact_biases: dict[Tensor, Array] = {}
         """For a float32 bias made from int32, its numbers in float64, which loses no digit."""
-        self.transposed: dict[tuple[Tensor, Shape], Tensor] = {}
+        self.transposed: weakref.WeakKeyDictionary[Tensor, dict[Shape, Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
         """Each constant that has been transposed, by the permutation."""
 
     def add(
@@ -157,7 +160,8 @@ class Draft:
 
     def label(self, tensor: Tensor, name: str) -> None:
         """Give a computed tensor the name that the file has for it. The first name holds."""
-        self._labels.setdefault(tensor, name)
+        if not tensor.is_constant:
+            self._labels.setdefault(tensor, name)
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[list[PendingNode]]:

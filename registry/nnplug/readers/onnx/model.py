@@ -1,13 +1,15 @@
 """An ONNX file as a `Model`."""
 
 import collections
-from collections.abc import Mapping
+import mmap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from nnplug.errors import ModelError
+from nnplug.graphs.file_arrays import WeightFile
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.model import Model
 from nnplug.graphs.signature import TensorSpec
@@ -26,9 +28,12 @@ from nnplug.readers.onnx.structure import (
     text,
 )
 from nnplug.readers.onnx.survey import Functions, survey
-from nnplug.readers.onnx.tensors import DATA_TYPES, TensorReader, type_name
+from nnplug.readers.onnx.tensors import DATA_TYPES, Place, TensorReader, type_name
 from nnplug.readers.onnx.translation import Scope, Translation
+from nnplug.readers.onnx.wire import without_large_initializers
 from nnplug_spec import DataType, LayerValidationError, Tensor
+
+_DAMAGED = "the ONNX model is truncated or damaged. Download or export it again."
 
 
 def decode(data: bytes) -> onnx.ModelProto:
@@ -36,14 +41,27 @@ def decode(data: bytes) -> onnx.ModelProto:
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(
-            "the ONNX model is truncated or damaged. Download or export it again."
-        ) from None
+        raise ModelError(_DAMAGED) from None
     return proto
 
 
-def read(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
-    """Read a model. The `path` of its file is where its external data is sought."""
+def read_large(file: WeightFile, path: Path, limits: Limits) -> Model:
+    """Read a model, and leave its large initializers in the file."""
+    try:
+        with mmap.mmap(file.stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            rest, places = without_large_initializers(data)
+    except LookupError:
+        raise ModelError(_DAMAGED) from None
+    return read(decode(rest), path, limits, [(file, span) if span else None for span in places])
+
+
+def read(
+    proto: onnx.ModelProto, path: Path | None, limits: Limits, places: Sequence[Place | None] = ()
+) -> Model:
+    """Read a model. The `path` of its file is where its external data is sought.
+
+    `places` says where the bytes lie of each initializer that has had them cut out.
+    """
     opsets = parse_opsets(proto.opset_import)
     if not proto.graph.output or not opsets:
         missing = "opset" if proto.graph.output else "outputs"
@@ -58,7 +76,7 @@ def read(proto: onnx.ModelProto, path: Path | None, limits: Limits) -> Model:
         (domain_name(f.domain), text(f.name), text(f.overload)): parse_function(f, tensors)
         for f in proto.functions
     }
-    return OnnxModel(parse_graph(proto.graph, tensors), opsets, functions)
+    return OnnxModel(parse_graph(proto.graph, tensors, places=places), opsets, functions)
 
 
 class OnnxModel(Model):

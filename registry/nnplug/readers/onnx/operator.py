@@ -122,12 +122,13 @@ class Operator(Composer):
 
     def transpose(self, x: Tensor, permutation: Iterable[int]) -> Tensor:
         # Each turn of a loop, and each call of a function, may ask for the same weights.
-        key = x, tuple(permutation)
-        if not x.is_constant:
-            return super().transpose(*key)
-        if key not in self.draft.transposed:
-            self.draft.transposed[key] = super().transpose(*key)
-        return self.draft.transposed[key]
+        order = tuple(permutation)
+        if not x.is_constant or order == tuple(range(x.info.rank)):
+            return super().transpose(x, order)
+        known = self.draft.transposed.setdefault(x, {})
+        if order not in known:
+            known[order] = super().transpose(x, order)
+        return known[order]
 
     def shape_of(self, x: Tensor) -> Tensor:
         """Return a tensor's shape as a tensor, which is a constant if the shape is static."""

@@ -6,6 +6,7 @@ weights alive.
 
 import functools
 import graphlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
@@ -14,8 +15,9 @@ from attrs import frozen
 from onnx import AttributeProto, helper
 
 from nnplug.errors import ModelError
+from nnplug.graphs.file_arrays import FileArray
 from nnplug.graphs.stand_ins import STANDARD
-from nnplug.readers.onnx.tensors import TensorReader
+from nnplug.readers.onnx.tensors import Place, TensorReader
 from nnplug_spec import Array
 
 _FREE_SYMBOLS: Final = ("", "None", "-1")
@@ -76,7 +78,7 @@ class OnnxGraph:
     nodes: tuple[OnnxNode, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    constants: Mapping[str, Array]
+    constants: Mapping[str, Array | FileArray]
     types: Mapping[str, StatedType]
     source: bytes = b""
     """The serialised graph, where ONNX needs it to build a function's body."""
@@ -134,10 +136,14 @@ def parse_function(proto: onnx.FunctionProto, tensors: TensorReader) -> OnnxFunc
 
 
 def parse_graph(
-    proto: onnx.GraphProto, tensors: TensorReader, keep_source: bool = False
+    proto: onnx.GraphProto,
+    tensors: TensorReader,
+    keep_source: bool = False,
+    places: Sequence[Place | None] = (),
 ) -> OnnxGraph:
     """Copy a graph out of its message. Protobuf has already bounded how deep those nest."""
-    constants = {text(tensor.name): tensors.dense(tensor) for tensor in proto.initializer}
+    located = itertools.zip_longest(proto.initializer, places)
+    constants = {text(tensor.name): tensors.initializer(tensor, place) for tensor, place in located}
     constants |= {text(t.values.name): tensors.sparse(t) for t in proto.sparse_initializer}
     return OnnxGraph(
         _nodes(proto.node, tensors),

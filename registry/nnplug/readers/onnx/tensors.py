@@ -1,17 +1,20 @@
 """ONNX's element types, and the constants that a file holds or points to."""
 
 import math
-import os
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeAlias
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnplug.errors import ModelError
+from nnplug.graphs.file_arrays import LARGE_ARRAY_BYTES, LARGE_FILE_BYTES, FileArray, WeightFile
 from nnplug.limits import Limits, require_within
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug_spec import Array, DataType, LayerValidationError
+
+Place: TypeAlias = tuple[WeightFile, range]
+"""Where a tensor's bytes lie."""
 
 DATA_TYPES: Final[dict[int, DataType]] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
@@ -46,12 +49,30 @@ class TensorReader:
     def __init__(self, model: Path | None = None, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
         self._model = model
+        self._large_files: dict[Path, WeightFile] = {}
         self._unread: dict[Path, int] = {}
+
+    def initializer(self, proto: TensorProto, place: Place | None) -> Array | FileArray:
+        """Return a tensor's elements, or for a large one in a large file, where they lie."""
+        _check_shape(proto.name, tuple(proto.dims))
+        place = self._external(proto) or place
+        dtype = DATA_TYPES.get(proto.data_type)
+        if place and dtype and dtype is not DataType.BOOLEAN and place[0].size >= LARGE_FILE_BYTES:
+            file, span = place
+            if len(span) == _stored_bytes(proto) >= LARGE_ARRAY_BYTES:
+                return FileArray(file, span.start, dtype.numpy, tuple(proto.dims))
+        return self._decoded(proto, place)
 
     def dense(self, proto: TensorProto) -> Array:
         """Return a tensor's elements."""
         _check_shape(proto.name, tuple(proto.dims))
-        data = self._external(proto) if proto.data_location == TensorProto.EXTERNAL else None
+        return self._decoded(proto, self._external(proto))
+
+    def _decoded(self, proto: TensorProto, place: Place | None) -> Array:
+        data = None
+        if place:
+            place[0].stream.seek(place[1].start)
+            data = place[0].stream.read(len(place[1]))
         try:
             if data is None:
                 array = numpy_helper.to_array(proto)
@@ -85,7 +106,9 @@ class TensorReader:
             raise ModelError(f'the sparse constant "{name}" has indices that do not fit') from None
         return array
 
-    def _external(self, proto: TensorProto) -> bytes:
+    def _external(self, proto: TensorProto) -> Place | None:
+        if proto.data_location != TensorProto.EXTERNAL:
+            return None
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         subject = f'the constant "{proto.name}" is stored in {location!r}'
@@ -101,23 +124,22 @@ class TensorReader:
                 )
             if not path.is_file():
                 raise ModelError(f"{subject}, but {folder} has no such file.")
-            with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                offset = int(entries.get("offset", 0))
-                length = int(entries["length"]) if "length" in entries else _stored_bytes(proto)
-                if not 0 <= offset <= offset + length <= size:
-                    raise ModelError(
-                        f"{subject} at {offset} + {length}, but that has {size} bytes."
-                    )
-                # Tied weights share bytes, but endless sharing would turn a small file into
-                # any amount of memory.
-                self._unread[path] = self._unread.get(path, 4 * size) - length
-                if self._unread[path] < 0:
-                    raise ModelError(f"{subject}, whose bytes too many constants share.")
-                require_within(self._limits, "tensor_bytes", length, f'the constant "{proto.name}"')
-                file.seek(offset)
-                data: bytes = file.read(length)
-                return data
+            file = self._large_files.get(path) or WeightFile(path)
+            if file.size >= LARGE_FILE_BYTES:
+                self._large_files[path] = file
+            offset = int(entries.get("offset", 0))
+            length = int(entries["length"]) if "length" in entries else _stored_bytes(proto)
+            if not 0 <= offset <= offset + length <= file.size:
+                raise ModelError(
+                    f"{subject} at {offset} + {length}, but that has {file.size} bytes."
+                )
+            # Tied weights share bytes, but endless sharing would turn a small file into any amount
+            # of memory.
+            self._unread[path] = self._unread.get(path, 4 * file.size) - length
+            if self._unread[path] < 0:
+                raise ModelError(f"{subject}, whose bytes too many constants share.")
+            require_within(self._limits, "tensor_bytes", length, f'the constant "{proto.name}"')
+            return file, range(offset, offset + length)
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{subject}, which cannot be read: {error}") from None
 

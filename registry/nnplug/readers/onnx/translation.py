@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
+from nnplug.graphs.file_arrays import FileArray
+from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker
 from nnplug.graphs.probe import ProbeNeededError
 from nnplug.graphs.stand_ins import gaps
@@ -51,6 +53,25 @@ class Scope:
     depth: int = 0
 
 
+class _Values(dict[str, Value]):
+    """What the names of one graph stand for. Its constants become tensors as they are asked for."""
+
+    def __init__(self, constants: Mapping[str, Array | FileArray], builder: FoldingBuilder) -> None:
+        self._constants = constants
+        self._builder = builder
+
+    def __missing__(self, name: str) -> Value:
+        source = self._constants[name]
+        if isinstance(source, FileArray):
+            # Not kept here, so that weights which are transposed are never all in memory twice.
+            return self._builder.shared.from_file(name, source)
+        try:
+            self[name] = self._builder.constant(source, name=name)
+        except LayerValidationError:
+            self[name] = UnsupportedConstant(source)
+        return self[name]
+
+
 @frozen(eq=False)
 class Translation:
     """One specialisation of a model on its way into a draft."""
@@ -70,18 +91,12 @@ class Translation:
             f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}",
         )
         self.draft.count_operator()
-        values = {name: self._constant(name, value) for name, value in graph.constants.items()}
+        values = _Values(graph.constants, self.draft.builder)
         values.update(zip(graph.inputs, inputs, strict=True))
         scope = evolve(outer, values=outer.values.new_child(values), depth=outer.depth + 1)
         for node in graph.nodes:
             self._node(scope, graph, node)
         return [_look_up(scope, name, "an output") for name in graph.outputs]
-
-    def _constant(self, name: str, value: Array) -> Value:
-        try:
-            return self.draft.builder.constant(value, name=name)
-        except LayerValidationError:
-            return UnsupportedConstant(value)
 
     def _node(self, scope: Scope, graph: OnnxGraph, node: OnnxNode) -> None:
         self.draft.count_operator()
