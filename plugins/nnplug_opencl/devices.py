@@ -10,7 +10,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from nnplug_opencl import pocl
-from nnplug_opencl.target import Target
+from nnplug_opencl.target import USUAL_CACHE_BYTES, Target
 from nnplug_spec import BackendUnavailableError, Error
 
 _X86_FEATURES = {
@@ -121,6 +121,7 @@ def describe(device: cl.Device, kernels: str, *, tf32: bool, shares_memory: bool
         max_work_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory_bytes=device.local_mem_size,
         max_buffer_bytes=None if features else device.max_mem_alloc_size,
+        cache_bytes=_second_level_cache_bytes() if features else USUAL_CACHE_BYTES,
         x86_features=features,
         compute_capability=capability,
         tf32=tf32,
@@ -156,6 +157,15 @@ def _matches(wanted: str, index: int, device: cl.Device) -> bool:
     if wanted in ("auto", "cpu", "gpu"):
         return wanted in ("auto", kind_of(device))
     return bool(wanted) and wanted in f"{device.name} {device.platform.name}".lower()
+
+
+def _second_level_cache_bytes() -> int:
+    """OpenCL reports only the last level, which the cores share."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text(encoding="utf-8")
+    except OSError:
+        return USUAL_CACHE_BYTES
+    return int(size.strip().removesuffix("K")) << 10
 
 
 def _x86_features() -> frozenset[str]:

@@ -7,6 +7,8 @@ from attrs import frozen
 VECTOR_ALIGNMENT: Final = 16
 """The bytes of a GPU's widest load."""
 
+USUAL_CACHE_BYTES: Final = 512 << 10
+
 
 @frozen(kw_only=True)
 class Target:
@@ -18,6 +20,9 @@ class Target:
     local_memory_bytes: int = 32 * 1024
     max_buffer_bytes: int | None = None
     """The device's largest buffer, or None where kernels reach memory by address."""
+
+    cache_bytes: int = USUAL_CACHE_BYTES
+    """The second-level cache of one of a CPU's cores."""
 
     x86_features: frozenset[str] = frozenset()
     """The processor's vector extensions, by LLVM's names, where the compiler lets us use them."""

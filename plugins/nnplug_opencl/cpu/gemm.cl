@@ -1,21 +1,32 @@
 // A block of rows times one panel, which is TILE_VECTORS vectors of columns. Each tile's sums stay
 // in registers over the whole depth.
+#ifndef TAPS
+#define TAPS 1
+#define BEFORE_TILE(tile)
+#define BEFORE_TAP(tap)
+#endif
+
 NO_UNROLL for (int tile = 0; tile < tiles; tile++) {
+    BEFORE_TILE(tile)
     VECTOR sums[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int i = 0; i < TILE_ROWS; i++)
         UNROLL for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = FIRST_SUM(j);
 
-    NO_UNROLL for (long step = 0; step < STEPS; step++) {
+    NO_UNROLL for (int tap = 0; tap < TAPS; tap++) {
+        BEFORE_TAP(tap)
+        NO_UNROLL for (long k = 0; k < STEPS / TAPS; k++) {
+            const long step = tap * (STEPS / TAPS) + k;
 #if AHEAD_BYTES
-        // Between them the tiles fetch the next panel, so that it never has to be waited for.
-        UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64)
-            PREFETCH((global const char *)&RIGHT(0, STEPS * TILE_VECTORS) +
-                     ((long)tile * STEPS + step) * AHEAD_BYTES + line);
+            // Between them the tiles fetch the next panel, so that it never has to be waited for.
+            UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64)
+                PREFETCH((global const char *)&RIGHT(0, STEPS * TILE_VECTORS) +
+                         ((long)tile * STEPS + step) * AHEAD_BYTES + line);
 #endif
-        UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-            const VECTOR factor = (VECTOR)(LEFT(tile, i, step));
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++)
-                MULTIPLY_ADD(sums[i][j], factor, RIGHT(j, step));
+            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+                const VECTOR factor = (VECTOR)(LEFT(tile, i, k));
+                UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+                    MULTIPLY_ADD(sums[i][j], factor, RIGHT(j, step));
+            }
         }
     }
 

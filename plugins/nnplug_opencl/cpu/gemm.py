@@ -7,13 +7,18 @@ import numpy as np
 from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, ceil_div, read_source
 from nnplug_opencl.codegen.scalars import c_type, zero_point
 from nnplug_opencl.cpu.arithmetic import FLOATS, Arithmetic, choose_arithmetic
-from nnplug_opencl.cpu.tiling import Tiling, choose_tiling
+from nnplug_opencl.cpu.tiling import MOST_TILE_ROWS, Tiling, choose_tiling
 from nnplug_opencl.problems import Convolution, MatrixProduct
 from nnplug_opencl.target import Target
 from nnplug_spec import Array
 
 STACK_BYTES = 1 << 20
 """The most that a work item keeps in private memory, which is its thread's stack."""
+
+_LONG_TAP = 16
+"""With this many channels, finding each tap's pixels costs less than copying them into patches."""
+_TAP_POINTERS = 10
+"""Each row of a tile then needs one of the processor's general registers."""
 
 _BLOCK = """\
 const int first_row = FIRST_TILE(id0) * TILE_ROWS, tiles = FIRST_TILE(id0 + 1) - FIRST_TILE(id0);
@@ -39,7 +44,13 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
     """Multiply blocks of input patches by weights that were packed into panels."""
     arithmetic = choose_arithmetic(problem, target)
     steps, columns = ceil_div(problem.depth, arithmetic.per_word), problem.filters // problem.groups
-    tiling = choose_tiling(target, problem.pixels, columns, steps, problem.groups)
+    channels = problem.channels // problem.groups
+    is_dense = problem.is_float and problem.is_pointwise and problem.groups == 1
+    by_taps = problem.is_float and not is_dense and channels >= _LONG_TAP
+    most_rows = _TAP_POINTERS if by_taps else MOST_TILE_ROWS
+    tiling = choose_tiling(
+        target, problem.pixels, columns, steps, problem.groups, most_rows=most_rows
+    )
     weights = Packed(
         arithmetic.word,
         lambda: _pack_weights(problem, arithmetic, tiling),
@@ -58,11 +69,15 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
         )
         defines["FIRST_SUM(j)"] = "((global const VECTOR *)first_sums)[VECTOR_NUMBER(j)]"
 
-    if problem.is_float and problem.is_pointwise and problem.groups == 1:
+    if is_dense:
         return [gemm_kernel(tiling, arithmetic, 1, arguments, defines | DENSE_LEFT)]
+    if by_taps:
+        arguments["zeros"] = Packed("float", lambda: np.zeros(channels, np.float32))
+        taps = read_source(__package__, "taps.cl")
+        return [gemm_kernel(tiling, arithmetic, problem.groups, arguments, defines, taps)]
     if 4 * steps * tiling.tile_rows * tiling.block_tiles > STACK_BYTES:
         return None
-    widest, channels = target.lanes * arithmetic.per_word, problem.channels // problem.groups
+    widest = target.lanes * arithmetic.per_word
     defines |= {
         "X_TYPE": c_type(problem.x.dtype),
         "RUN_WIDTH": min(widest, 1 << (problem.window[1] * channels - 1).bit_length()),

@@ -6,8 +6,10 @@ from nnplug_opencl.codegen.kernel import ceil_div, round_up
 from nnplug_opencl.codegen.loops import vector_width
 from nnplug_opencl.target import Target
 
-_BLOCK_BYTES = 192 << 10
-"""A block of left rows should stay in the second-level cache, beside one panel."""
+MOST_TILE_ROWS = 14
+
+_MOST_BLOCK_BYTES = 768 << 10
+"""A block of left rows should stay in the second-level cache, and may lie on the stack."""
 
 _CACHED_WEIGHTS_BYTES = 256 << 10
 _SHORT_BLOCK_BYTES = 16 << 10
@@ -91,12 +93,23 @@ class Tiling:
 
 
 def choose_tiling(
-    target: Target, rows: int, columns: int, steps: int, batches: int, *, repacks: bool = False
+    target: Target,
+    rows: int,
+    columns: int,
+    steps: int,
+    batches: int,
+    *,
+    repacks: bool = False,
+    most_rows: int = MOST_TILE_ROWS,
 ) -> Tiling:
     """Pick the cuts from the shape and the device. With `repacks`, each block packs its panels."""
     lanes = 8 if columns <= 8 else target.lanes
     vectors = ceil_div(columns, lanes)
-    tile_rows, tile_vectors = _register_tile(target.registers, rows, vectors)
+    # That cache also holds a panel, and the next as it arrives.
+    most_vectors = max(target.cache_bytes // 4 // (4 * lanes * steps), 2) if rows > most_rows else 8
+    tile_rows, tile_vectors = _register_tile(
+        target.registers, rows, vectors, most_rows, most_vectors
+    )
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(vectors, tile_vectors)
 
     is_small = batches * rows * vectors * steps < _PARALLEL_STEPS
@@ -104,7 +117,7 @@ def choose_tiling(
     is_cached = not repacks and 4 * batches * steps * columns <= _CACHED_WEIGHTS_BYTES
     block_rows = _SHORT_BLOCK_BYTES // (4 * (steps + columns))
     if not is_cached or block_rows < 2 * tile_rows:
-        block_rows = _BLOCK_BYTES // (4 * steps)
+        block_rows = min(target.cache_bytes * 3 // 8, _MOST_BLOCK_BYTES) // (4 * steps)
     if repacks:
         block_rows = max(block_rows, _ROWS_PER_PACKING)
     blocks = ceil_div(tiles, max(block_rows // tile_rows, 1))
@@ -126,7 +139,9 @@ def choose_tiling(
     )
 
 
-def _register_tile(registers: int, rows: int, vectors: int) -> tuple[int, int]:
+def _register_tile(
+    registers: int, rows: int, vectors: int, most_rows: int, most_vectors: int
+) -> tuple[int, int]:
     """Return the rows and vectors of the tile that covers the output in the fewest cycles."""
 
     def cost(tile: tuple[int, int]) -> float:
@@ -137,8 +152,8 @@ def _register_tile(registers: int, rows: int, vectors: int) -> tuple[int, int]:
 
     fitting = [
         (height, width)
-        for height in range(1, min(rows, 14) + 1)
-        for width in range(1, min(vectors, 8) + 1)
+        for height in range(1, min(rows, most_rows) + 1)
+        for width in range(1, min(vectors, most_vectors, 8) + 1)
         if height * width + width + 1 <= registers
     ]
     return min(fitting, key=cost)
