@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nnplug_opencl.batched import BatchedWorkloadFactory
 from nnplug_opencl.codegen.kernel import scratch_bytes
+from nnplug_opencl.cpu_merging import merge_for_cpu
 from nnplug_opencl.devices import choose_device, describe, open_context, shares_host_memory
 from nnplug_opencl.factories import ClImportTensorHandleFactory, ClTensorHandleFactory
 from nnplug_opencl.gpu.chained import ChainedWorkloadFactory
@@ -82,7 +83,7 @@ class ClBackend(IBackendInternal):
             return views
         if self.target.family == "gpu":
             return merge(subgraph, self.target)
-        return super().optimize_subgraph_view(subgraph)
+        return merge_for_cpu(subgraph, self.target)
 
     def scratch_bytes(self, node: Node) -> int:
         return scratch_bytes(generate(node, self.target))

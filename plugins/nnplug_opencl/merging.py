@@ -32,22 +32,31 @@ _LONGEST_EPILOGUE = 4
 
 def merge(partition: SubgraphView, target: Target) -> OptimizationViews:
     """Substitute each group by one layer, whose payload is the group with no `Fused` in it."""
-    outputs = {str(number): y for number, y in enumerate(partition.outputs)}
-    graph = Graph(partition.nodes, partition.inputs, outputs)
+    graph = graph_of(partition)
     grouper = Grouper(graph)
     groups = [*grouper.attentions(target), *grouper.projections()]
     groups += [group for group in _epilogues(graph) if grouper.taken.isdisjoint(group)]
     taken = grouper.taken.union(*groups)
     for run in _runs(partition.nodes, taken):
         groups += [group for group in _connected(_trimmed(run)) if _saves_a_pass(graph, group)]
+    return substitute(graph, groups)
 
+
+def graph_of(partition: SubgraphView) -> Graph:
+    """Return a partition as a graph, which knows each tensor's readers."""
+    outputs = {str(number): y for number, y in enumerate(partition.outputs)}
+    return Graph(partition.nodes, partition.inputs, outputs)
+
+
+def substitute(graph: Graph, groups: Sequence[Sequence[Node]]) -> OptimizationViews:
+    """Make each group one layer, and leave the other layers as they are."""
     views = OptimizationViews()
     parts = [part for group in groups if (part := SubgraphView.of(graph, group)).outputs]
     for part in parts:
         layers = [layer for node in part.nodes for layer in layers_of(node)]
         views.add_precompiled(part, SubgraphView(layers, part.inputs, part.outputs))
     merged = {node for part in parts for node in part.nodes}
-    rest = [node for node in partition.nodes if node not in merged]
+    rest = [node for node in graph.nodes if node not in merged]
     return views.add_untouched(SubgraphView.of(graph, rest)) if rest else views
 
 

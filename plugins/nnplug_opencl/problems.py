@@ -1,6 +1,6 @@
 """The work that each kernel family does in its own way, and what a family must offer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +41,8 @@ class Convolution:
     """As stored, `[filters, height, width, channels / groups]`. It may be a strided view."""
     weight_zero_points: Array
     """One for each filter."""
+    fits_bfloat16: Callable[[], bool] = lambda: False
+    """Says whether that type holds every weight exactly."""
 
     epilogue: Epilogue
     """Its rows are the output's pixels, and its columns the filters."""

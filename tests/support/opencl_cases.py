@@ -135,6 +135,8 @@ def convolutions() -> Iterator[Case]:
         yield weighted(conv(kernel=1), dtype, (1, 5, 7, 10), 70)
     yield weighted(conv(kernel=3, dilation=2, padding=3), F32, (1, 5, 6, 5), 3)
     yield weighted(conv(kernel=1, stride=2), F32, (1, 5, 5, 16), 8)
+    by_taps = conv(kernel=(2, 3), stride=(2, 1), dilation=(1, 2), padding=2, groups=2)
+    yield weighted(by_taps, F32, (2, 3, 4, 34), 6)
     yield weighted(conv(kernel=1, padding=1), F32, (1, 2, 2, 4), 1)
     yield weighted(conv(kernel=3, padding=1), F32, (1, 6, 5, 4), 24, tail=_residual)
     yield weighted(conv(kernel=3, padding=1), F32, (1, 10, 11, 32), 32, tail=_residual)

@@ -127,13 +127,15 @@ def fit_device(kernels: Sequence[Kernel], target: Target) -> bool:
     )
 
 
-def packed_from(kernels: Sequence[Kernel], weights: Tensor, reading: Hashable) -> list[Kernel]:
-    """Say that the kernels' packed weights come from this constant, read in this way."""
+def packed_from(
+    kernels: Sequence[Kernel], weights: Tensor, reading: Hashable, only: str | None = None
+) -> list[Kernel]:
+    """Say that the kernels' packed weights, or `only` those, are this constant read this way."""
     packed = {
         argument: evolve(argument, layout=(reading, argument.layout), weights=weights)
         for kernel in kernels
-        for argument in kernel.arguments.values()
-        if isinstance(argument, Packed) and argument.layout is not None
+        for name, argument in kernel.arguments.items()
+        if isinstance(argument, Packed) and argument.layout is not None and only in (None, name)
     }
     return [kernel.replacing(packed) for kernel in kernels]
 

@@ -18,6 +18,7 @@
 #define NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define PREFETCH(address) __builtin_prefetch((const void *)(ulong)(address), 0, 2)
 #define CONVERT(type, vector) __builtin_convertvector(vector, type)
+#define REINTERPRET(type, vector) __builtin_astype(vector, type)
 #define FABS __builtin_fabsf
 #define COPYSIGN __builtin_copysignf
 #define SQRT __builtin_sqrtf
@@ -30,6 +31,7 @@
 #define NO_UNROLL
 #define PREFETCH(address)
 #define CONVERT(type, vector) JOIN(convert_, type)(vector)
+#define REINTERPRET(type, vector) JOIN(as_, type)(vector)
 #define FABS fabs
 #define COPYSIGN copysign
 #define SQRT sqrt

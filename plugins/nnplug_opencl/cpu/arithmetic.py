@@ -87,5 +87,5 @@ def choose_arithmetic(problem: Convolution, target: Target) -> Arithmetic:
 
 
 def _weights_fit_bytes(problem: Convolution) -> bool:
-    weights = problem.centred_weights()
+    weights = problem.centred_weights() if problem.weight_zero_points.any() else problem.weights
     return bool(weights.min() >= -128 and weights.max() <= 127)

@@ -1,5 +1,7 @@
 """Products with block-quantized weights, which are read where they lie and never copied."""
 
+from attrs import evolve
+
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, read_source
 from nnplug_opencl.codegen.loops import share, vector_width
@@ -37,6 +39,8 @@ def multiply_blocks(
     tiling = choose_tiling(target, rows, matrix.rows, depth, 1, repacks=True)
     if 4 * depth * tiling.panel_columns > STACK_BYTES:
         return None
+    tiling = evolve(tiling, prefetches=True)
+    defines["PANEL_STEP_BYTES"] = tiling.panel_columns * matrix.layer.bits // 8
     panel = read_source(__package__, "block_panel.cl")
     return [gemm_kernel(tiling, FLOATS, 1, arguments, defines | DENSE_LEFT, panel=panel)]
 

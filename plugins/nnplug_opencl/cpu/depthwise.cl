@@ -3,8 +3,6 @@
 // Each input row is copied once into a ring of lines, padded, aligned and converted, so that the
 // loop over pixels has no edge to mind and keeps one vector's weights in registers.
 #define REACH_H ((WINDOW_H - 1) * DILATION_H + 1)
-#define LINE_W ((OUT_W - 1) * STRIDE_W + (WINDOW_W - 1) * DILATION_W + 1)
-#define COPIED_W MAX(MIN(IN_W, LINE_W - PAD_W), 0)
 #define PITCH (SLAB * WIDTH)
 #define EACH_LANE VECTORIZE(WIDTH) for (int lane = 0; lane < WIDTH; lane++)
 
@@ -12,6 +10,14 @@
 #define FIRST_CHANNEL(vector) \
     (CHANNELS % WIDTH ? MIN((id0 * SLAB + vector) * WIDTH, CHANNELS - WIDTH) \
                       : (id0 * SLAB + vector) * WIDTH)
+
+#ifndef FILL_LINE
+#define FILL_LINE(to, row) \
+    global const X_TYPE *from = x + (row) * (IN_W * CHANNELS); \
+    NO_UNROLL for (int at = 0; at < COPIED_W; at++, from += CHANNELS, to += PITCH) \
+        for (int vector = 0; vector < SLAB; vector++) EACH_LANE \
+            to[vector * WIDTH + lane] = (from + FIRST_CHANNEL(vector))[lane] - X_ZERO;
+#endif
 
 SUM lines[REACH_H][LINE_W * PITCH] __attribute__((aligned(64)));
 const int image = id2, first_row = id1 * BAND, end_row = MIN(first_row + BAND, OUT_H);
@@ -29,10 +35,7 @@ NO_UNROLL for (int row = first_row; row < end_row; row++) {
         const uint at_y = next_line - PAD_H;
         SUM *to = lines[(uint)next_line % REACH_H] + MIN(PAD_W, LINE_W) * PITCH;
         if (at_y < IN_H) {
-            global const X_TYPE *from = x + (image * IN_H + at_y) * (IN_W * CHANNELS);
-            NO_UNROLL for (int at = 0; at < COPIED_W; at++, from += CHANNELS, to += PITCH)
-                for (int vector = 0; vector < SLAB; vector++) EACH_LANE
-                    to[vector * WIDTH + lane] = (from + FIRST_CHANNEL(vector))[lane] - X_ZERO;
+            FILL_LINE(to, image * IN_H + at_y)
         } else {
             VECTORIZE(WIDTH) for (int i = 0; i < COPIED_W * PITCH; i++) to[i] = 0;
         }

@@ -1,5 +1,6 @@
 // A block of rows times one panel, which is TILE_VECTORS vectors of columns. Each tile's sums stay
 // in registers over the whole depth.
+#define AHEAD_BYTES ((PANEL_STEP_BYTES + BLOCK_TILES - 1) / BLOCK_TILES)
 #ifndef TAPS
 #define TAPS 1
 #define BEFORE_TILE(tile)
@@ -16,10 +17,10 @@ NO_UNROLL for (int tile = 0; tile < tiles; tile++) {
         BEFORE_TAP(tap)
         NO_UNROLL for (long k = 0; k < STEPS / TAPS; k++) {
             const long step = tap * (STEPS / TAPS) + k;
-#if AHEAD_BYTES
+#if PREFETCHES
             // Between them the tiles fetch the next panel, so that it never has to be waited for.
             UNROLL for (int line = 0; line < AHEAD_BYTES; line += 64)
-                PREFETCH((global const char *)&RIGHT(0, STEPS * TILE_VECTORS) +
+                PREFETCH((global const char *)(NEXT_PANEL) +
                          ((long)tile * STEPS + step) * AHEAD_BYTES + line);
 #endif
             UNROLL for (int i = 0; i < TILE_ROWS; i++) {

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, ceil_div, read_source
+from nnplug_opencl.codegen.kernel import Argument, Kernel, Packed, ceil_div, read_source, round_up
 from nnplug_opencl.codegen.scalars import c_type, zero_point
 from nnplug_opencl.cpu.arithmetic import FLOATS, Arithmetic, choose_arithmetic
-from nnplug_opencl.cpu.tiling import MOST_TILE_ROWS, Tiling, choose_tiling
+from nnplug_opencl.cpu.tiling import CACHED_WEIGHTS_BYTES, MOST_TILE_ROWS, Tiling, choose_tiling
 from nnplug_opencl.problems import Convolution, MatrixProduct
 from nnplug_opencl.target import Target
 from nnplug_spec import Array
@@ -24,7 +24,12 @@ _BLOCK = """\
 const int first_row = FIRST_TILE(id0) * TILE_ROWS, tiles = FIRST_TILE(id0 + 1) - FIRST_TILE(id0);
 """
 
+# Each vector of packed columns lies whole before the next, so one packing serves tiles of any
+# width. Vectors beyond the last repeat it.
 _EACH_PANEL = """\
+#define VECTOR_NUMBER(j) \\
+    (id2 * VECTORS + (VECTORS % TILE_VECTORS ? MIN(panel * TILE_VECTORS + (j), VECTORS - 1) \\
+                                             : panel * TILE_VECTORS + (j)))
 #define PANEL_COLUMNS (TILE_VECTORS * LANES)
 NO_UNROLL for (int panel = FIRST_PANEL(id1); panel < FIRST_PANEL(id1 + 1); panel++) {
 const int first_column = panel * PANEL_COLUMNS;
@@ -51,24 +56,26 @@ def implicit_product(problem: Convolution, target: Target) -> list[Kernel] | Non
     tiling = choose_tiling(
         target, problem.pixels, columns, steps, problem.groups, most_rows=most_rows
     )
-    weights = Packed(
-        arithmetic.word,
-        lambda: _pack_weights(problem, arithmetic, tiling),
-        problem.groups * tiling.packed_bytes,
-        layout=("by vector", tiling.lanes, arithmetic.word, arithmetic.per_word),
-    )
+    weights = packed_weights(problem, arithmetic, tiling.lanes)
     arguments: dict[str, Argument] = {"x": problem.x, "weights": weights}
     arguments |= problem.epilogue.arguments
     defines = problem.defines | {"OUTPUT_COLUMN(column)": "(id2 * COLUMNS + (column))"}
-    if arithmetic.input_shift is not None:
-        zero = zero_point(problem.x.info) + arithmetic.input_shift
+    if arithmetic.input_shift is not None and (
+        zero := zero_point(problem.x.info) + arithmetic.input_shift
+    ):
         arguments["first_sums"] = Packed(
             "int",
-            lambda: _zero_point_sums(problem, tiling, zero),
+            lambda: _zero_point_sums(problem, tiling.lanes, zero),
             layout=("sums", tiling.lanes, zero),
         )
         defines["FIRST_SUM(j)"] = "((global const VECTOR *)first_sums)[VECTOR_NUMBER(j)]"
 
+    if is_dense and _gains_from_halves(problem, tiling):
+        arguments["weights"] = packed_weights(problem, arithmetic, tiling.lanes, halves=True)
+        defines |= DENSE_LEFT | {"HALVES": f"ushort{tiling.lanes}", "WHOLES": f"uint{tiling.lanes}"}
+        defines |= {"PANEL_STEP_BYTES": 2 * tiling.panel_columns}
+        panel = read_source(__package__, "halves_panel.cl")
+        return [gemm_kernel(tiling, arithmetic, 1, arguments, defines, panel=panel)]
     if is_dense:
         return [gemm_kernel(tiling, arithmetic, 1, arguments, defines | DENSE_LEFT)]
     if by_taps:
@@ -119,9 +126,10 @@ def gemm_kernel(
     default it finds the panel in the argument `weights`.
     """
     panel = panel or read_source(__package__, "weights_panel.cl")
-    defaults = {
+    defaults: dict[str, int | str] = {
         "VECTOR": f"{arithmetic.word}{tiling.lanes}",
         "FIRST_SUM(j)": "(VECTOR)(0)",
+        "PANEL_STEP_BYTES": 4 * tiling.panel_columns,
         "OUTPUT_ROW(row)": "(row)",
         "OUTPUT_COLUMN(column)": "(column)",
     }
@@ -141,23 +149,42 @@ def _copy_width(widest: int, length: int) -> int:
     return min(widths, key=lambda width: sum(divmod(length, width)))
 
 
-def by_vector(by_filter: Array, groups: int, tiling: Tiling, depth: int) -> Array:
+def _gains_from_halves(problem: Convolution, tiling: Tiling) -> bool:
+    """Whether the weights come from far away, and half their bytes say exactly the same."""
+    fits_stack = 4 * tiling.steps * tiling.panel_columns <= STACK_BYTES
+    return fits_stack and problem.weights.nbytes > CACHED_WEIGHTS_BYTES and problem.fits_bfloat16()
+
+
+def by_vector(by_filter: Array, groups: int, lanes: int, depth: int) -> Array:
     """Pad `[filters, ...]` with zeros into `[groups, vectors, lanes, depth]`."""
-    matrix = by_filter.reshape(groups, tiling.columns, -1)
-    missing = tiling.vectors * tiling.lanes - tiling.columns, depth - matrix.shape[2]
+    matrix = by_filter.reshape(groups, len(by_filter) // groups, -1)
+    missing = -matrix.shape[1] % lanes, depth - matrix.shape[2]
     if any(missing):
         matrix = np.pad(matrix, [(0, 0), (0, missing[0]), (0, missing[1])])
-    return matrix.reshape(groups, tiling.vectors, tiling.lanes, depth)
+    return matrix.reshape(groups, -1, lanes, depth)
 
 
-def _pack_weights(problem: Convolution, arithmetic: Arithmetic, tiling: Tiling) -> Array:
-    """Return the weights as `[groups, vectors, steps, lanes, elements of a word]`."""
-    weights = problem.centred_weights().astype(arithmetic.weight_dtype, copy=False)
-    vectors = by_vector(weights, problem.groups, tiling, tiling.steps * arithmetic.per_word)
-    return vectors.reshape(*vectors.shape[:3], tiling.steps, -1).swapaxes(2, 3)
+def packed_weights(
+    problem: Convolution, arithmetic: Arithmetic, lanes: int, *, halves: bool = False
+) -> Packed:
+    """Return the weights as `[groups, vectors, steps, lanes, elements of a word]`.
+
+    With `halves` a word is only the high half of a float.
+    """
+    groups, per_word = problem.groups, arithmetic.per_word
+    steps, word = ceil_div(problem.depth, per_word), "ushort" if halves else arithmetic.word
+
+    def pack() -> Array:
+        weights = problem.centred_weights().astype(arithmetic.weight_dtype, copy=False)
+        vectors = by_vector(weights, groups, lanes, steps * per_word)
+        words = vectors.reshape(*vectors.shape[:3], steps, per_word).swapaxes(2, 3)
+        return words.view(np.uint16)[..., int(np.little_endian)] if halves else words
+
+    size = (2 if halves else 4) * groups * round_up(problem.filters // groups, lanes) * steps
+    return Packed(word, pack, size, layout=("by vector", lanes, word, per_word))
 
 
-def _zero_point_sums(problem: Convolution, tiling: Tiling, zero: int) -> Array:
+def _zero_point_sums(problem: Convolution, lanes: int, zero: int) -> Array:
     """Return what cancels the input's zero point in each filter's sum."""
     sums = -zero * problem.centred_weights().sum((1, 2, 3), np.int64)
-    return by_vector(sums.astype(np.int32), problem.groups, tiling, 1)
+    return by_vector(sums.astype(np.int32), problem.groups, lanes, 1)

@@ -1,5 +1,7 @@
 """How a matrix product is cut up: into tiles for the registers, and blocks for caches and cores."""
 
+from collections.abc import Sequence
+
 from attrs import frozen
 
 from nnplug_opencl.codegen.kernel import ceil_div, round_up
@@ -11,7 +13,7 @@ MOST_TILE_ROWS = 14
 _MOST_BLOCK_BYTES = 768 << 10
 """A block of left rows should stay in the second-level cache, and may lie on the stack."""
 
-_CACHED_WEIGHTS_BYTES = 256 << 10
+CACHED_WEIGHTS_BYTES = 256 << 10
 _SHORT_BLOCK_BYTES = 16 << 10
 """Weights that stay in that cache are cheap to read again, so rows can stay in the first."""
 
@@ -87,7 +89,7 @@ class Tiling:
             "PANELS": self.panels,
             "FIRST_TILE(block)": f"((int)((long)(block) * {self.tiles} / {self.blocks}))",
             "FIRST_PANEL(range)": f"((range) * PANELS / {self.ranges})",
-            "AHEAD_BYTES": ceil_div(4 * self.panel_columns, self.block_tiles) * self.prefetches,
+            "PREFETCHES": self.prefetches,
             "STORE_WIDTH": self.store_width,
         }
 
@@ -107,14 +109,14 @@ def choose_tiling(
     vectors = ceil_div(columns, lanes)
     # That cache also holds a panel, and the next as it arrives.
     most_vectors = max(target.cache_bytes // 4 // (4 * lanes * steps), 2) if rows > most_rows else 8
-    tile_rows, tile_vectors = _register_tile(
-        target.registers, rows, vectors, most_rows, most_vectors
+    tile_rows, tile_vectors = register_tile(
+        target.registers, rows, vectors, range(1, min(vectors, most_vectors, 8) + 1), most_rows
     )
     tiles, panels = ceil_div(rows, tile_rows), ceil_div(vectors, tile_vectors)
 
     is_small = batches * rows * vectors * steps < _PARALLEL_STEPS
     cores = 1 if is_small else ceil_div(target.compute_units, batches)
-    is_cached = not repacks and 4 * batches * steps * columns <= _CACHED_WEIGHTS_BYTES
+    is_cached = not repacks and 4 * batches * steps * columns <= CACHED_WEIGHTS_BYTES
     block_rows = _SHORT_BLOCK_BYTES // (4 * (steps + columns))
     if not is_cached or block_rows < 2 * tile_rows:
         block_rows = min(target.cache_bytes * 3 // 8, _MOST_BLOCK_BYTES) // (4 * steps)
@@ -139,8 +141,8 @@ def choose_tiling(
     )
 
 
-def _register_tile(
-    registers: int, rows: int, vectors: int, most_rows: int, most_vectors: int
+def register_tile(
+    registers: int, rows: int, vectors: int, widths: Sequence[int], most_rows: int = MOST_TILE_ROWS
 ) -> tuple[int, int]:
     """Return the rows and vectors of the tile that covers the output in the fewest cycles."""
 
@@ -153,7 +155,7 @@ def _register_tile(
     fitting = [
         (height, width)
         for height in range(1, min(rows, most_rows) + 1)
-        for width in range(1, min(vectors, most_vectors, 8) + 1)
+        for width in widths
         if height * width + width + 1 <= registers
     ]
     return min(fitting, key=cost)

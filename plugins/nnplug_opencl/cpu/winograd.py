@@ -128,5 +128,7 @@ def _pack_weights(problem: Convolution, tile: int, tiling: Tiling) -> Array:
     """Return the transformed weights as `[positions, vectors, channels, lanes]`."""
     both_ways = np.kron(_WEIGHT_TRANSFORMS[tile], _WEIGHT_TRANSFORMS[tile]).astype(np.float32)
     by_tap = problem.weights.reshape(problem.filters, 9, problem.channels).swapaxes(0, 1)
-    vectors = by_vector(by_tap, 9, tiling, problem.channels).swapaxes(2, 3)
+    vectors = by_vector(
+        by_tap.reshape(-1, problem.channels), 9, tiling.lanes, problem.channels
+    ).swapaxes(2, 3)
     return np.asarray(both_ways @ vectors.reshape(9, -1))

@@ -6,13 +6,14 @@ from typing import Any
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug_opencl.codegen.kernel import Kernel, through_scratch
+from nnplug_opencl.codegen.kernel import Kernel, fit_device, through_scratch
 from nnplug_opencl.gpu.layers import gpu_kernels
 from nnplug_opencl.layers import elementwise, movement, products, recurrent, reductions, resampling
 from nnplug_opencl.layers.attention import attention
 from nnplug_opencl.layers.blocks import block_gather, block_product
 from nnplug_opencl.layers.cache_update import cache_update
 from nnplug_opencl.layers.job import Job
+from nnplug_opencl.layers.merged import merged_kernels
 from nnplug_opencl.layers.rearranging import is_traceable, rearrange
 from nnplug_opencl.layers.rotary import rotary_embedding
 from nnplug_opencl.layers.transposed import transposed_convolution
@@ -62,7 +63,9 @@ def generate(
     inner_views = {inner: views[tensor] for inner, tensor in outer.items() if tensor in views}
     job = Job(inside.nodes, target, inner_views)
     kernels: Sequence[Kernel] | None = None
-    if isinstance(node.layer, spec.PreCompiled):
+    if isinstance(node.layer, spec.PreCompiled) and target.family == "cpu":
+        kernels = merged_kernels(job)
+    elif isinstance(node.layer, spec.PreCompiled):
         kernels = gpu_kernels(job.nodes, inside.outputs, job.strides, target)
     if not kernels:
         kernels = _merged(job, inside.outputs) if any(map(is_traceable, job.nodes)) else _chain(job)
@@ -88,6 +91,7 @@ def _chain(job: Job) -> Sequence[Kernel]:
 
 def _generate(job: Job) -> Sequence[Kernel]:
     layer = job.node.layer
-    if kernels := gpu_kernels(job.nodes, job.nodes[-1].outputs, job.strides, job.target):
+    kernels = gpu_kernels(job.nodes, job.nodes[-1].outputs, job.strides, job.target)
+    if kernels and fit_device(kernels, job.target):
         return kernels
     return elementwise.chain(job) if layer.elementwise else _GENERATORS[type(layer)](layer, job)

@@ -14,6 +14,7 @@ from nnplug_opencl.layers.direct import direct
 from nnplug_opencl.layers.job import Job
 from nnplug_opencl.problems import Convolution, Family, MatrixProduct
 from nnplug_opencl.target import Target
+from nnplug_opencl.weights import fits_bfloat16
 from nnplug_spec import (
     BatchMatMul,
     Convolution2d,
@@ -51,7 +52,7 @@ def sums_of(
 def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel]:
     """Return the family's kernels if it has any that fit the device, or else the direct one."""
     family, kernels = _FAMILIES[target.family], None
-    problem = _as_convolution(node, epilogue)
+    problem = as_convolution(node, epilogue)
     if problem is not None and _fits_32_bits(problem):
         is_depthwise = 1 < problem.groups == problem.channels == problem.filters
         kernels = (family.depthwise if is_depthwise else family.convolution)(problem, target)
@@ -63,7 +64,8 @@ def _multiply(node: Node, epilogue: Epilogue, target: Target) -> Sequence[Kernel
     return packed_from(kernels, weights, (type(node.layer), weights.info, groups))
 
 
-def _as_convolution(node: Node, epilogue: Epilogue) -> Convolution | None:
+def as_convolution(node: Node, epilogue: Epilogue) -> Convolution | None:
+    """State a product as a convolution, if its weights are one constant matrix or filter bank."""
     layer, (x, weights, *_), y = node.layer, node.inputs, node.output
     value, code = weights.value, weights.info.quantization
     if value is None or x.dtype.numpy.itemsize > 4:
@@ -99,6 +101,7 @@ def _as_convolution(node: Node, epilogue: Epilogue) -> Convolution | None:
         output_size=image,
         filters=y.shape[-1],
         weights=value[:, None, None, :],
+        fits_bfloat16=lambda: fits_bfloat16(weights),
         weight_zero_points=zeros,
         epilogue=epilogue,
     )
