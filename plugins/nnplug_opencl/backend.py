@@ -81,9 +81,11 @@ class ClBackend(IBackendInternal):
     def optimize_subgraph_view(self, subgraph: SubgraphView) -> OptimizationViews:
         if (views := decline_large_scratch(subgraph, self.target)) is not None:
             return views
-        if self.target.family == "gpu":
+        if self.target.family == "cpu":
+            return merge_for_cpu(subgraph, self.target)
+        if self.target.holds_warp:
             return merge(subgraph, self.target)
-        return merge_for_cpu(subgraph, self.target)
+        return super().optimize_subgraph_view(subgraph)
 
     def scratch_bytes(self, node: Node) -> int:
         return scratch_bytes(generate(node, self.target))

@@ -56,6 +56,11 @@ class Target:
         return 1 << (min(128, self.max_work_group_size).bit_length() - 1)
 
     @property
+    def holds_warp(self) -> bool:
+        """Whether a work group has the 32 work items that a GPU's merged layers count on."""
+        return self.group_size >= 32
+
+    @property
     def items_to_fill(self) -> int:
         """The work items below which a GPU waits on its memory with nothing else to do."""
         return 256 * self.compute_units

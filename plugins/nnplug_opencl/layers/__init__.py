@@ -91,7 +91,8 @@ def _chain(job: Job) -> Sequence[Kernel]:
 
 def _generate(job: Job) -> Sequence[Kernel]:
     layer = job.node.layer
-    kernels = gpu_kernels(job.nodes, job.nodes[-1].outputs, job.strides, job.target)
-    if kernels and fit_device(kernels, job.target):
-        return kernels
+    if job.target.holds_warp:
+        kernels = gpu_kernels(job.nodes, job.nodes[-1].outputs, job.strides, job.target)
+        if kernels and fit_device(kernels, job.target):
+            return kernels
     return elementwise.chain(job) if layer.elementwise else _GENERATORS[type(layer)](layer, job)

@@ -1,6 +1,7 @@
 """Packed weights: one copy for all of a network's plans, and no wider than they need be."""
 
 import numpy as np
+import onnx
 import pytest
 
 import nnplug
@@ -23,9 +24,11 @@ def stored(monkeypatch):
 def test_a_prompt_and_a_token_read_the_same_packed_weights(stored):
     draft = Draft()
     weights = draft.draw((144, 50), F32)
-    x = draft.input("x", (spec.DYNAMIC, 50), F32)
-    graph = draft.build({"y": draft.add(spec.FullyConnected(), x, weights, np.zeros(144, "f"))})
-    with nnplug.load(graph, ["OpenCL"], options={"OpenCL": {"kernels": "cpu"}}) as network:
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        product (float[rows, 50] x) => (float[rows, 144] y) { y = Gemm <transB = 1> (x, w) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    with nnplug.load(model, ["OpenCL"], options={"OpenCL": {"kernels": "cpu"}}) as network:
         for rows in (40, 1):
             x = draft.draw((rows, 50), F32)
             np.testing.assert_allclose(network.run({"x": x})["y"], x @ weights.T, atol=1e-4)
