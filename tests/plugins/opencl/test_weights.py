@@ -28,7 +28,9 @@ def test_a_prompt_and_a_token_read_the_same_packed_weights(stored):
         <ir_version: 8, opset_import: ["" : 17]>
         product (float[rows, 50] x) => (float[rows, 144] y) { y = Gemm <transB = 1> (x, w) }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    with nnplug.load(model, ["OpenCL"], options={"OpenCL": {"kernels": "cpu"}}) as network:
+    with nnplug.load(
+        model.SerializeToString(), ["OpenCL"], options={"OpenCL": {"kernels": "cpu"}}
+    ) as network:
         for rows in (40, 1):
             x = draft.draw((rows, 50), F32)
             np.testing.assert_allclose(network.run({"x": x})["y"], x @ weights.T, atol=1e-4)
