@@ -107,6 +107,7 @@ class Runtime:
             model: A path to a TFLite or ONNX file, such a file's bytes, or a `Graph`.
             backends: Ids, best first. By default `NNPLUG_BACKENDS`, else OpenCL if it has a device.
             shapes: Shapes for inputs with symbolic lengths, to plan at load. Runs may bring others.
+                A `*` in a name stands for any text.
             pins: The backend that a layer's name or a layer type must go to.
             strict: Fail where the reference backend would be the last resort.
             options: For each backend's id, values of its options.

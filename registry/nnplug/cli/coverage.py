@@ -5,12 +5,14 @@ from pathlib import Path
 import click
 from attrs import evolve
 
+from nnplug.cli.feeds.feed import grouped
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import load_network
 from nnplug.cli.options import InputOptions, ModelOptions, input_options, model_options
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH
 from nnplug.coverage import CoverageReport, measure_plans
+from nnplug.graphs.signature import matching
 from nnplug.output.wording import counted, printable
 from nnplug.plan import Plan
 from nnplug.readers import read_model
@@ -61,7 +63,11 @@ def _plans(
     names = _input_names(models, options, inputs)
     for model in models:
         foreign = set().union(*names.values()) - names.get(model, set())
-        shapes = {name: shape for name, shape in options.shapes.items() if name not in foreign}
+        shapes = {
+            pattern: shape
+            for pattern, shape in options.shapes.items()
+            if matching(pattern, names.get(model, ())) or not matching(pattern, foreign)
+        }
         given = tuple(text for text in inputs.given if text.partition("=")[0] not in foreign)
         own_options, own_inputs = evolve(options, shapes=shapes), evolve(inputs, given=given)
         try:
@@ -70,9 +76,9 @@ def _plans(
             if len(models) > 1 and model.name not in str(error):
                 error.add_note(f"The model is {model}.")
             raise
-        for feed in loaded.feeds:
+        for name, feed in grouped(loaded.feeds, lambda feed: feed.story):
             if feed.shape_is_assumed:
-                cli.note(f'{model.name}: assumed {list(feed.array.shape)} for "{feed.name}".')
+                cli.note(f'{model.name}: assumed {list(feed.array.shape)} for "{name}".')
         plans[str(model)] = loaded.plan
         loaded.network.close()
     return plans

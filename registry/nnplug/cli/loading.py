@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from nnplug.cli.feeds.feed import Feed
+from nnplug.cli.feeds.feed import Feed, grouped
 from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
@@ -73,8 +73,9 @@ def load_network(
     for id in options.options:
         if id.lower() not in used:
             cli.warn(f"{id} is offered no layer, so its --option has no effect. See --backends.")
+    for name, feed in grouped(feeds, lambda feed: feed.story) if report else ():
+        cli.note(f'input "{name}": {feed.story}')
     for feed in feeds if report else ():
-        cli.note(f'input "{feed.name}": {feed.story}')
         if feed.is_made_up and feed.name in network._loaded.deciding:
             cli.warn(
                 f'the value of "{feed.name}" decides what runs. Set it: --input {feed.name}=...'
@@ -98,13 +99,15 @@ def _noting_assumptions(network: Network, feeds: list[Feed]) -> Iterator[None]:
     try:
         yield
     except (ModelError, LayerValidationError) as error:
-        for spec, feed in zip(network.inputs, feeds, strict=True):
-            shape = list(feed.array.shape)
+        specs = {spec.name: spec for spec in network.inputs}
+        for name, feed in grouped(feeds, lambda feed: (feed.array.shape, feed.story)):
+            spec, shape = specs[feed.name], list(feed.array.shape)
             if feed.array.shape not in (spec.static_shape, spec.default_shape):
                 error.add_note(
-                    f'The shape of "{feed.name}" was {"assumed to be " * feed.shape_is_assumed}'
-                    f"{shape}. If the model needs another, give it with --shape {feed.name}=..."
+                    f'The shape of "{name}" was {"assumed to be " * feed.shape_is_assumed}'
+                    f"{shape}. If the model needs another, give it with --shape {name}=..."
                 )
+        for feed in feeds:
             if feed.is_made_up and feed.name in network._loaded.deciding:
                 error.add_note(
                     f'The value of "{feed.name}" decides the plan, and was made up. '

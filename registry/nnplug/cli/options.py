@@ -157,7 +157,7 @@ _MODEL_FLAGS = [
         "shapes",
         metavar="NAME=1,3,224,224",
         callback=_shapes,
-        help="The shape of an input with symbolic lengths.",
+        help="The shape of an input with symbolic lengths. A * in NAME stands for any text.",
     ),
     _repeated(
         "--option",

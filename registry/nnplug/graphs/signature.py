@@ -1,8 +1,9 @@
 """A model's inputs, outputs and states as it declares them, and the shapes that fit those."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeVar
 
 from attrs import field, frozen
 
@@ -11,6 +12,7 @@ from nnplug_spec import Array, DataType, Quantization, Shape, TensorInfo
 from nnplug_spec.errors import did_you_mean
 
 _FREE = "?"
+_T = TypeVar("_T")
 
 
 @frozen
@@ -61,6 +63,23 @@ def require_known(specs: Sequence[TensorSpec], given: Mapping[str, object], role
             )
 
 
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the name itself, or else those that it matches with any text for each `*`."""
+    if pattern in (names := list(names)):
+        return [pattern]
+    expression = re.compile(".*".join(map(re.escape, str(pattern).split("*"))), re.DOTALL)
+    return list(filter(expression.fullmatch, names))
+
+
+def expand_wildcards(specs: Sequence[TensorSpec], given: Mapping[str, _T]) -> dict[str, _T]:
+    """Return the values by input. A whole name beats a pattern, and a pattern an earlier one."""
+    names = [spec.name for spec in specs]
+    found = {pattern: matching(pattern, names) for pattern in given}
+    require_known(specs, {pattern: None for pattern in given if not found[pattern]}, "input")
+    expanded = {name: value for pattern, value in given.items() for name in found[pattern]}
+    return expanded | {name: value for name, value in given.items() if name in expanded}
+
+
 def check_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, int]:
     """Check shapes against what the model states, and return the length of each named symbol."""
     symbols: dict[str, int] = {}
@@ -87,8 +106,7 @@ def known_shapes(
     specs: Sequence[TensorSpec], given: Mapping[str, Iterable[SupportsIndex]]
 ) -> list[Shape | None]:
     """Return each input's shape as far as the caller and the model settle it."""
-    require_known(specs, given, "input")
-    shapes = {name: _as_shape(name, lengths) for name, lengths in given.items()}
+    shapes = expand_wildcards(specs, {name: _as_shape(name, each) for name, each in given.items()})
     symbols = check_shapes(specs, shapes)
     result: list[Shape | None] = []
     for spec in specs:

@@ -6,25 +6,35 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnplug.errors import InputError
-from nnplug.graphs.signature import TensorSpec, check_shapes, known_shapes
+from nnplug.graphs.decoder import Decoder
+from nnplug.graphs.signature import TensorSpec, check_shapes, expand_wildcards, known_shapes
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Array, DataType, Shape
 
 # A multiple of the strides that image networks have, and a length that text models accept.
 _ASSUMED_LENGTH = 256
+# Short, so that a decoding has room to go on in any context.
+_ASSUMED_PROMPT = 16
 
 
 def seeded_inputs(
     specs: Sequence[TensorSpec], shapes: Mapping[str, Shape], limits: Limits
 ) -> dict[str, Array]:
     """Return a value for every input: the same that the commands make up with the seed 0."""
-    symbols, inputs = check_shapes(specs, shapes), {}
-    for index, (spec, known) in enumerate(zip(specs, known_shapes(specs, shapes), strict=True)):
-        shape = assumed_shape(spec, symbols) if known is None else known
-        nbytes = math.prod(shape) * spec.dtype.numpy.itemsize
-        require_within(limits, "tensor_bytes", nbytes, f'the input "{spec.name}"')
-        inputs[spec.name] = seeded_array(shape, spec.dtype, np.random.default_rng([0, index]))
-    return inputs
+    shapes = assumed_shapes(specs, expand_wildcards(specs, shapes), limits)
+    implied = implied_inputs(specs, shapes)
+    return {
+        spec.name: implied[spec.name]
+        if spec.name in implied
+        else seeded_array(shapes[spec.name], spec.dtype, np.random.default_rng([0, index]))
+        for index, spec in enumerate(specs)
+    }
+
+
+def implied_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    """Return the inputs for which random values would make no sense, such as a decoder's mask."""
+    decoder = Decoder.of(specs)
+    return decoder.implied(shapes) if decoder else {}
 
 
 def seeded_array(shape: Shape, dtype: DataType, generator: np.random.Generator) -> Array:
@@ -42,16 +52,41 @@ def seeded_array(shape: Shape, dtype: DataType, generator: np.random.Generator) 
     return np.asarray(generator.integers(0, 2, shape), stored)
 
 
-def assumed_shape(spec: TensorSpec, symbols: Mapping[str, int]) -> Shape:
-    """Fill in the lengths that the model leaves open and no other input has settled."""
+def assumed_shapes(
+    specs: Sequence[TensorSpec], given: Mapping[str, Shape], limits: Limits
+) -> dict[str, Shape]:
+    """Return every input's shape, with a guess for each length that nothing has settled."""
+    symbols, known = check_shapes(specs, given), known_shapes(specs, given)
+    settled = {s.name: shape for s, shape in zip(specs, known, strict=True) if shape is not None}
+    decoder = Decoder.of(specs)
+    related = decoder.lengths(settled, _ASSUMED_PROMPT) if decoder else {}
+    shapes = dict(settled)
+    # Related lengths come first, since other inputs may share their symbols.
+    for spec in sorted(specs, key=lambda spec: spec.name not in related):
+        if spec.name not in shapes:
+            shapes[spec.name] = _assumed_shape(spec, symbols, related.get(spec.name, {}))
+        shape = shapes[spec.name]
+        if spec.name in related and 0 not in shape:
+            symbols = check_shapes([spec], shapes) | symbols
+        nbytes = math.prod(shape) * spec.dtype.numpy.itemsize
+        require_within(limits, "tensor_bytes", nbytes, f'the input "{spec.name}"')
+    return shapes
+
+
+def _assumed_shape(
+    spec: TensorSpec, symbols: Mapping[str, int], related: Mapping[int, int]
+) -> Shape:
     if spec.shape is None:
         raise InputError(
             f'the model does not state the rank of "{spec.name}". '
             f"Give its shape with --shape {spec.name}=..."
         )
     rank = len(spec.shape)
+    by_axis = {axis % max(rank, 1): length for axis, length in related.items()}
     return tuple(
-        length if isinstance(length, int) else symbols.get(length, _assumed(length, axis, rank))
+        length
+        if isinstance(length, int)
+        else by_axis.get(axis, symbols.get(length, _assumed(length, axis, rank)))
         for axis, length in enumerate(spec.shape)
     )
 

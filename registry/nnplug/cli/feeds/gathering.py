@@ -16,9 +16,9 @@ from nnplug.cli.feeds.formats import Content, Picture, Tensors, read_file
 from nnplug.cli.feeds.media import fit_picture, fit_sound
 from nnplug.cli.feeds.wav import Sound
 from nnplug.errors import InputError
-from nnplug.graphs.signature import TensorSpec, check_shapes, known_shapes, require_known
+from nnplug.graphs.signature import TensorSpec, expand_wildcards, known_shapes, require_known
 from nnplug.limits import Limits, require_within
-from nnplug.readers.seeded import assumed_shape, seeded_array
+from nnplug.readers.seeded import assumed_shapes, implied_inputs, seeded_array
 from nnplug_spec import Shape
 
 _ZEROS, _RANDOM = "zeros", "random"
@@ -37,9 +37,10 @@ def gather_feeds(
     """Return a feed for each input, in the model's order.
 
     `given` holds `NAME=FILE`, `NAME=NUMBERS`, `NAME=zeros` or `NAME=random`. Inputs that it leaves
-    out are random, unless a file was given: then they were more likely forgotten.
+    out are random, unless a file was given: then they were more likely forgotten. A decoder's
+    mask, positions and empty cache follow from its tokens.
     """
-    shapes, limits = dict(shapes or {}), limits or Limits()
+    shapes, limits = expand_wildcards(specs, shapes or {}), limits or Limits()
     preparation = preparation or Preparation()
     _require_fitting(specs, shapes)
     sources: dict[str, tuple[str, Content | None]] = {}
@@ -48,7 +49,6 @@ def gather_feeds(
             if name in sources:
                 raise InputError(f'the input "{name}" is given twice. Leave one out.')
             sources[name] = source, content
-    _require_complete(specs, sources)
     _require_media(preparation, [content for _, content in sources.values()])
 
     feeds = {}
@@ -59,13 +59,15 @@ def gather_feeds(
             wanted = spec if shape is None else evolve(spec, shape=shape, default_shape=None)
             feeds[spec.name] = _fit(source, content, wanted, preparation, limits)
     shapes |= {name: feed.array.shape for name, feed in feeds.items()}
-    symbols = check_shapes(specs, shapes)
+    assumed = assumed_shapes(specs, shapes, limits)
+    implied = implied_inputs(specs, assumed)
+    _require_complete([spec for spec in specs if spec.name not in implied], sources)
     for index, (spec, known) in enumerate(zip(specs, known_shapes(specs, shapes), strict=True)):
         if spec.name not in feeds:
-            shape = assumed_shape(spec, symbols) if known is None else known
-            nbytes = math.prod(shape) * spec.dtype.numpy.itemsize
-            require_within(limits, "tensor_bytes", nbytes, f'the input "{spec.name}"')
-            if sources.get(spec.name, (_RANDOM,))[0] == _ZEROS:
+            shape = assumed[spec.name]
+            if spec.name in implied and spec.name not in sources:
+                source, array = "implied by the tokens", implied[spec.name]
+            elif sources.get(spec.name, (_RANDOM,))[0] == _ZEROS:
                 source, array = _ZEROS, np.zeros(shape, spec.dtype.numpy)
             else:
                 source = f"random values (seed {seed})"
@@ -148,7 +150,6 @@ def _numbers(text: str) -> object | None:
 
 
 def _require_fitting(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> None:
-    require_known(specs, shapes, "input")
     for spec in specs:
         if spec.name in shapes and not fits(shapes[spec.name], spec):
             raise InputError(
