@@ -1,11 +1,14 @@
 """`nnplug explain`."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
 import click
+import numpy as np
 
+from nnplug.cli.feeds.feed import grouped
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.loading import Loaded, load_network
 from nnplug.cli.options import (
@@ -20,8 +23,13 @@ from nnplug.cli.report import summary
 from nnplug.cli.report.page import render_page
 from nnplug.cli.terminal import heading
 from nnplug.cli.values import OutputFile
+from nnplug.decoding import Decoding
+from nnplug.errors import InputError
+from nnplug.graphs.decoder import Decoder
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable
+from nnplug.plan import Plan
+from nnplug_spec import Array
 
 
 @subcommand("explain")
@@ -34,6 +42,13 @@ from nnplug.output.wording import counted, printable
 )
 @click.option("--slots", is_flag=True, help="List every tensor's slots and their factories.")
 @click.option("--wide", is_flag=True, help="Show long names whole, as --pin takes them.")
+@click.option("--unfold", is_flag=True, help="Show every copy of a block of rows that repeats.")
+@click.option(
+    "--step",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Show a session's plan for step N of a decoding. Step 0 is the prompt.",
+)
 @model_options
 @input_options
 def command(
@@ -42,6 +57,8 @@ def command(
     html: Path | None,
     slots: bool,
     wide: bool,
+    unfold: bool,
+    step: int | None,
     options: ModelOptions,
     inputs: InputOptions,
 ) -> None:
@@ -50,33 +67,63 @@ def command(
     The model is not run. Inputs matter only where their shapes or values decide the plan.
     """
     loaded = load_network(cli, model, options, inputs, bind=False, report=False)
-    plan, assumptions = loaded.plan, list(_assumptions(loaded))
-    if html:
-        with writing(html) as file:
-            file.write(render_page(plan, model.name, assumptions).encode())
-    if cli.json:
-        shares = [attrs.asdict(share) for share in summary.shares(plan._blueprint)]
-        about = {"model": model, "assumptions": assumptions, "backends": shares}
-        cli.emit({**about, **plan.to_dict(), "html": html})
-    else:
-        where = ", ".join(plan.backends) or "no backend"
-        cli.print(
-            heading(printable(f"{model.name}: {counted(len(plan.layers), 'layer')} on {where}"))
-        )
-        for title, content in PlanView(plan, wide=wide).sections(slots=slots):
-            cli.section(title, content)
+    plan = loaded.plan if step is None else _plan_of_step(loaded, step)
+    assumptions = list(_assumptions(loaded))
+    with cli.terminal.progress("Following the open lengths"):
+        survey = loaded.network._loaded.survey_lengths(_with_a_past(loaded))
     for assumption in assumptions:
         cli.note(assumption)
     if html:
+        with writing(html) as file:
+            file.write(render_page(plan, model.name, assumptions).encode())
         cli.note(f"wrote {html}")
+    shares = summary.shares(plan._blueprint)
+    if cli.json:
+        lengths = [{"name": n, "padded": why is None, "reason": why} for n, why in survey.items()]
+        about = {"model": model, "step": step, "assumptions": assumptions, "lengths": lengths}
+        backends = [attrs.asdict(share) for share in shares]
+        cli.emit({**about, "backends": backends, **plan.to_dict(), "html": html})
+        return
+    title = model.name if step is None else f"{model.name}, step {step}"
+    where = ", ".join(plan.backends) or "no backend"
+    cli.print(heading(printable(f"{title}: {counted(len(plan.layers), 'layer')} on {where}")))
+    for name, content in PlanView(plan, wide=wide, unfold=unfold).sections(survey, slots=slots):
+        cli.section(name, content)
+
+
+def _plan_of_step(loaded: Loaded, step: int) -> Plan:
+    decoding, inputs = Decoding(loaded.network), loaded.inputs
+    if step:
+        cache, decoder = decoding.blank_results(inputs), decoding.decoder
+        for output, name in decoding.pairs.items():
+            if (axis := decoder.caches.get(name)) is not None:
+                shape = list(cache[output].shape)
+                shape[axis] += step - 1
+                cache[output] = np.broadcast_to(cache[output].dtype.type(0), shape)
+        inputs = decoding.following(inputs, cache, inputs[decoder.tokens][:, -1:])
+    return decoding.plan(inputs)
+
+
+def _with_a_past(loaded: Loaded) -> dict[str, Array]:
+    """An empty cache has no length to follow, so a decoder is surveyed on a second prompt."""
+    inputs, decoder = loaded.inputs, Decoder.of(loaded.network.inputs)
+    if decoder is None or decoder.past({name: array.shape for name, array in inputs.items()}):
+        return inputs
+    try:
+        decoding = Decoding(loaded.network)
+    except InputError:
+        return inputs
+    outputs = loaded.plan.graph.outputs
+    cache = {out: np.zeros(outputs[out].shape, outputs[out].dtype.numpy) for out in decoding.pairs}
+    return decoding.following(inputs, cache, inputs[decoder.tokens][:, :3])
 
 
 def _assumptions(loaded: Loaded) -> Iterator[str]:
-    for feed in loaded.feeds:
+    for name, feed in grouped(loaded.feeds, lambda feed: (feed.array.shape, feed.shape_is_assumed)):
         if feed.shape_is_assumed:
-            shape = ",".join(map(str, feed.array.shape))
-            yield f'the shape of "{feed.name}" is open. Assumed --shape {feed.name}={shape}'
+            flag = shlex.quote(f"{name}={','.join(map(str, feed.array.shape))}")
+            yield f'the shape of "{name}" is open. Assumed --shape {flag}'
+    for feed in loaded.feeds:
         if feed.is_made_up and feed.name in loaded.network._loaded.deciding:
-            values = ",".join(map(str, feed.array.ravel().tolist()))
-            flag = f"--input {feed.name}={values}"
-            yield f'the value of "{feed.name}" decides the plan. Assumed {flag}'
+            flag = shlex.quote(f"{feed.name}={','.join(map(str, feed.array.ravel().tolist()))}")
+            yield f'the value of "{feed.name}" decides the plan. Assumed --input {flag}'

@@ -1,13 +1,14 @@
 """A plan, as tables for a terminal."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from rich.console import RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from nnplug.cli.repeats import Repeat, fold_repeats
 from nnplug.cli.report import summary
 from nnplug.cli.terminal import Name, table
 from nnplug.output.wording import counted, printable, shortened, size
@@ -24,32 +25,36 @@ _MEANINGS = {
     EdgeStrategy.DIRECT_COMPATIBILITY: ("shared", "green"),
 }
 
+_Row = tuple[Hashable, str, Sequence[RenderableType]]
+"""What rows share if they repeat each other, then this one's name and its cells."""
+
 
 class PlanView:
     """Each method gives one section, or None where there is nothing to say.
 
-    Model converters make very long layer names, so names are shortened unless `wide`.
+    Model converters make very long layer names, so names are shortened unless `wide`. Blocks of
+    rows that repeat are shown once, unless `unfold`.
     """
 
-    def __init__(self, plan: Plan, *, wide: bool = False) -> None:
+    def __init__(self, plan: Plan, *, wide: bool = False, unfold: bool = False) -> None:
         self._plan = plan._blueprint
         self._describe = plan.to_dict
         self._wide = wide
+        self._unfold = unfold
         self._colours = {id: _COLOURS[i % len(_COLOURS)] for i, id in enumerate(plan.backends)}
 
     def layers(self) -> Table:
         """The placement, in running order."""
-        rows = table("type", "backend", "", "output", "layer", elastic=("layer",))
+        rows: list[_Row] = []
         for layer in self._plan.layers:
             first, *others = layer.node.outputs
-            rows.add_row(
-                printable(layer.type),
-                self._backend(layer.backend),
-                Text(summary.role(layer), style="dim"),
-                summary.spelt(first) + (f" +{len(others)}" if others else ""),
-                self._name(layer.name),
-            )
-        return rows
+            role, output = summary.role(layer), summary.spelt(first)
+            output += f" +{len(others)}" if others else ""
+            key = layer.type, layer.backend, role, output, *(t.shape for t in layer.node.inputs)
+            where = self._backend(layer.backend), Text(role, style="dim")
+            cells = printable(layer.type), *where, output, self._name(layer.name)
+            rows.append((key, layer.name, cells))
+        return self._fill(table("type", "backend", "", "output", "layer", elastic=("layer",)), rows)
 
     def outline(self) -> Table:
         """The placement with each layer's refusals beside it, which suits a small model."""
@@ -67,10 +72,29 @@ class PlanView:
             rows.add_row(self._backend(backend), self._which(layers), self._prose(reason))
         return rows if rows.row_count else None
 
-    def notes(self) -> Padding | None:
+    def notes(self) -> Table | None:
         """What the planner remarked on, such as a fusion that it refused."""
-        notes = [f"{layer.name}: {layer.note}" for layer in self._plan.layers if layer.note]
-        return Padding.indent("\n".join(map(self._prose, notes)), 2) if notes else None
+        rows: list[_Row] = [
+            (_unnumbered(layer.note), layer.name, [self._prose(f"{layer.name}: {layer.note}")])
+            for layer in self._plan.layers
+            if layer.note
+        ]
+        return self._fill(table("layer and note"), rows) if rows else None
+
+    def lengths(self, survey: Mapping[str, str | None]) -> Table | None:
+        """What this plan pads, and what becomes of each open length that varies."""
+        rows = table()
+        for name, capacity in self._plan.capacities.items():
+            rows.add_row(printable(name), f"padded to {capacity:,} in this plan")
+        if self._plan.exact_because:
+            rows.add_row("this plan", self._prose(f"exact: {self._plan.exact_because}"))
+        for reason in dict.fromkeys(survey.values()):
+            names = ", ".join(name for name in survey if survey[name] == reason)
+            if reason is None:
+                rows.add_row("padded if it varies", self._prose(names))
+            else:
+                rows.add_row("planned exactly", self._prose(f"{names}, because {reason}"))
+        return rows if rows.row_count else None
 
     def shares(self) -> Table:
         """How much each backend has."""
@@ -89,7 +113,7 @@ class PlanView:
 
     def crossings(self) -> Table | None:
         """The edges between backends."""
-        rows = table(
+        empty = table(
             "output of",
             "from",
             "to",
@@ -99,9 +123,10 @@ class PlanView:
             numeric=("size",),
             elastic=("output of",),
         )
+        rows: list[_Row] = []
         for crossing in summary.crossings(self._plan):
             info = crossing.tensor.info
-            rows.add_row(
+            cells = (
                 self._name(crossing.writer),
                 self._backend(crossing.source),
                 self._backend(crossing.target),
@@ -109,11 +134,13 @@ class PlanView:
                 "varies" if info.is_dynamic else size(info.nbytes),
                 Text(*_MEANINGS[crossing.strategy]),
             )
-        return rows if rows.row_count else None
+            key = crossing.source, crossing.target, crossing.strategy, info.shape
+            rows.append((key, crossing.writer, cells))
+        return self._fill(empty, rows, column=0) if rows else None
 
     def ends(self) -> Table:
         """The Deferred slots, and what a run may do with the caller's buffers."""
-        rows = table("", "name", "type", "buffer", elastic=("name", "buffer"))
+        rows: list[_Row] = []
         for direction, ends in (("in", self._plan.inputs), ("out", self._plan.outputs)):
             for end in ends:
                 handling = f"imported by {' or '.join(end.importers)}"
@@ -122,8 +149,9 @@ class PlanView:
                 if end.slot and end.importers != (end.slot.factory,):
                     handling += f"; fallback {end.slot.factory}"
                 type = summary.spelt(end.tensor)
-                rows.add_row(direction, printable(end.name), type, self._prose(handling))
-        return rows
+                cells = direction, printable(end.name), type, self._prose(handling)
+                rows.append(((direction, type, _unnumbered(handling)), end.name, cells))
+        return self._fill(table("", "name", "type", "buffer", elastic=("name", "buffer")), rows)
 
     def slots(self) -> Table:
         """Every slot's factory."""
@@ -164,7 +192,9 @@ class PlanView:
             rows.add_row("unpooled", f"{size(memory.unpooled_bytes)} in {slots}")
         return rows
 
-    def sections(self, *, slots: bool) -> Iterator[tuple[str, RenderableType]]:
+    def sections(
+        self, survey: Mapping[str, str | None], *, slots: bool
+    ) -> Iterator[tuple[str, RenderableType]]:
         """The long tables first, so that the totals are what stays on the screen."""
         candidates: dict[str, RenderableType | None] = {
             "Placement": self.layers(),
@@ -173,11 +203,27 @@ class PlanView:
             "Notes": self.notes(),
             "Edges between backends": self.crossings(),
             "Inputs and outputs (Deferred slots)": self.ends(),
+            "Lengths": self.lengths(survey),
             "Backends": self.shares(),
             "Memory": self.memory(),
             "Each run": self.totals(),
         }
         yield from ((title, rows) for title, rows in candidates.items() if rows is not None)
+
+    def _fill(self, empty: Table, rows: Sequence[_Row], column: int = -1) -> Table:
+        """Add the rows, with a remark in this column for each run that is folded."""
+        for row in range(len(rows)) if self._unfold else fold_repeats([key for key, *_ in rows]):
+            if isinstance(row, Repeat):
+                block = "the row above" if row.length == 1 else f"the {row.length} rows above"
+                remark = (
+                    f"... {block}, {counted(row.times, 'more time')}, up to {rows[row.last][1]}"
+                )
+                cells: list[RenderableType] = [""] * len(rows[0][2])
+                cells[column] = Text(self._prose(remark), style="bold")
+                empty.add_row(*cells)
+            else:
+                empty.add_row(*rows[row][2])
+        return empty
 
     def _backend(self, backend_id: str) -> Text:
         return Text(backend_id, style=self._colours.get(backend_id, ""))
@@ -195,3 +241,8 @@ class PlanView:
             return self._prose(f"{layers[0].name} ({layers[0].type})")
         types = Counter(layer.type for layer in layers)
         return printable(", ".join(f"{count} {type}" for type, count in types.most_common()))
+
+
+def _unnumbered(text: str) -> str:
+    """Repeated blocks differ in the numbers within their names."""
+    return re.sub(r"\d+", "", text)

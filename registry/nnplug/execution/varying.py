@@ -104,22 +104,35 @@ class VaryingLengths:
 
     def survey(self, arrays: Mapping[str, Array]) -> dict[str, str | None]:
         """Name each open length, with why it would not be padded if it varied, or else None."""
-        if (model := self._exact.model) is None:
-            return {}
-        axes = [
-            ((source, axis), f"{source.name}[{axis}]" if name == UNNAMED else name)
+        model, arrays = self._exact.model, dict(arrays)
+        names = {
+            (source, axis): f"{source.name}[{axis}]" if name == UNNAMED else name
             for (source, axis), name in self._names.items()
             if arrays[source.name].size
-        ]
+        }
+        if model is None or not names:
+            return {}
+        if not self._exact.settings.optimizations.padding:
+            return dict.fromkeys(names.values(), "padding is switched off")
+        for source, axis in names:
+            if arrays[source.name].shape[axis] == 1:  # A length of 1 is never padded.
+                arrays[source.name] = arrays[source.name].repeat(2, axis)
         trial = VaryingLengths(model, self._exact, PlanCache(1), for_sessions=False)
-        trial.declare(set(), {slot for slot, _ in axes})
+        trial._replanned = _REPLANS_BEFORE_WARNING  # It runs nothing, so it must not warn.
+        trial.declare(set(names), set())
         numbers = trial.numbers(arrays)
-        for _ in range(_CHANCES * len(axes)):
-            trace = trial._trace(numbers, arrays)
-            trial._confirm_suspects()
-            if trace and all(trial._can_plan(trace, stage) for stage in trace.stages):
-                break
-        return {name: trial._obstacles.get(slot) for slot, name in axes}
+        try:
+            for _ in range(_CHANCES * len(names)):
+                trace = trial._trace(numbers, arrays)
+                if trace and all(trial._can_plan(trace, stage) for stage in trace.stages):
+                    break
+                trial._confirm_suspects()
+        except (BackendError, ModelError) as error:
+            trial._obstacles[None] = f"the padded plan failed: {error}"
+        everywhere, reasons = trial._obstacles.get(None), dict[str, str | None]()
+        for slot, name in names.items():
+            reasons[name] = reasons.get(name) or trial._obstacles.get(slot, everywhere)
+        return reasons
 
     def declare(self, varying: set[Slot], growing: set[Slot]) -> None:
         """Count these lengths as varying from now on. A growing one may start at 1."""
