@@ -75,6 +75,10 @@ class DiffReport:
     outputs: tuple[OutputDrift, ...]
     notes: tuple[str, ...] = ()
     """What to bear in mind about the verdict, for people."""
+    step: int | None = None
+    """In a decoding, the step that all this is about: the first wrong one, or else the last."""
+    past_tokens: int | None = None
+    """How many tokens the cache held before that step."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as `nnplug diff --json` gives it."""

@@ -22,6 +22,7 @@ from nnplug.conformance.report import describe_tensor, replay_command
 from nnplug.output.wording import counted, printable, shortened
 
 _LONGEST_NAME = 60
+_MOST_ROWS = 5
 _STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "skipped": "dim"}
 
 
@@ -30,6 +31,12 @@ _STYLES = {"agrees": "green", "drifts": "yellow", "wrong": "bold red", "skipped"
 @model_options
 @input_options
 @click.option("--layers", is_flag=True, help="Show the error and the drift at every layer.")
+@click.option(
+    "--steps",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Follow a decoder's session: the prompt, then N tokens.",
+)
 @tolerance_option
 @reproducers_option
 def command(
@@ -38,6 +45,7 @@ def command(
     options: ModelOptions,
     inputs: InputOptions,
     layers: bool,
+    steps: int | None,
     float_tolerance: float | None,
     reproducers: Path,
 ) -> int | None:
@@ -51,6 +59,7 @@ def command(
         report = diff(
             model,
             inputs=loaded.inputs,
+            steps=steps,
             plugin_folders=cli.plugin_folders,
             float_tolerance=float_tolerance,
             reproducers=reproducers,
@@ -59,16 +68,21 @@ def command(
         )
     if layers:
         _show_units(cli, report)
+    _show_outputs(cli, report)
+    for note in report.notes[:_MOST_ROWS]:
+        cli.print(printable(note))
+    if (more := len(report.notes) - _MOST_ROWS) > 0:
+        cli.print(f"And {counted(more, 'more note')}, which --json gives.")
     if report.first_divergence:
         _show_divergence(cli, report.first_divergence, report)
     else:
         compared = [unit for unit in report.units if unit.verdict != "skipped"]
         count = counted(sum(len(unit.layers) for unit in compared), "layer")
         backends = ", ".join(dict.fromkeys(unit.backend for unit in compared))
-        cli.print(Text.assemble(("No layer departs", "bold green"), f": {count} on {backends}."))
-    _show_outputs(cli, report)
-    for note in report.notes:
-        cli.print(printable(note))
+        where = f": {count} on {backends}"
+        if report.step is not None:
+            where += f", in the prompt and {counted(report.step, 'step')}"
+        cli.print(Text.assemble(("No layer departs", "bold green"), f"{where}."))
     cli.emit({"model": model, **report.to_dict()})
     return NEGATIVE_VERDICT if report.first_divergence else None
 
@@ -90,6 +104,8 @@ def _show_units(cli: Invocation, report: DiffReport) -> None:
 
 def _show_divergence(cli: Invocation, found: Divergence, report: DiffReport) -> None:
     title = f"{_short(found.layer)} ({printable(found.type)}) on {found.backend}"
+    if report.step is not None:
+        title += f", at step {report.step}, after {counted(report.past_tokens or 0, 'token')}"
     cli.print(Text.assemble(("First wrong layer: ", "bold red"), (title, "bold")))
     facts = table()
     message = found.message
@@ -124,7 +140,10 @@ def _show_outputs(cli: Invocation, report: DiffReport) -> None:
     cause = "" if report.first_divergence else ", by rounding that builds up and no wrong layer"
     cli.print(f"The outputs differ from the reference's{cause}:")
     rows = table("output", "relative L2", "largest", numeric=("relative L2", "largest"))
-    for output in report.outputs:
+    worst = sorted(report.outputs, key=lambda output: -output.relative_drift)
+    for output in worst[:_MOST_ROWS]:
         errors = f"{output.relative_drift:.1e}", f"{output.largest_drift:.3g}"
         rows.add_row(printable(output.name), *errors)
+    if len(worst) > _MOST_ROWS:
+        rows.add_row(f"and {len(worst) - _MOST_ROWS} that drift no more")
     cli.print(rows)
