@@ -19,6 +19,7 @@ _SECTIONS = {
         "demo": "Read a handwritten digit across backends, offline.",
         "backends": "List the plugins, or show what one of them supports.",
         "run": "Run a model on files or on seeded random inputs.",
+        "generate": "Stream text from an exported language model.",
         "explain": "Show where each layer runs, why, and what is copied.",
         "bench": "Time a model, whole and per layer.",
         "cache": "Show or clear the compile cache.",
