@@ -42,6 +42,7 @@ nav:
       - tensor-handles.md
       - subgraphs.md
       - checking.md
+      - attention.md
       - coverage.md
       - profiling.md
       - cache.md
@@ -49,6 +50,7 @@ nav:
       - porting.md
   - Run models:
       - running.md
+      - lengths.md
       - cli.md
       - tflite.md
       - onnx.md

@@ -44,7 +44,9 @@ def reader(tmp_path, monkeypatch):
 
 
 def work_through(page, reader, folder):
-    reader.assume_backends("".join(block.code for block in blocks(page) if runnable(block)))
+    code = "".join(block.code for block in blocks(page) if runnable(block))
+    reader.assume_backends(code)
+    reader.assume_exports(code)
     printed, skipped = None, None
     for block in blocks(page):
         if block.is_output and printed is not None:

@@ -22,7 +22,7 @@ from nnplug import demo
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.scaffold import create_project
 from nnplug.cli.terminal import Terminal
-from support import litert
+from support import language_models, litert
 from support.cli import commands, nnplug
 from support.pages import DOCS, ROOT
 
@@ -117,6 +117,11 @@ class Reader:
             self._install(create_project("Acme", "acme").folder)
         if "Pointwise" in code and "examples/pointwise" not in code:
             self._install(DOCS / "examples" / "pointwise")
+
+    def assume_exports(self, code):
+        """Write a small language model to `exported/`, if the code names that folder."""
+        if "exported" in code:
+            language_models.export(Path("exported"))
 
     def run(self, block):
         """Return what the block printed. It must end as its mark says."""
