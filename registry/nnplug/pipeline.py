@@ -25,7 +25,7 @@ from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.placement import place
 from nnplug.planning.planner import lay_out
 from nnplug.planning.settings import Settings
-from nnplug.plugins.backend import Backend
+from nnplug.plugins.backend import Backend, release_resources
 from nnplug.readers.specialize import specialize, trace
 from nnplug_spec import Array, Graph, Shape
 
@@ -50,9 +50,13 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
     """Give each layer a backend, then each tensor its memory. Also return the backends used."""
     operations = sum(demand(node).operations for node in graph.nodes)
     require_within(settings.limits, "operations", operations, "a run")
-    placement = place(graph, settings)
-    plan = lay_out(placement, settings, {node.name for node in graph.nodes})
-    require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
+    owner = object()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(release_resources, owner, settings.backends)
+        placement = place(graph, settings, owner)
+        plan = lay_out(placement, settings, {node.name for node in graph.nodes})
+        require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
+        on_failure.pop_all()
     return plan, placement.used
 
 

@@ -102,6 +102,7 @@ from nnplug_spec.layers.spatial import (
 from nnplug_spec.layers.standin import StandIn
 from nnplug_spec.memory import (
     ICustomAllocator,
+    IDeviceResource,
     IMemoryManager,
     IMemoryOptimizerStrategy,
     MemBlock,
@@ -202,6 +203,7 @@ __all__ = [
     "ICompileCache",
     "IConnectableLayer",
     "ICustomAllocator",
+    "IDeviceResource",
     "ILayerSupport",
     "IMemoryManager",
     "IMemoryOptimizerStrategy",

@@ -50,6 +50,14 @@ class IMemoryManager(abc.ABC):
         """Called once for each `acquire` that returned, after the handles are released."""
 
 
+class IDeviceResource(abc.ABC):
+    """A payload, or a result of `WorkloadInfo.shared` or `packed`, that must be freed."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Called once, when no plan uses it: after its workloads go, before the backend closes."""
+
+
 @frozen
 class MemBlock:
     """`size` bytes, needed from step `start` to step `end`, both included."""

@@ -103,8 +103,8 @@ class Fused(_Substitute):
 class PreCompiled(_Substitute):
     """The layers in `subgraph`, with whatever the backend compiled them to as `payload`.
 
-    The payload lives as long as the plan, which a caller may keep after the backend has closed. So
-    let it be plain data, and load it on the device through `WorkloadInfo.shared`.
+    A caller may keep the plan, and so the payload, after the backend has closed. Let it be plain
+    data that `WorkloadInfo.shared` loads on the device, or else an `IDeviceResource`.
     """
 
     payload: Any

@@ -58,7 +58,7 @@ class WorkloadInfo:
         Use it for packed weights and compiled programs. Threads share the result, so only read it.
         Weights are constants only where the rule's `constant_inputs` says so.
         The host lets go of it, and of the workloads, before the backend hears that the network is
-        unloaded. Free what it holds in a finalizer.
+        unloaded. If it is an `IDeviceResource`, the host releases it then.
         """
         return self._once(self._shared, key, prepare)
 

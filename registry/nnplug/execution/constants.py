@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
 from nnplug.execution.weights import Prepared, SharedWeights
 from nnplug.graphs.sharing import identity
-from nnplug.plugins.backend import Backend
+from nnplug.plugins.backend import Backend, release_resources
 from nnplug.plugins.factory_registry import BackendFactories, is_import_only, is_reachable
 from nnplug.plugins.guard import expect
 from nnplug_spec import (
@@ -24,10 +24,25 @@ from nnplug_spec import (
 )
 
 
+class _Holding(dict[Hashable, Any]):
+    """Passes each value that is stored to `hold`, so that a resource is released later."""
+
+    hold: Callable[[object], None]
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        self.hold(value)
+        super().__setitem__(key, value)
+
+
+class _HoldingPrepared(_Holding, Prepared):
+    pass
+
+
 class Constants:
     """Puts each constant in a factory's memory once, and only if a workload asks for it."""
 
     def __init__(self, backends: Sequence[Backend], weights: SharedWeights | None = None) -> None:
+        self._backends = backends
         self._registry = BackendFactories(backends)
         self._weights = weights or SharedWeights()
         self._prepared: dict[Node, Prepared] = {}
@@ -53,14 +68,17 @@ class Constants:
                 ends = [
                     identity(t) if t.is_constant else t.info for t in node.inputs + node.outputs
                 ]
-                self._prepared[node] = Prepared(earlier, (node.layer, ends))
+                values = self._prepared[node] = _HoldingPrepared(earlier, (node.layer, ends))
+                values.hold = functools.partial(backend.resources.hold, self)
             return self._prepared[node]
 
     def packed(self, backend: Backend, constants: Sequence[Tensor]) -> dict[Hashable, Any]:
         """Return where `WorkloadInfo.packed` keeps what it makes of these constants."""
 
         def start(cleanup: contextlib.ExitStack) -> dict[Hashable, Any]:
-            values: dict[Hashable, Any] = {}
+            values, owner = _Holding(), object()
+            values.hold = functools.partial(backend.resources.hold, owner)
+            cleanup.callback(backend.resources.release, owner)
             cleanup.callback(values.clear)
             return values
 
@@ -72,7 +90,10 @@ class Constants:
             for values in self._prepared.values():
                 values.withdraw()  # Workloads refer to these, and may wait long for the collector.
             self._prepared.clear()
-        self._weights.release(self)
+        try:
+            release_resources(self, self._backends)
+        finally:
+            self._weights.release(self)
 
     def _store(
         self,

@@ -121,6 +121,8 @@ class HandleTable:
         """The tree that each root slot has at present."""
         self.lent: dict[Slot, Array] = {}
         """The host bytes behind each handle of an import-only factory."""
+        # Trees refer back to this table. That cycle would keep the plan's payloads alive.
+        cleanup.callback(self.trees.clear)
         for arena in plan.memory.arenas:
             self._fill(arena)
         for slot in plan.memory.unpooled:

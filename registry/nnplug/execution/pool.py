@@ -12,7 +12,7 @@ from nnplug.execution.weights import SharedWeights
 from nnplug.plan import Plan
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.settings import Settings
-from nnplug.plugins.backend import Backend
+from nnplug.plugins.backend import Backend, release_resources
 from nnplug_spec import Error
 
 _IDLE_BYTES: Final = 16 << 20
@@ -126,6 +126,7 @@ class ContextPool:
             self._wait_until(lambda: not self._busy and not self._using)
             idle, self._idle, self._leased = [*self._idle, *self._leased], [], set()
         with contextlib.ExitStack() as stack:
+            stack.callback(release_resources, self.blueprint.owner, self.backends)
             stack.callback(self._constants.close)
             for context in idle:
                 stack.callback(context.close)

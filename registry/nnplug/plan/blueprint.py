@@ -72,6 +72,8 @@ class Blueprint:
     storage: Storage
     steps: tuple[Step, ...]
     memory: MemoryPlan
+    owner: object
+    """What the backends hold its payloads for. Whoever is done with the plan releases them."""
     capacities: Mapping[str, int] = field(factory=dict)
     """The lengths that are padded, by name."""
     run_time: Mapping[str, LengthValues] = field(factory=dict)

@@ -36,6 +36,8 @@ class Placement:
     declined: Mapping[str, Mapping[str, str]]
     """By layer name: why each better backend did not get it."""
     notes: Mapping[str, str]
+    owner: object
+    """What the backends hold its payloads for."""
 
     @property
     def used(self) -> list[Backend]:
@@ -52,13 +54,14 @@ def members(node: Node) -> Iterator[Node]:
         yield node
 
 
-def place(graph: Graph, settings: Settings) -> Placement:
-    """Place the graph, rewriting it as the backends need."""
-    return _Placer(graph, settings).place()
+def place(graph: Graph, settings: Settings, owner: object) -> Placement:
+    """Place the graph, rewriting it as the backends need. Payloads are held for `owner`."""
+    return _Placer(graph, settings, owner).place()
 
 
 class _Placer:
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, owner: object) -> None:
+        self._owner = owner
         self._graph = graph
         self._settings = settings
         self._chooser = Chooser(graph, settings)
@@ -76,7 +79,9 @@ class _Placer:
             self._settle(graph, groups, backends)
         nodes = [node for run in runs(self._graph, self._settled) for node in run]
         graph = self._with(nodes)
-        return Placement(graph, self._settled, self._accepted, self._declined, self._notes)
+        return Placement(
+            graph, self._settled, self._accepted, self._declined, self._notes, self._owner
+        )
 
     def _adapt(self) -> None:
         """Rewrite the graph until each layer is in the form in which its backend takes it."""
@@ -139,7 +144,7 @@ class _Placer:
             gave_back = False
             for group in own:
                 partition = SubgraphView.of(graph, group)
-                answer = offer(backend, partition, names)
+                answer = offer(backend, partition, names, self._owner)
                 if self._settings.on_answer:
                     self._settings.on_answer(backend, partition, answer.views)
                 group[:] = answer.nodes

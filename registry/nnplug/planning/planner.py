@@ -46,6 +46,7 @@ def lay_out(placement: Placement, settings: Settings, own_names: Set[str]) -> Bl
         storage=storage,
         steps=steps,
         memory=plan_memory(uses, storage, registry, reuse=switches.reuse),
+        owner=placement.owner,
     )
 
 

@@ -12,6 +12,7 @@ from nnplug_spec import (
     Graph,
     Node,
     OptimizationViews,
+    PreCompiled,
     Reshape,
     SubgraphView,
     Substitution,
@@ -31,10 +32,17 @@ class Answer:
     views: OptimizationViews
 
 
-def offer(backend: Backend, partition: SubgraphView, names: set[str]) -> Answer:
-    """Call `optimize_subgraph_view`. `names` holds the layer names in use, and gains new ones."""
+def offer(backend: Backend, partition: SubgraphView, names: set[str], owner: object) -> Answer:
+    """Call `optimize_subgraph_view`. `names` holds the layer names in use, and gains new ones.
+
+    The answer's payloads are held for `owner`, even if it is then refused.
+    """
     with backend.guard("optimize_subgraph_view"):
         views = expect(backend.instance.optimize_subgraph_view(partition), OptimizationViews)
+        for change in views.substitutions:
+            for node in expect(change.replacement, Graph).nodes:
+                if isinstance(node.layer, PreCompiled):
+                    backend.resources.hold(owner, node.layer.payload)
         _check_cover(partition, views)
         failed = [(failure.part.nodes, str(failure.reason)) for failure in views.failed]
         kept = [node for part in views.untouched for node in part.nodes]
@@ -71,7 +79,7 @@ def _check_cover(partition: SubgraphView, views: OptimizationViews) -> None:
 
 
 def _check_boundary(partition: SubgraphView, change: Substitution) -> None:
-    part, replacement = change.part, expect(change.replacement, Graph)
+    part, replacement = change.part, change.replacement
     if not part.nodes:
         raise Error("it substitutes a part with no layers")
     true = partition.part(part.nodes)

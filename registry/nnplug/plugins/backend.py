@@ -1,12 +1,14 @@
 """A created backend, as the host holds it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nnplug.plugins.deprecations import warn_of_deprecated
 from nnplug.plugins.discovery import PluginSource
 from nnplug.plugins.guard import Guard, expect, raise_if_interrupt
 from nnplug.plugins.importing import code_identity
+from nnplug.plugins.resources import Resources
 from nnplug.plugins.version_gate import gate_for
 from nnplug.services.cache import CompileCache
 from nnplug.services.onnx_export import OnnxExporter
@@ -47,6 +49,7 @@ class Backend:
         self.source = source
         self.provider = source.provider if source else None
         self.options = options
+        self.resources = Resources(self.guard("release of a resource"))
         self._gate = gate_for(declaration.api_version)
         setup = BackendSetup(
             declaration=declaration,
@@ -118,9 +121,12 @@ class Backend:
         return verdict
 
     def close(self) -> None:
-        """Close the backend's device."""
-        with self.guard("close"):
-            self.instance.close()
+        """Release whatever resources are left, then close the backend's device."""
+        try:
+            self.resources.close()
+        finally:
+            with self.guard("close"):
+                self.instance.close()
 
     def _cache_identity(self, source: PluginSource) -> str:
         if not hasattr(self, "device"):
@@ -129,3 +135,10 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"<backend {self.id}>"
+
+
+def release_resources(owner: object, backends: Iterable[Backend]) -> None:
+    """Release what only this owner holds on any of these backends."""
+    with contextlib.ExitStack() as stack:
+        for backend in backends:
+            stack.callback(backend.resources.release, owner)

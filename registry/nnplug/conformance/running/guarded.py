@@ -5,6 +5,7 @@ Only the memory differs, in a copy of the plan: no bytes are reused, and each te
 guard bytes.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Final, Self
 
@@ -21,6 +22,7 @@ from nnplug.plan.arenas import Arena, MemoryPlan
 from nnplug.plan.routes import Slot
 from nnplug.plan.storage import Alias, SubTensor
 from nnplug.planning.settings import Optimizations, Settings
+from nnplug.plugins.backend import release_resources
 from nnplug.plugins.factory_registry import BackendFactories, is_copyable
 from nnplug_spec import Array, DataType, Graph, Quantization, Tensor, TensorInfo
 
@@ -83,10 +85,10 @@ class GuardedContext(ExecutionContext):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(release_resources, self.plan.owner, self._backends.values())
+            stack.callback(self._own_constants.close)
             self.close()
-        finally:
-            self._own_constants.close()
 
     def execute(self, feed: Feed, poison: int) -> None:
         """Run once. Afterwards `read` gives any tensor of the plan."""
