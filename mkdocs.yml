@@ -41,6 +41,7 @@ nav:
       - plugins.md
       - tensor-handles.md
       - subgraphs.md
+      - devices.md
       - checking.md
       - attention.md
       - coverage.md

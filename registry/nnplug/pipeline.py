@@ -22,7 +22,8 @@ from nnplug.passes.simplify import simplify
 from nnplug.passes.splitting import SPLITTABLE
 from nnplug.passes.tidying import TIDYING
 from nnplug.plan.blueprint import Blueprint
-from nnplug.planning.placement import place
+from nnplug.planning.capacity import restrict
+from nnplug.planning.placement import Restrictions, place
 from nnplug.planning.planner import lay_out
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend, release_resources
@@ -50,14 +51,7 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
     """Give each layer a backend, then each tensor its memory. Also return the backends used."""
     operations = sum(demand(node).operations for node in graph.nodes)
     require_within(settings.limits, "operations", operations, "a run")
-    owner = object()
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(release_resources, owner, settings.backends)
-        placement = place(graph, settings, owner)
-        plan = lay_out(placement, settings, {node.name for node in graph.nodes})
-        require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
-        on_failure.pop_all()
-    return plan, placement.used
+    return _fitting_plan(graph, settings, Restrictions())
 
 
 def plan_model(
@@ -128,6 +122,26 @@ def plan_stage(
     plan, backends = make_plan(graph, evolve(settings, resident=resident))
     described = stage.ladder.describe(capacities)
     return evolve(plan, run_time=padded.run_time, capacities=described), backends
+
+
+def _fitting_plan(
+    graph: Graph, settings: Settings, restrictions: Restrictions
+) -> tuple[Blueprint, list[Backend]]:
+    """Place the graph, and again with more restrictions for as long as a memory is too small."""
+    while True:
+        owner = object()
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(release_resources, owner, settings.backends)
+            placement = place(graph, settings, restrictions, owner)
+            plan = lay_out(placement, settings, {node.name for node in graph.nodes})
+            if not restrict(plan, placement, restrictions):
+                require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
+                unless_kept.pop_all()
+                if settings.on_answer:
+                    for answer in placement.answers:
+                        settings.on_answer(*answer)
+                return plan, placement.used
+        del placement, plan  # An older plugin's payloads are freed by their finalizers.
 
 
 def _simplified(

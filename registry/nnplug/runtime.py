@@ -23,7 +23,7 @@ from nnplug.graphs.signature import known_shapes
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.preferences import BackendChoice
-from nnplug.planning.settings import Optimizations
+from nnplug.planning.settings import Neighbours, Optimizations
 from nnplug.plugins.discovery import discover, with_plugin_path
 from nnplug.plugins.registry import BackendInfo, BackendRegistry
 from nnplug.readers import ModelSource, read_model
@@ -65,6 +65,7 @@ class Runtime:
         sources = discover(with_plugin_path(plugin_folders))
         self._registry = BackendRegistry(sources, cache, reference)
         self._activity = Activity()
+        self._neighbours = Neighbours()
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, _close, self._models, self._registry)
         for plugin in plugins if isinstance(plugins, Iterable) else [plugins]:
@@ -136,6 +137,7 @@ class Runtime:
             max_plans=max_plans,
             max_contexts=max_contexts or max(os.cpu_count() or 1, 2),
             progress=progress,
+            neighbours=self._neighbours,
         )
         read = read_model(model, signature, settings.limits)
         known = known_shapes(read.inputs, shapes or {})

@@ -140,6 +140,14 @@ class IBackendInternal(abc.ABC):
         """The working memory that the node's workload wants from the arena. By default, none."""
         return 0
 
+    def weight_bytes(self, node: Node) -> int | None:
+        """What the node keeps in the first factory's memory, for all contexts, such as a program.
+
+        It is asked only if that factory states a limit. By default None, which counts each of the
+        constants that its layers read.
+        """
+        return None
+
     def create_memory_manager(self) -> IMemoryManager | None:
         """Called for each execution context. By default, there is none."""
         return None

@@ -79,6 +79,12 @@ class ITensorHandleFactory(abc.ABC):
     alignment: int = 64
     """The bytes to which blocks, arena offsets and imports from other backends are aligned."""
 
+    capacity_bytes: int | None = None
+    """How much of this memory there is. The host plans within it, and has further runs wait."""
+
+    largest_block_bytes: int | None = None
+    """The most that one allocation may ask for. The host then splits the arena."""
+
     supports_map_unmap: bool = True
     """Whether handles implement `map` and `unmap`."""
 

@@ -14,12 +14,15 @@ def nnplug_backends() -> list[BackendDeclaration]:
     return [
         BackendDeclaration(
             id="SampleNpu",
-            api_version=BackendVersion(1, 0),
+            api_version=BackendVersion(1, 1),
             description="A simulator of a small int8 NPU",
             layer_support=RULES,
             tensor_handle_factories=[PrivateFactory, ImportFactory],
             capabilities=BackendCapabilities(min_partition_layers=3),
-            options=[Option("sram_kib", 512, "The size of the simulated SRAM, in KiB")],
+            options=[
+                Option("sram_kib", 512, "The size of the simulated SRAM, in KiB"),
+                Option("memory_kib", 16384, "The size of its private memory, in KiB"),
+            ],
             create=NpuBackend,
         )
     ]

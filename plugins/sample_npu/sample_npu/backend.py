@@ -9,10 +9,12 @@ from nnplug_spec import (
     Error,
     IBackendInternal,
     IBackendProfilingContext,
+    IDeviceResource,
     ITensorHandleFactoryRegistry,
     IWorkload,
     IWorkloadFactory,
     Layer,
+    Node,
     OptimizationViews,
     PreCompiled,
     SubgraphView,
@@ -23,6 +25,7 @@ from sample_npu.memory import ImportFactory, ImportHandle, PrivateFactory, Priva
 from sample_npu.simulator.commands import FORMAT, Program
 from sample_npu.simulator.core import CLOCK_HZ, Bytes
 from sample_npu.simulator.device import Device, Job, Span
+from sample_npu.simulator.heap import ALIGNMENT
 from sample_npu.sram import cut
 
 
@@ -34,7 +37,9 @@ class NpuBackend(IBackendInternal):
         self._sram_kib: int = setup.options["sram_kib"]
         if not 1 <= self._sram_kib <= 8192:
             raise Error(f"the option sram_kib takes 1 to 8192, not {self._sram_kib}")
-        self.device = Device(self._sram_kib * 1024)
+        if not 1 <= (memory_kib := setup.options["memory_kib"]) <= 1 << 20:
+            raise Error(f"the option memory_kib takes 1 to {1 << 20}, not {memory_kib}")
+        self.device = Device(self._sram_kib * 1024, memory_kib * 1024)
 
     @property
     def device_identity(self) -> str:
@@ -57,8 +62,24 @@ class NpuBackend(IBackendInternal):
                 views.add_failed(part, f"it does not fit in {self._sram_kib} KiB of SRAM")
         return views
 
+    def weight_bytes(self, node: Node) -> int:
+        assert isinstance(node.layer, PreCompiled), "every part that the backend keeps is compiled"
+        return max(len(node.layer.payload.constants), 1)
+
     def create_workload_factory(self, registry: ITensorHandleFactoryRegistry) -> IWorkloadFactory:
         return NpuQueue(self.device)
+
+
+class LoadedProgram(IDeviceResource):
+    """A program whose weights take room in private memory, for as long as its plan is loaded."""
+
+    def __init__(self, device: Device, program: Program) -> None:
+        self.program = program
+        self._device = device
+        self._span = device.allocate(max(len(program.constants), 1), ALIGNMENT)
+
+    def release(self) -> None:
+        self._device.free(self._span)
 
 
 class NpuQueue(IWorkloadFactory):
@@ -71,7 +92,8 @@ class NpuQueue(IWorkloadFactory):
 
     def create_workload(self, layer: Layer, info: WorkloadInfo) -> IWorkload:
         assert isinstance(layer, PreCompiled), "every part that the backend keeps is compiled"
-        return NpuWorkload(self, layer.payload, info)
+        loaded = info.shared("program", lambda: LoadedProgram(self.device, layer.payload))
+        return NpuWorkload(self, loaded.program, info)
 
     def create_profiling_context(self) -> IBackendProfilingContext:
         self._profiler = NpuProfiler()

@@ -61,6 +61,7 @@ class PrivateFactory(ITensorHandleFactory):
         super().__init__(backend)
         self.device: Device = backend.device
         self.allocator = PrivateAllocator(self.device)
+        self.capacity_bytes = self.device.private_bytes
 
     def create_tensor_handle(
         self, info: TensorInfo, *, layout: DataLayout | None = None, managed: bool = True

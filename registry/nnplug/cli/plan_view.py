@@ -1,5 +1,6 @@
 """A plan, as tables for a terminal."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -171,12 +172,11 @@ class PlanView:
         """Each factory's slots, and its arena against the least that any packing needs."""
         numbers = "slots", "arena", "lower bound", "ratio"
         rows = table("factory", *numbers, numeric=numbers)
-        arenas = {arena.factory: arena for arena in self._plan.memory.arenas}
         for factory, count in summary.factories(self._plan):
             sizes = []
-            if arena := arenas.get(factory):
-                ratio = f"{arena.size / arena.lower_bound:.2f}" if arena.lower_bound else ""
-                sizes = [size(arena.size), size(arena.lower_bound), ratio]
+            if arenas := [a for a in self._plan.memory.arenas if a.factory == factory]:
+                total, least = sum(a.size for a in arenas), sum(a.lower_bound for a in arenas)
+                sizes = [size(total), size(least), f"{total / least:.2f}" if least else ""]
             rows.add_row(printable(factory), f"{count:,}", *sizes or ["none"])
         return rows
 
@@ -190,6 +190,9 @@ class PlanView:
         if memory.unpooled:
             slots = counted(len(memory.unpooled), "slot")
             rows.add_row("unpooled", f"{size(memory.unpooled_bytes)} in {slots}")
+        for budget in (budget for budget in plan.budgets if budget.total < math.inf):
+            share = f"{budget.needed:,} of the {budget.total:,} bytes of {budget.factory}"
+            rows.add_row("capacity", printable(f"{share}, weights included"))
         return rows
 
     def sections(

@@ -9,10 +9,12 @@ import numpy as np
 
 from nnplug.errors import PlanningError
 from nnplug.execution.handles import aligned_array, release, unimport
+from nnplug.execution.room import reserve_weights
 from nnplug.execution.weights import Prepared, SharedWeights
 from nnplug.graphs.sharing import identity
+from nnplug.plan.arenas import Budget
 from nnplug.plugins.backend import Backend, release_resources
-from nnplug.plugins.factory_registry import BackendFactories, is_import_only, is_reachable
+from nnplug.plugins.factory_registry import BackendFactories, is_import_only
 from nnplug.plugins.guard import expect
 from nnplug_spec import (
     Array,
@@ -48,13 +50,16 @@ class Constants:
         self._prepared: dict[Node, Prepared] = {}
         self.lock = self._weights.lock
 
+    def reserve(self, budgets: Sequence[Budget]) -> None:
+        """Count the plan's weights against their factories, until `close`."""
+        reserve_weights(budgets, self._backends, self._weights, self)
+
     def handle(self, tensor: Tensor, value: Array, backend: Backend) -> ITensorHandle:
         """Return the constant in the backend's favourite memory that the host can write."""
-        factories = (self._registry.get(factory_id) for factory_id in backend.preferences)
-        factory = next((f for f in factories if f is not None and is_reachable(f)), None)
+        factory = self._registry.for_constants(backend)
         if factory is None:
             raise PlanningError(f"{backend.id} has no factory that the host can put constants in")
-        with self._registry.guard(factory.id, "storing a constant"):
+        with self._registry.guard(factory.id, f"storing a constant in {value.nbytes} bytes"):
             store = functools.partial(self._store, tensor, value, factory)
             return self._weights.get(self, (tensor, factory.id), store)
 
@@ -85,7 +90,7 @@ class Constants:
         return self._weights.get(self, (backend, *map(identity, constants)), start)
 
     def close(self) -> None:
-        """Release all that no other plan uses."""
+        """Release all that no other plan uses. What is asked for later is made anew."""
         with self.lock:
             for values in self._prepared.values():
                 values.withdraw()  # Workloads refer to these, and may wait long for the collector.

@@ -13,6 +13,7 @@ from nnplug.execution.buffers import Buffer, may_overlap, memory_of, on_host, st
 from nnplug.execution.constants import Constants
 from nnplug.execution.deferred import Port, Transfer
 from nnplug.execution.handles import HandleTable, release
+from nnplug.execution.room import reserve_working
 from nnplug.limits import Limits
 from nnplug.plan.blueprint import Blueprint
 from nnplug.plan.routes import End
@@ -173,6 +174,8 @@ class ExecutionContext:
     @within_memory("a run")
     def _bind(self, profiled: bool, progress: Callable[[int, int], None] | None) -> None:
         plan, cleanup = self.plan, self._cleanup
+        reserve_working(plan.budgets, list(self._backends.values()), cleanup)
+        self._constants.reserve(plan.budgets)
         registry = BackendFactories(self._backends.values(), memory_managers=True)
         registry.acquire_memory()
         cleanup.callback(registry.release_memory)
@@ -285,8 +288,9 @@ class ExecutionContext:
         if (tensor, backend) not in self._legacy_constants:
             handle = self._factories[backend].create_tensor_handle(tensor.info)
             self._cleanup.callback(release, handle, backend.guard("release of a Legacy handle"))
-            handle.allocate()
-            handle.copy_in_from(tensor.value)
+            with backend.guard(f"storing a constant in {tensor.info.nbytes} bytes"):
+                handle.allocate()
+                handle.copy_in_from(tensor.value)
             self._legacy_constants[tensor, backend] = handle
         return self._legacy_constants[tensor, backend]
 

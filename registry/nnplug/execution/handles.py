@@ -242,7 +242,7 @@ class HandleTable:
         info = slot.tensor.info
         if info.is_dynamic:
             return DynamicTensorHandle(info)
-        with self.guard(slot, "allocate"):
+        with self.guard(slot, f"allocating {info.nbytes} bytes"):
             if slot.factory == LEGACY_FACTORY_ID:
                 made = self._legacy[slot.backend][1].create_tensor_handle(info)
                 handle = expect(made, ITensorHandle)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from nnplug.execution.collector import without_full_collections
 from nnplug.execution.pool import ContextPool
+from nnplug.execution.room import SessionsHoldMemoryError
 from nnplug.execution.weights import SharedWeights
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Error
@@ -114,7 +115,8 @@ class PlanCache:
             if backend not in self._told:
                 self._tell(backend, "before_load_network")
                 self._told.append(backend)
-        with pool.borrow():
+        # A session that has outgrown its plan gives up its old context only once it has this pool.
+        with contextlib.suppress(SessionsHoldMemoryError), pool.borrow():
             pass
         for backend in pool.backends:
             if backend not in self._loaded:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from attrs import frozen
 
 from nnplug.plan.routes import Slot
-from nnplug_spec import FactoryId, MemBlock
+from nnplug_spec import FactoryId, MemBlock, Node, Tensor
 
 
 @frozen
@@ -18,6 +18,26 @@ class Arena:
     alignment: int
     blocks: Mapping[Slot, MemBlock]
     offsets: Mapping[Slot, int]
+
+
+@frozen(kw_only=True)
+class Budget:
+    """What a plan needs of a factory that states a limit, in bytes."""
+
+    factory: FactoryId
+    backend: str
+    total: float
+    """The factory's capacity. Like the largest block, it is infinite if not stated."""
+    largest_block: float
+    working: int
+    """For each execution context."""
+    weights: Mapping[Tensor | Node, int]
+    """For all contexts together: each constant, or each node whose backend gave its bytes."""
+
+    @property
+    def needed(self) -> int:
+        """What one run needs."""
+        return self.working + sum(self.weights.values())
 
 
 @frozen

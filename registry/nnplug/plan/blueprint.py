@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from attrs import field, frozen
 
 from nnplug.graphs.symbolic import LengthValues
-from nnplug.plan.arenas import MemoryPlan
+from nnplug.plan.arenas import Budget, MemoryPlan
 from nnplug.plan.routes import End, Route, Slot
 from nnplug.plan.steps import Copy, Step
 from nnplug.plan.storage import Storage
@@ -74,6 +74,7 @@ class Blueprint:
     memory: MemoryPlan
     owner: object
     """What the backends hold its payloads for. Whoever is done with the plan releases them."""
+    budgets: tuple[Budget, ...] = ()
     capacities: Mapping[str, int] = field(factory=dict)
     """The lengths that are padded, by name."""
     run_time: Mapping[str, LengthValues] = field(factory=dict)

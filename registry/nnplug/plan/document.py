@@ -1,9 +1,10 @@
 """A plan as `nnplug explain --json` gives it."""
 
+import math
 from typing import Any
 
 from nnplug.output.documents import tensor_document
-from nnplug.plan.arenas import MemoryPlan
+from nnplug.plan.arenas import Budget, MemoryPlan
 from nnplug.plan.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.plan.routes import End
 from nnplug.plan.storage import Alias, Import, SubTensor
@@ -20,7 +21,7 @@ def plan_document(blueprint: Blueprint) -> dict[str, Any]:
         "slots": _slots(blueprint),
         "copied_bytes": blueprint.copied_bytes,
         "converted_bytes": blueprint.converted_bytes,
-        "memory": _memory(blueprint.memory),
+        "memory": _memory(blueprint.memory) | {"budgets": list(map(_budget, blueprint.budgets))},
         "capacities": dict(blueprint.capacities),
         "exact_because": blueprint.exact_because,
     }
@@ -85,6 +86,16 @@ def _layer(layer: PlannedLayer) -> dict[str, Any]:
         "view": layer.is_view,
         "conversion": layer.is_conversion,
         "note": layer.note,
+    }
+
+
+def _budget(budget: Budget) -> dict[str, Any]:
+    limits = {"capacity_bytes": budget.total, "largest_block_bytes": budget.largest_block}
+    return {
+        "factory": budget.factory,
+        "working_bytes": budget.working,
+        "weight_bytes": budget.needed - budget.working,
+        **{name: None if size == math.inf else size for name, size in limits.items()},
     }
 
 

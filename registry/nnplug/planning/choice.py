@@ -65,12 +65,14 @@ class Chooser:
     A layer that arrived after API 1.0 is tried in all three ways on one backend before the next.
     """
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, excluded: Mapping[str, Mapping[str, str]]
+    ) -> None:
         self.graph = graph
         """The graph as it has been rewritten so far."""
         self._settings = settings
         self._pins = Pins(graph, settings.pins)
-        self._excluded: dict[str, dict[str, str]] = {}
+        self._excluded = {name: dict(reasons) for name, reasons in excluded.items()}
         self._choices: dict[Node, Choice] = {}
 
     def pin(self, node: Node) -> Backend | None:
@@ -210,7 +212,7 @@ class Chooser:
     def _inheriting(self, node: Node, parts: tuple[Node, ...]) -> tuple[Node, ...]:
         """Close to the parts the backends that are closed to the whole."""
         if excluded := self._excluded.get(node.name):
-            self._excluded |= {part.name: dict(excluded) for part in parts}
+            self._excluded |= {p.name: self._excluded.get(p.name, {}) | excluded for p in parts}
         return parts
 
 

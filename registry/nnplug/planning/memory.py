@@ -1,8 +1,9 @@
-"""One arena for each factory, planned from the lifetimes of its slots."""
+"""An arena for each factory, or several if its blocks are small, planned from lifetimes."""
 
+import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from nnplug.plan.arenas import Arena, MemoryPlan
 from nnplug.plan.routes import Slot
@@ -31,8 +32,31 @@ def plan_memory(
             pooled.setdefault(factory.id, {})[root] = MemBlock(info.nbytes, min(used), max(used))
         else:
             unpooled.append(root)
-    arenas = [_pack(id, blocks, storage, registry, reuse) for id, blocks in pooled.items()]
+    arenas: list[Arena] = []
+    for factory_id, blocks in pooled.items():
+        pack = functools.partial(_pack, factory_id, storage=storage, registry=registry, reuse=reuse)
+        arenas += _split(blocks, pack, registry.limits(factory_id)[1])
     return MemoryPlan(tuple(arenas), tuple(unpooled))
+
+
+def _split(
+    blocks: Mapping[Slot, MemBlock], pack: Callable[[Mapping[Slot, MemBlock]], Arena], most: float
+) -> Iterator[Arena]:
+    """Pack the blocks, keep those that end within `most` bytes, and go on with the rest.
+
+    A block that is too large by itself gets an arena all the same, which `capacity` then finds.
+    """
+    while blocks:
+        whole = pack(blocks)
+        if whole.size <= most:
+            yield whole
+            return
+        offsets = {s: at for s, at in whole.offsets.items() if at + blocks[s].size <= most}
+        offsets = offsets or {max(blocks, key=lambda slot: whole.blocks[slot].size): 0}
+        kept = {slot: blocks[slot] for slot in offsets}
+        size, least = extent([*kept.values()], [*offsets.values()]), lower_bound([*kept.values()])
+        yield Arena(whole.factory, size, least, whole.alignment, kept, offsets)
+        blocks = {slot: block for slot, block in blocks.items() if slot not in kept}
 
 
 def _pack(

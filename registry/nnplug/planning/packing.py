@@ -43,7 +43,7 @@ class NoReuse(IMemoryOptimizerStrategy):
     """Gives each block bytes of its own."""
 
     def optimize(self, blocks: Sequence[MemBlock], alignment: int) -> Sequence[int]:
-        sizes = (_round_up(block.size, alignment) for block in blocks)
+        sizes = (round_up(block.size, alignment) for block in blocks)
         return list(itertools.accumulate(sizes, initial=0))[:-1]
 
 
@@ -68,7 +68,7 @@ class LowestFit(IMemoryOptimizerStrategy):
     _PAIRS_PER_BLOCK = 100
 
     def optimize(self, blocks: Sequence[MemBlock], alignment: int) -> Sequence[int]:
-        padded = [MemBlock(_round_up(b.size, alignment), b.start, b.end) for b in blocks]
+        padded = [MemBlock(round_up(b.size, alignment), b.start, b.end) for b in blocks]
         most = self._PAIRS_PER_BLOCK * len(blocks)
         pairs = list(itertools.islice(_live_together(blocks), most + 1))
         if len(pairs) > most:
@@ -166,5 +166,6 @@ def _live_together(blocks: Sequence[MemBlock]) -> Iterator[tuple[int, int]]:
         heapq.heappush(live, (blocks[index].end, index))
 
 
-def _round_up(size: int, alignment: int) -> int:
+def round_up(size: int, alignment: int) -> int:
+    """The least multiple of the alignment that holds this size."""
     return -(-size // alignment) * alignment

@@ -5,9 +5,10 @@ layers into partitions and offers each to its backend. A layer that its backend 
 One that is given back goes through the next round, without that backend.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug.errors import PlanningError
 from nnplug.passes.layout import adapt_layouts
@@ -19,7 +20,16 @@ from nnplug.planning.partition import partitions, runs
 from nnplug.planning.settings import Settings
 from nnplug.planning.substitution import offer
 from nnplug.plugins.backend import Backend
-from nnplug_spec import Accepted, Fused, Graph, Node, PreCompiled, SpatialLayer, SubgraphView
+from nnplug_spec import (
+    Accepted,
+    Fused,
+    Graph,
+    Node,
+    OptimizationViews,
+    PreCompiled,
+    SpatialLayer,
+    SubgraphView,
+)
 
 # Lowering gives layers that may need widening, then a layout, whose transposes may need widening.
 _ADAPTATION_ROUNDS = 8
@@ -36,6 +46,11 @@ class Placement:
     declined: Mapping[str, Mapping[str, str]]
     """By layer name: why each better backend did not get it."""
     notes: Mapping[str, str]
+    answers: Sequence[tuple[Backend, SubgraphView, OptimizationViews]]
+    sources: Mapping[Node, tuple[Node, ...]]
+    """For each node that a backend wrote, the part that it replaces."""
+    immovable: Set[str]
+    """The names of the layers that are pinned."""
     owner: object
     """What the backends hold its payloads for."""
 
@@ -43,6 +58,25 @@ class Placement:
     def used(self) -> list[Backend]:
         """The backends that have layers, in order of first use."""
         return list(dict.fromkeys(self.backends[node] for node in self.graph.nodes))
+
+
+@frozen
+class Restrictions:
+    """What earlier placements of the same graph have shown to be too large or too slow."""
+
+    excluded: dict[str, dict[str, str]] = field(factory=dict)
+    """By layer name: the ids of the backends that may not have it, with the reasons."""
+    cuts: set[str] = field(factory=set)
+    """The layers, by name, at which a partition must end and another begin."""
+
+    @property
+    def count(self) -> int:
+        """How many there are."""
+        return len(self.cuts) + sum(map(len, self.excluded.values()))
+
+    def exclude(self, layer: str, backend: Backend, reason: str) -> None:
+        """Keep a layer off a backend."""
+        self.excluded.setdefault(layer, {}).setdefault(backend.id, reason)
 
 
 def members(node: Node) -> Iterator[Node]:
@@ -54,17 +88,22 @@ def members(node: Node) -> Iterator[Node]:
         yield node
 
 
-def place(graph: Graph, settings: Settings, owner: object) -> Placement:
+def place(graph: Graph, settings: Settings, restrictions: Restrictions, owner: object) -> Placement:
     """Place the graph, rewriting it as the backends need. Payloads are held for `owner`."""
-    return _Placer(graph, settings, owner).place()
+    return _Placer(graph, settings, restrictions, owner).place()
 
 
 class _Placer:
-    def __init__(self, graph: Graph, settings: Settings, owner: object) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, restrictions: Restrictions, owner: object
+    ) -> None:
         self._owner = owner
         self._graph = graph
         self._settings = settings
-        self._chooser = Chooser(graph, settings)
+        self._chooser = Chooser(graph, settings, restrictions.excluded)
+        self._answers: list[tuple[Backend, SubgraphView, OptimizationViews]] = []
+        self._cuts = restrictions.cuts
+        self._sources: dict[Node, tuple[Node, ...]] = {}
         self._settled: dict[Node, Backend] = {}
         self._accepted: dict[Node, Accepted] = {}
         self._declined: dict[str, Mapping[str, str]] = {}
@@ -79,8 +118,17 @@ class _Placer:
             self._settle(graph, groups, backends)
         nodes = [node for run in runs(self._graph, self._settled) for node in run]
         graph = self._with(nodes)
+        pinned = {m.name for node in nodes for m in members(node) if self._chooser.pin(m)}
         return Placement(
-            graph, self._settled, self._accepted, self._declined, self._notes, self._owner
+            graph,
+            self._settled,
+            self._accepted,
+            self._declined,
+            self._notes,
+            self._answers,
+            self._sources,
+            pinned,
+            self._owner,
         )
 
     def _adapt(self) -> None:
@@ -141,13 +189,16 @@ class _Placer:
             own = [group for group in groups if backends.get(group[0]) is backend]
             if len(groups) > 1 and self._evict_islands(own, backend):
                 break
+            if self._cuts:
+                groups = [p for g in groups for p in (self._cut(g) if g in own else [g])]
+                own = [group for group in groups if backends.get(group[0]) is backend]
             gave_back = False
             for group in own:
                 partition = SubgraphView.of(graph, group)
                 answer = offer(backend, partition, names, self._owner)
-                if self._settings.on_answer:
-                    self._settings.on_answer(backend, partition, answer.views)
+                self._answers.append((backend, partition, answer.views))
                 group[:] = answer.nodes
+                self._sources |= answer.sources
                 self._settled |= dict.fromkeys(answer.kept, backend)
                 for failed, reason in answer.failed:
                     layers = [layer for node in failed for layer in members(node)]
@@ -162,6 +213,10 @@ class _Placer:
             for node in nodes
             for layer in ([node] if node in self._settled else members(node))
         )
+
+    def _cut(self, group: list[Node]) -> list[list[Node]]:
+        starts = [i for i, node in enumerate(group) if not i or node.name in self._cuts]
+        return [group[a:b] for a, b in itertools.pairwise([*starts, len(group)])]
 
     def _evict_islands(self, groups: list[list[Node]], backend: Backend) -> bool:
         """Pass partitions below `min_partition_layers` on. Return whether there were any."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from nnplug.plan.blueprint import Blueprint, Edge, PlannedLayer
 from nnplug.plan.routes import End, Route, Slot
 from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap
+from nnplug.planning.capacity import budgets
 from nnplug.planning.edges import Router
 from nnplug.planning.ends import EndPlanner
 from nnplug.planning.memory import plan_memory
@@ -35,6 +36,7 @@ def lay_out(placement: Placement, settings: Settings, own_names: Set[str]) -> Bl
     scratch = dict(_scratch(placement, views, router))
     uses = _uses(steps, inputs, outputs, routes, scratch)
     layers = tuple(_layers(placement, views, own_names))
+    memory = plan_memory(uses, storage, registry, reuse=switches.reuse)
     return Blueprint(
         graph=placed,
         layers=layers,
@@ -45,7 +47,8 @@ def lay_out(placement: Placement, settings: Settings, own_names: Set[str]) -> Bl
         scratch=scratch,
         storage=storage,
         steps=steps,
-        memory=plan_memory(uses, storage, registry, reuse=switches.reuse),
+        memory=memory,
+        budgets=tuple(budgets(placement, memory, registry)),
         owner=placement.owner,
     )
 

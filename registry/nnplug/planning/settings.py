@@ -1,7 +1,9 @@
 """What the caller decides about a plan."""
 
-from collections.abc import Callable, Mapping
-from typing import Self
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 from attrs import evolve, field, frozen
 
@@ -32,6 +34,23 @@ class Optimizations:
     """Plan lengths that vary at a few capacities, and not each one exactly."""
 
 
+class Neighbours:
+    """The context pools of one runtime, which share its devices' memory."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        """Held by the one thread that is having others give memory back."""
+        self._pools: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add(self, pool: object) -> None:
+        """Count a pool for as long as it lives."""
+        self._pools[id(pool)] = pool
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the pools, oldest first. Other threads may add more meanwhile."""
+        return filter(None, (reference() for reference in self._pools.valuerefs()))
+
+
 @frozen(kw_only=True)
 class Settings:
     """The backends that a plan may use, and how."""
@@ -49,6 +68,7 @@ class Settings:
     max_plans: int = 16
     max_contexts: int = 2
     progress: Callable[[int, int], None] | None = None
+    neighbours: Neighbours = field(factory=Neighbours)
     resident: Mapping[str, str | None] = field(factory=dict)
     """Inputs that stay in a context's own memory, each with the output that may overwrite it."""
     on_answer: Callable[[Backend, SubgraphView, OptimizationViews], None] | None = None

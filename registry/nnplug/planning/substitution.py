@@ -1,8 +1,9 @@
 """Offering a partition to its backend, and checking the answer before anything is changed."""
 
 from collections import Counter
+from collections.abc import Mapping
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from nnplug.planning.partition import in_running_order
 from nnplug.plugins.backend import Backend
@@ -30,6 +31,8 @@ class Answer:
     """Those of `nodes` that stay on the backend."""
     failed: list[tuple[tuple[Node, ...], str]]
     views: OptimizationViews
+    sources: Mapping[Node, tuple[Node, ...]] = field(factory=dict)
+    """For each node that the backend wrote, the part that it replaces."""
 
 
 def offer(backend: Backend, partition: SubgraphView, names: set[str], owner: object) -> Answer:
@@ -51,12 +54,14 @@ def offer(backend: Backend, partition: SubgraphView, names: set[str], owner: obj
 
         replaced = {node for change in views.substitutions for node in change.part.nodes}
         groups = [[node] for node in partition.nodes if node not in replaced]
+        sources: dict[Node, tuple[Node, ...]] = {}
         for change in views.substitutions:
             _check_boundary(partition, change)
             names.difference_update(node.name for node in change.part.nodes)
             nodes, links = _splice(change, names)
             names.update(node.name for node in change.part.nodes)
             kept += nodes
+            sources |= dict.fromkeys(nodes, change.part.nodes)
             groups.append(nodes + links)
         ordered = in_running_order(groups)
         if ordered is None:
@@ -64,7 +69,7 @@ def offer(backend: Backend, partition: SubgraphView, names: set[str], owner: obj
                 "a path leaves a substituted part and comes back into it, making a cycle. "
                 "subgraph.without(nodes) gives parts that have none"
             )
-        return Answer([node for group in ordered for node in group], kept, failed, views)
+        return Answer([node for group in ordered for node in group], kept, failed, views, sources)
 
 
 def _check_cover(partition: SubgraphView, views: OptimizationViews) -> None:

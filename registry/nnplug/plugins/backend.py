@@ -20,6 +20,7 @@ from nnplug_spec import (
     BackendUnavailableError,
     Declined,
     Error,
+    FactoryId,
     Fusion,
     IBackendContext,
     IBackendInternal,
@@ -50,6 +51,8 @@ class Backend:
         self.provider = source.provider if source else None
         self.options = options
         self.resources = Resources(self.guard("release of a resource"))
+        self.reserved: dict[FactoryId, list[int]] = {}
+        """What plans and contexts have counted against each factory's capacity."""
         self._gate = gate_for(declaration.api_version)
         setup = BackendSetup(
             declaration=declaration,

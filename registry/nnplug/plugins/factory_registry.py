@@ -1,10 +1,13 @@
 """The tensor handle factories of one plan or one execution context."""
 
 import contextlib
+import math
+import operator
 from collections.abc import Iterable
 
 from nnplug.plugins.backend import Backend
 from nnplug.plugins.guard import Guard, expect
+from nnplug.plugins.version_gate import member_of
 from nnplug_spec import (
     DEFERRED_FACTORY_ID,
     LEGACY_FACTORY_ID,
@@ -133,6 +136,29 @@ class BackendFactories(TensorHandleFactoryRegistry):
         """The factories that may import a caller's buffer in place of this one: it, or its pair."""
         candidates = [self.get(factory_id), self.get(self._pairs.get(factory_id, ""))]
         return [factory for factory in candidates if factory is not None and factory.import_flags]
+
+    def owner(self, factory_id: FactoryId) -> Backend:
+        """The backend that registered a factory. The host's own has none."""
+        return expect(self._owners[factory_id], Backend)
+
+    def for_constants(self, backend: Backend) -> ITensorHandleFactory | None:
+        """The backend's favourite memory that the host can write."""
+        factories = map(self.get, backend.preferences)
+        return next((f for f in factories if f is not None and is_reachable(f)), None)
+
+    def limits(self, factory_id: FactoryId) -> tuple[float, float]:
+        """The factory's capacity and its largest block. What it does not state is infinite."""
+
+        def stated(name: str) -> float:
+            if (owner := self._owners[factory_id]) is None:
+                return math.inf
+            with self.guard(factory_id, name):
+                size = member_of(self.resolve(factory_id), name, owner.declaration.api_version)
+                if size is not None and operator.index(size) < 0:
+                    raise TensorHandleError(f"it is {size}, not a number of bytes")
+            return math.inf if size is None else operator.index(size)
+
+        return stated("capacity_bytes"), stated("largest_block_bytes")
 
     def reports(
         self, factory_id: FactoryId, kind: CapabilityClass, layer: Node, connected: Node | None

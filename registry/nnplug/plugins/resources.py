@@ -28,7 +28,8 @@ class Resources:
         with contextlib.ExitStack() as stack, self._lock:
             for key, (resource, owners) in list(self._held.items()):
                 owners.discard(owner)
-                if not owners and self._held.pop(key, None):
+                if not owners and key in self._held:
+                    del self._held[key]
                     stack.callback(self._release, resource)
 
     def close(self) -> None:

@@ -62,7 +62,7 @@ def compiled(runtime, monkeypatch):
 
 def test_it_says_that_it_is_a_simulator(runtime):
     status = runtime._registry.status(runtime._registry.entry("SampleNpu"))
-    assert (status.status, str(status.api_version)) == ("ready", "[1.0]")
+    assert (status.status, str(status.api_version)) == ("ready", "[1.1]")
     assert "simulated" in status.device
 
 

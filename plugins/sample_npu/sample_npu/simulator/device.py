@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Final, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from attrs import frozen
@@ -12,8 +12,6 @@ from attrs import frozen
 from sample_npu.simulator.commands import Program
 from sample_npu.simulator.core import Bytes, Core
 from sample_npu.simulator.heap import Heap
-
-PRIVATE_BYTES: Final = 16 << 20
 
 Job: TypeAlias = Future[Counter[str]]
 """A submitted program. Its result is its counters."""
@@ -30,11 +28,12 @@ class Span:
 class Device:
     """One NPU. Any thread may call it; jobs and transfers run in the order of their arrival."""
 
-    def __init__(self, sram_bytes: int) -> None:
+    def __init__(self, sram_bytes: int, private_bytes: int) -> None:
         self.sram_bytes = sram_bytes
+        self.private_bytes = private_bytes
         self._core = Core(sram_bytes)
-        self._memory = np.zeros(PRIVATE_BYTES, np.uint8)
-        self._heap = Heap(PRIVATE_BYTES)
+        self._memory = np.zeros(private_bytes, np.uint8)
+        self._heap = Heap(private_bytes)
         # Reentrant, since the garbage collector may close a network in the middle of `allocate`.
         self._lock = threading.RLock()
         self._queue = ThreadPoolExecutor(1, "SampleNpu")
