@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import llamas
 import numpy as np
 from attrs import evolve, field, frozen
 from PIL import Image
@@ -149,6 +150,17 @@ def _gpu_goal(model, shape, goal, *, half):
     )
 
 
+def _gpu_llama(model):
+    return Row(
+        name=f"gpu/{model}-float16-token",
+        prepare=lambda folder: (llamas.export(model, folder), {"tokens": _tokens(1, llamas.CONTEXT)}),
+        ours=Engine("nnplug OpenCL", "nnplug_llama", {"options": {"device": "gpu"}}),
+        peers=(Engine("torch.compile", "pytorch_llama", {"model": model}),),
+        goal=0.8,
+        tolerance=1e-2,
+    )
+
+
 def _reference(name):
     ours, prepare = _nnplug("CpuRef"), _tflite(name)
     return Row(name=f"ref/{name}", prepare=prepare, ours=ours, peers=(_ARMNN,), goal=0.1, threads=1)
@@ -193,6 +205,7 @@ ROWS = (
     *(_gpu_goal("encoder_base", (1, n), 1.3, half=True) for n in (200, 512, 1500)),
     _gpu_goal("encoder", (16, 128), 0.9, half=False),
     _gpu_goal("encoder_base", (8, 200), 0.9, half=False),
+    *map(_gpu_llama, llamas.SHAPES),
     *(_gpu(model, (n, *one), is_tuned=False) for model, one in _WIDE.items() for n in (1, 13)),
     *map(_reference, ("resnet8_f32", "vww_f32", "mobilenet_v2_int8")),
     Row(
