@@ -141,58 +141,6 @@ def pytorch(threads, model, tf32=False, folded=False, half=False):
     return "torch", load
 
 
-def nnplug_llama(threads, options):
-    """A token of one of `llamas.py`, through a session."""
-    import llamas
-
-    import nnplug
-
-    def load(path, inputs):
-        session = nnplug.load(path, ["OpenCL"], options={"OpenCL": options}, strict=True).session()
-
-        def step(tokens, position=None):
-            return session.run({"input_ids": tokens})["logits"]
-
-        def prefill(tokens):
-            session.reset()
-            step(tokens)
-
-        return llamas.stepping(prefill, step)
-
-    return "nnplug", load
-
-
-def pytorch_llama(threads, model):
-    """The same through `torch.compile`, replayed as a CUDA graph."""
-    import llamas
-    import torch
-    from torch_llama import Llama
-
-    @torch.no_grad()
-    def load(path, inputs):
-        module, graph = Llama(llamas.SHAPES[model]).cuda(), torch.cuda.CUDAGraph()
-        compiled, both = torch.compile(module, fullgraph=True), torch.tensor([0, 0]).cuda()
-        arguments = both[None, :1], both[1:]
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(3):
-                compiled(*arguments)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            logits = compiled(*arguments)
-
-        def step(tokens, position):
-            both.copy_(torch.tensor([tokens.item(), position]))
-            graph.replay()
-            return logits.cpu().numpy()
-
-        def prefill(tokens):
-            module(torch.from_numpy(tokens).cuda(), torch.arange(tokens.shape[1]).cuda())
-
-        return llamas.stepping(prefill, step)
-
-    return "torch", load
-
-
 def time_calls(run, inputs, seconds):
     """Return the durations of calls that fill about this long. There is at least one."""
     durations, end = [], time.perf_counter() + seconds

@@ -16,29 +16,29 @@ import numpy as np
 PROMPT, STEPS = 128, 100
 
 
-def _decoding(start, step):
+def decoding(start, step, prompt=PROMPT, steps=STEPS):
     """Make a call that gives the next token's logits. `start` takes the prompt."""
     counter = itertools.count()
 
     def run(inputs):
-        if (index := next(counter) % STEPS) == 0:
-            start(inputs["tokens"][:, :PROMPT])
-        return {"logits": step(inputs["tokens"][:, PROMPT + index : PROMPT + index + 1])}
+        if (index := next(counter) % steps) == 0:
+            start(inputs["tokens"][:, :prompt])
+        return {"logits": step(inputs["tokens"][:, prompt + index : prompt + index + 1])}
 
     return run
 
 
-def _calls(work, start, step):
+def _calls(work, start, step, **lengths):
     if work == "token":
-        return _decoding(start, step)
+        return decoding(start, step, **lengths)
     return lambda inputs: {"logits": start(inputs["tokens"][:, :PROMPT])}
 
 
-def nnplug(threads, work):
+def nnplug(threads, work, device="cpu", **lengths):
     import nnplug
 
     def load(path, inputs):
-        session = nnplug.load(path, ["OpenCL"], options={"OpenCL": {"device": "cpu"}}).session()
+        session = nnplug.load(path, ["OpenCL"], options={"OpenCL": {"device": device}}).session()
 
         def step(tokens):
             return session.run({"input_ids": tokens})["logits"][0, -1]
@@ -47,7 +47,7 @@ def nnplug(threads, work):
             session.reset()
             return step(tokens)
 
-        return _calls(work, start, step)
+        return _calls(work, start, step, **lengths)
 
     return "nnplug", load
 

@@ -1,4 +1,4 @@
-"""Llamas in float16 with seeded weights, and the steps of theirs that are timed."""
+"""Llamas in float16 with seeded weights, as ONNX files and on PyTorch."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from attrs import frozen
+from language import decoding
 
 PROMPT, CONTEXT = 384, 512
 """Steps are timed with this many tokens in the cache, from the first number to the second."""
@@ -56,31 +57,15 @@ def seeded_weights(shape):
     return weights
 
 
-def stepping(prefill, step):
-    """Return a function that decodes a token, after the prompt again once the cache is full.
-
-    One call in 128 then also takes the prompt, which leaves the quartiles as they are.
-    """
-    positions = itertools.cycle(range(PROMPT, CONTEXT))
-
-    def run(inputs):
-        tokens, position = inputs["tokens"], next(positions)
-        if position == PROMPT:
-            prefill(tokens[:, :PROMPT])
-        return {"logits": step(tokens[:, position : position + 1], position)}
-
-    return run
-
-
 def export(name, folder):
-    """Write the model in ONNX Runtime's operators unless it is there, and return its path."""
+    """Write the model in ONNX's opset 23 unless it is there, and return its path."""
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 
     path, shape, nodes = Path(folder) / f"{name}.onnx", SHAPES[name], []
     if path.exists():
         return path
-    weights = seeded_weights(shape) | {"one": np.int64([1]), "second": np.int64(1)}
+    weights = seeded_weights(shape)
 
     def add(operator, *inputs, outputs=(), **attributes):
         outputs = list(outputs) or [f"{operator}{len(nodes)}"]
@@ -91,7 +76,10 @@ def export(name, folder):
         return add("MatMul", x, add("Transpose", name), **output)
 
     def normalize(x, number):
-        return add("SimplifiedLayerNormalization", x, f"norm{number}", epsilon=EPSILON)
+        return add("RMSNormalization", x, f"norm{number}", epsilon=EPSILON)
+
+    def rotate(x, heads):
+        return add("RotaryEmbedding", x, "cos", "sin", "position_ids", num_heads=heads)
 
     def cache(prefix, layers):
         return [f"{prefix}.{layer}.{half}" for layer in layers for half in ("key", "value")]
@@ -99,21 +87,18 @@ def export(name, folder):
     def ports(names, *size, kind=TensorProto.FLOAT16):
         return [helper.make_tensor_value_info(name, kind, ["batch", *size]) for name in names]
 
-    last = add("Sub", add("ReduceSum", "attention_mask", "one", keepdims=0), "one")
-    total = add("Gather", add("Shape", "attention_mask"), "second")
-    lengths = [add("Cast", length, to=TensorProto.INT32) for length in (last, total)]
     x, layers = add("Gather", "table", "input_ids"), range(shape.layers)
     for n in layers:
         normal = normalize(x, 2 * n)
-        parts = [project(normal, f"{part}{n}") for part in ("query", "key", "value")]
+        query, key, value = (project(normal, f"{part}{n}") for part in ("query", "key", "value"))
         mixed = add(
-            "GroupQueryAttention",
-            *(*parts, *cache("past_key_values", [n]), *lengths, "cos", "sin"),
+            "Attention",
+            *(rotate(query, shape.heads), rotate(key, shape.groups), value, ""),
+            *cache("past_key_values", [n]),
             outputs=[f"mixed{n}", *cache("present", [n])],
-            domain="com.microsoft",
-            num_heads=shape.heads,
+            q_num_heads=shape.heads,
             kv_num_heads=shape.groups,
-            do_rotary=1,
+            is_causal=1,
         )
         x = add("Add", x, project(mixed, f"out{n}"))
         normal = normalize(x, 2 * n + 1)
@@ -122,15 +107,46 @@ def export(name, folder):
         x = add("Add", x, project(hidden, f"down{n}"))
     project(normalize(x, 2 * shape.layers), "table", outputs=["logits"])
 
-    inputs = ports(["input_ids"], "sequence", kind=TensorProto.INT64)
-    inputs += ports(["attention_mask"], "total", kind=TensorProto.INT64)
+    inputs = ports(["input_ids", "position_ids"], "sequence", kind=TensorProto.INT64)
     inputs += ports(cache("past_key_values", layers), shape.groups, "past", shape.depth)
     outputs = ports(["logits"], "sequence", shape.vocabulary)
     outputs += ports(cache("present", layers), shape.groups, "total", shape.depth)
-    imports = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
+    imports = [helper.make_opsetid("", 23)]
     graph = helper.make_graph(nodes, name, inputs, outputs)
-    model = helper.make_model(graph, opset_imports=imports, ir_version=10)
-    for key, value in weights.items():  # One by one, since a whole graph may not pass 2 GB.
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), key))
+    model = helper.make_model(graph, opset_imports=imports, ir_version=11)
+    for label, array in weights.items():  # One by one, since a whole graph may not pass 2 GB.
+        model.graph.initializer.append(numpy_helper.from_array(array, label))
     onnx.save(model, path, save_as_external_data=True, location=f"{name}.data")
     return path
+
+
+def pytorch(threads, model):
+    """A token through `torch.compile`, replayed as a CUDA graph."""
+    import torch
+    from torch_llama import Llama
+
+    @torch.no_grad()
+    def load(path, inputs):
+        module, graph = Llama(SHAPES[model]).cuda(), torch.cuda.CUDAGraph()
+        compiled, both = torch.compile(module, fullgraph=True), torch.tensor([0, 0]).cuda()
+        arguments = both[None, :1], both[1:]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                compiled(*arguments)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            logits = compiled(*arguments)
+
+        positions = itertools.cycle(range(PROMPT, CONTEXT))
+
+        def step(tokens):
+            both.copy_(torch.tensor([tokens.item(), next(positions)]))
+            graph.replay()
+            return logits.cpu().numpy()[0, -1]
+
+        def start(tokens):
+            module(torch.from_numpy(tokens).cuda(), torch.arange(PROMPT).cuda())
+
+        return decoding(start, step, PROMPT, CONTEXT - PROMPT)
+
+    return "torch", load

@@ -151,11 +151,17 @@ def _gpu_goal(model, shape, goal, *, half):
 
 
 def _gpu_llama(model):
+    lengths = {"prompt": llamas.PROMPT, "steps": llamas.CONTEXT - llamas.PROMPT}
     return Row(
         name=f"gpu/{model}-float16-token",
-        prepare=lambda folder: (llamas.export(model, folder), {"tokens": _tokens(1, llamas.CONTEXT)}),
-        ours=Engine("nnplug OpenCL", "nnplug_llama", {"options": {"device": "gpu"}}),
-        peers=(Engine("torch.compile", "pytorch_llama", {"model": model}),),
+        prepare=lambda folder: (
+            llamas.export(model, folder),
+            {"tokens": _tokens(1, llamas.CONTEXT)},
+        ),
+        ours=Engine(
+            "nnplug OpenCL", "language.nnplug", {"work": "token", "device": "gpu", **lengths}
+        ),
+        peers=(Engine("torch.compile", "llamas.pytorch", {"model": model}),),
         goal=0.8,
         tolerance=1e-2,
     )

@@ -83,7 +83,8 @@ def in_half(case: Case) -> Case:
     """Return the case with float16 wherever it has float32."""
 
     def narrow(value: Array) -> Array:
-        return value.astype(np.float16) if value.dtype == np.float32 else value
+        with np.errstate(over="ignore"):
+            return value.astype(np.float16) if value.dtype == np.float32 else value
 
     @functools.cache
     def twin(x: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ _MOST_EARLY_BYTES = 16 << 10
 _MOST_POOLED_BYTES = 1 << 20
 """Each buffer adds to the cost of a launch, so constants up to this size are copied into one."""
 
+_HEAD_STEPS = 32
+"""The device works on these while the host hands the driver all the buffers of the rest."""
 _ALL_REGISTERS = " -cl-nv-maxrregcount=255"
 """Otherwise the compiler puts off reads, to leave registers for more workers than there are."""
 
@@ -77,12 +79,18 @@ class Chain:
 
         text = _text(sources, target, len(launches), width, self._capacity)
         options = _ALL_REGISTERS if ptx_level(target) else ""
-        self._kernel = programs.standalone_kernel(text, "run_chain", options)
+        self._kernel, self._head_kernel = (
+            programs.standalone_kernel(text, "run_chain", options) for _ in range(2)
+        )
+        is_dear = self._capacity > _HEAD_STEPS and len(launches) > 2 * _HEAD_STEPS
+        self.head = _HEAD_STEPS if is_dear else 0
+        """A range that ends within so many steps is launched apart, with only its own buffers."""
         banks = np.zeros((2, _UNIT_SLOTS + (2 + len(launches)) * _LINE_WORDS), np.uint32)
         self._banks = cl.Buffer(stream.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=banks)
         self._steps = cl.Buffer(stream.context, cl.mem_flags.READ_ONLY, self._table.nbytes)
-        self._kernel.set_arg(0, self._steps)
-        self._kernel.set_arg(1, self._banks)
+        for kernel in self._kernel, self._head_kernel:
+            kernel.set_arg(0, self._steps)
+            kernel.set_arg(1, self._banks)
 
     def declare(self, step: int, argument: int, size: int, *, writes: bool) -> None:
         """Say how many bytes an argument spans. Each that is not a constant must be declared."""
@@ -97,21 +105,24 @@ class Chain:
 
     def enqueue(self) -> None:
         """Launch the range."""
-        self._kernel.set_arg(2, _pack_range(self.start, self.end, self._bank, 0))
+        kernel = self._head_kernel if self.end <= self.head else self._kernel
+        kernel.set_arg(2, _pack_range(self.start, self.end, self._bank, 0))
         self.start = self.end = 0
         if self._is_stale:
             self._send_table()
-        cl.enqueue_nd_range_kernel(self.stream.queue, self._kernel, *self._sizes)
+        cl.enqueue_nd_range_kernel(self.stream.queue, kernel, *self._sizes)
         self._bank ^= 1
 
     def _send_table(self) -> None:
         # Buffers are arguments, not addresses, so that the driver knows that they are in use.
         slots: dict[cl.Buffer, int] = {}
         numbers = self._table["arguments"]["buffer"]
-        for place, memory in self._memories.items():
+        for place, memory in sorted(self._memories.items()):
             numbers[place] = slots.setdefault(memory.buffer, len(slots))
-        for slot, buffer in enumerate([*slots, *[None] * (self._capacity - len(slots))], 3):
-            self._kernel.set_arg(slot, buffer)
+        early = int(numbers[: self.head].max(initial=0)) + 1
+        for slot, buffer in enumerate([*slots, *[None] * (self._capacity - len(slots))]):
+            self._kernel.set_arg(3 + slot, buffer)
+            self._head_kernel.set_arg(3 + slot, buffer if slot < early else None)
         if self._table.tobytes() != self._sent:
             self._find_phases()
             cl.enqueue_copy(self.stream.queue, self._steps, self._table.view(np.uint8))

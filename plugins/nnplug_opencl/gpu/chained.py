@@ -47,7 +47,7 @@ class _Workload(QueuedWorkload):
                 self._factory.stream.flush()
             super().execute()
             return
-        if not chain.end or chain.end != self._start:
+        if not chain.end or chain.end != self._start or self._start <= chain.head < self._end:
             chain.stream.flush()
             chain.start, chain.stream.pending = self._start, chain.enqueue
         chain.end = self._end

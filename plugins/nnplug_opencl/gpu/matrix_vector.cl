@@ -16,11 +16,13 @@ const uint first_slot = group0 * GROUP_SLOTS + team * ITEM_SLOTS;
 #define SLOT(n) (min(first_slot / TOGETHER + (n) / TOGETHER, SLOTS / TOGETHER - 1u) * TOGETHER \
                  + (n) % TOGETHER)
 
-#define READ_TERMS(to, from)                                                 \
-    UNROLL for (int quad = 0; quad < CHUNK / 4; quad++)                      \
-        to[quad] = LOAD_QUAD((from) + quad * 4)
+#define TERM_WORDS (CHUNK / (1 + HALVES))
+#define READ_TERMS(to, from)                              \
+    UNROLL for (int at = 0; at < TERM_WORDS; at += 4)     \
+        vstore4(READ_QUAD((from) + at * (1 + HALVES)), 0, to + at)
+#define VALUE(words, k) (!HALVES ? as_float(words[k]) \
+                         : (k) % 2 ? pair_values(words[(k) / 2]).y : pair_values(words[(k) / 2]).x)
 
-#define WORD(k) words[turn][n][k]
 #if BITS
 // Under the right exponent, a code is a float's units wherever it lies in the low half of a word.
 // One subtraction then takes off both that power of two and a zero point that is whole.
@@ -28,11 +30,10 @@ const uint first_slot = group0 * GROUP_SLOTS + team * ITEM_SLOTS;
 #define CENTRED(word, at)                                                         \
     (WHOLE_ZEROS ? RAISED(word, at) - ((0x800000 >> (at)) + REAL(zeros[turn][n])) \
                  : RAISED(word, at) - (0x800000 >> (at)) - REAL(zeros[turn][n]))
-#define TERM(k) CENTRED(WORD((k) * BITS / 32) >> (k) * BITS % 32 / 16 * 16, (k) * BITS % 16)
-#elif HALVES
-#define TERM(k) ((k) % 2 ? pair_values(WORD((k) / 2)).y : pair_values(WORD((k) / 2)).x)
+#define WEIGHT(words, k) \
+    CENTRED(words[(k) * BITS / 32] >> (k) * BITS % 32 / 16 * 16, (k) * BITS % 16)
 #else
-#define TERM(k) as_float(WORD(k))
+#define WEIGHT VALUE
 #endif
 
 float sums[ROWS][ITEM_SLOTS + NORMALIZED];
@@ -43,7 +44,7 @@ _Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
 #define OWN_CHUNK(turn) ((burst + (turn)) * TEAM + member)
     uint words[BURST][ITEM_SLOTS][CHUNK_WORDS];
     ELEMENT scales[BURST][ITEM_SLOTS], zeros[BURST][ITEM_SLOTS];
-    QUAD terms[BURST][ROWS][CHUNK / 4], gains[BURST][CHUNK / 4];
+    uint terms[BURST][ROWS][TERM_WORDS], gains[BURST][TERM_WORDS];
     UNROLL for (int turn = 0; turn < BURST; turn++) {
         const uint chunk = IS_EXACT ? OWN_CHUNK(turn) : min(OWN_CHUNK(turn), CHUNKS - 1u);
         const uint k = chunk * CHUNK;
@@ -62,22 +63,19 @@ _Pragma("unroll 1") for (uint burst = 0; burst < TURNS; burst += BURST) {
     }
     UNROLL for (int turn = 0; turn < BURST; turn++)
         UNROLL for (int row = 0; row < ROWS; row++) {
-            float4 own[CHUNK / 4], squares = 0;
-            UNROLL for (int quad = 0; quad < CHUNK / 4; quad++) {
-                own[quad] = TO_QUAD(terms[turn][row][quad]);
-                squares += own[quad] * own[quad];
-                if (NORMALIZED) own[quad] *= TO_QUAD(gains[turn][quad]);
+            float own[CHUNK], squares = 0;
+            UNROLL for (int k = 0; k < CHUNK; k++) {
+                own[k] = VALUE(terms[turn][row], k);
+                squares += own[k] * own[k];
+                if (NORMALIZED) own[k] *= VALUE(gains[turn], k);
             }
             const bool counts = IS_EXACT || OWN_CHUNK(turn) < CHUNKS;
 #if NORMALIZED
-            sums[row][ITEM_SLOTS] += counts ? sum_of_quad(squares) : 0;
+            sums[row][ITEM_SLOTS] += counts ? squares : 0;
 #endif
             UNROLL for (int n = 0; n < ITEM_SLOTS; n++) {
                 float sum = 0;
-                UNROLL for (int k = 0; k < CHUNK; k += 4) {
-                    sum = sum + own[k / 4].x * TERM(k) + own[k / 4].y * TERM(k + 1)
-                        + own[k / 4].z * TERM(k + 2) + own[k / 4].w * TERM(k + 3);
-                }
+                UNROLL for (int k = 0; k < CHUNK; k++) sum += own[k] * WEIGHT(words[turn][n], k);
                 sums[row][n] += counts ? (BITS ? sum * REAL(scales[turn][n]) : sum) : 0;
             }
         }

@@ -14,7 +14,7 @@ from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.indexing import broadcast_strides, dense, flat_offset
 from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, read_source
 from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real, to_real
-from nnplug_opencl.gpu.quads import Defines, float_quads, instructions
+from nnplug_opencl.gpu.quads import Defines, instructions
 from nnplug_opencl.gpu.tiling import GROUPS_IN_A_CHAIN
 from nnplug_opencl.target import Target
 from nnplug_spec import (
@@ -94,9 +94,11 @@ def multiply(nodes: Sequence[Node], all_slots: int, target: Target) -> Kernel:
         defines["EPSILON"] = float_literal(norm.layer.epsilon)
     if target.aligned:
         read = f"STREAM_WORDS_{words}(to, (global const uint{words} *)(from) + (chunk))"
+        read_quad = "*(global const uint4 *)(from)"
     else:
         count = 4 * words // head.inputs[1].dtype.numpy.itemsize
         read = f"vstore{words}(as_uint{words}(vload{count}(chunk, from)), 0, to)"
+        read_quad = f"as_uint4(vload{16 // x.dtype.numpy.itemsize}(0, from))"
 
     slots, together = columns * len(products), 2 if is_rotated else len(products)
     sharing = choose_sharing(rows, depth, chunk, all_slots, together, target)
@@ -110,10 +112,9 @@ def multiply(nodes: Sequence[Node], all_slots: int, target: Target) -> Kernel:
         defines={
             **defines,
             **finish.defines,
-            **float_quads(x.info, target),
+            "READ_QUAD(from)": read_quad,
             "READ_CHUNK(to, from, chunk)": read,
             "ELEMENT": c_type(x.dtype),
-            "QUAD": f"{c_type(x.dtype)}4",
             "REAL(stored)": to_real(x.info, "(stored)"),
             "HALVES": x.dtype is DataType.FLOAT16,
             "NORMALIZED": bool(norm),

@@ -4,11 +4,11 @@ from attrs import evolve
 
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import Kernel, read_source
-from nnplug_opencl.codegen.scalars import float_literal, from_real
+from nnplug_opencl.codegen.scalars import c_type, float_literal, from_real
 from nnplug_opencl.codegen.teams import for_each_row
-from nnplug_opencl.gpu.quads import finish_quads, float_quads, instructions
+from nnplug_opencl.gpu.quads import finish_quads, instructions, load_quad
 from nnplug_opencl.target import Target
-from nnplug_spec import LayerNormalization, Node, RmsNormalization
+from nnplug_spec import DataType, LayerNormalization, Node, RmsNormalization
 
 
 def normalize(node: Node, target: Target) -> Kernel:
@@ -23,7 +23,8 @@ def normalize(node: Node, target: Target) -> Kernel:
         read_source(__package__, "normalization.cl"),
         {**dict(zip(("x", "scale", "bias"), node.inputs, strict=False)), "y": y},
         {
-            **float_quads(x.info, target),
+            **load_quad(c_type(x.dtype), target),
+            "TO_QUAD": "quad_values" if x.dtype is DataType.FLOAT16 else "",
             **finish_quads(store, target, length, length),
             "CENTRES": isinstance(layer, LayerNormalization),
             "EPSILON": float_literal(layer.epsilon),

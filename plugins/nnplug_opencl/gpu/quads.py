@@ -4,9 +4,7 @@ from typing import TypeAlias
 
 from nnplug_opencl.codegen.epilogue import Epilogue
 from nnplug_opencl.codegen.kernel import read_source
-from nnplug_opencl.codegen.scalars import c_type
 from nnplug_opencl.target import Target
-from nnplug_spec import DataType, TensorInfo
 
 Defines: TypeAlias = dict[str, int | str]
 
@@ -38,12 +36,6 @@ def load_quad(element: str, target: Target) -> Defines:
     # NVIDIA's compiler makes four loads of a vload4.
     load = f"(*(global const {element}4 *)(pointer))" if target.aligned else "vload4(0, pointer)"
     return {"LOAD_QUAD(pointer)": load}
-
-
-def float_quads(info: TensorInfo, target: Target) -> Defines:
-    """Define `LOAD_QUAD` for a tensor of floats, and `TO_QUAD(loaded)`, which is a float4."""
-    is_half = info.dtype is DataType.FLOAT16
-    return load_quad(c_type(info.dtype), target) | {"TO_QUAD": "quad_values" if is_half else ""}
 
 
 def finish_quads(

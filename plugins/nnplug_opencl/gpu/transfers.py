@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
@@ -12,6 +13,9 @@ import pyopencl as cl
 
 from nnplug_spec import Array
 
+_MOST_QUEUED_BYTES = 64 << 10
+"""The driver puts so little into the queue itself, and there is no need to wait for it."""
+_MOST_QUEUED = 64
 _FEWEST_STAGED_BYTES = 6 << 20
 """Until there is work for a second thread, the driver's own staging is quicker."""
 _MOST_STAGING_BYTES = 32 << 20
@@ -32,10 +36,16 @@ class Transfers:
         """May be cleared if only later commands of the same queue will read what is uploaded."""
         self._staging: Array = np.empty(0, np.uint8)
         self._sent: list[cl.Event] = []
+        self._queued: deque[cl.Event] = deque(maxlen=_MOST_QUEUED)
+        """Each keeps its array, and waits for the copy when it is dropped."""
         self._helpers = ThreadPoolExecutor(_MOST_THREADS, "nnplug-transfer")
 
     def upload(self, queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, data: Array) -> None:
         """Copy a flat array of bytes to the device. The array is free again on return."""
+        if data.size <= _MOST_QUEUED_BYTES and not self.awaits_uploads:
+            sent = cl.enqueue_copy(queue, buffer, data.copy(), dst_offset=offset, is_blocking=False)
+            self._queued.append(sent)
+            return
         if data.size < _FEWEST_STAGED_BYTES:
             cl.enqueue_copy(queue, buffer, data, dst_offset=offset)
             return

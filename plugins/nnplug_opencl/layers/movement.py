@@ -103,13 +103,13 @@ def gather(layer: Gather, job: Job) -> list[Kernel]:
     at, axis, length = names(y.info.rank), layer.axis, x.shape[layer.axis]
     end = axis + indices.info.rank
     source = offset([*at[:axis], "picked", *at[end:]], job.strides(x))
-    statement = (
+    place = offset(at, job.strides(y))
+    pick = (
         f"const long index = indices[{offset(at[axis:end], job.strides(indices))}];\n"
-        f"const int picked = index < 0 ? MAX(index + {length}, 0) : MIN(index, {length - 1});\n"
-        f"y[{offset(at, job.strides(y))}] = x[{source}];"
+        f"const int picked = index < 0 ? MAX(index + {length}, 0) : MIN(index, {length - 1});"
     )
     arguments = {"x": x, "indices": indices, "y": y}
-    return [for_each(job.target, "gather", y.shape, statement, arguments)]
+    return [assign_each(job.target, "gather", y.shape, [pick], place, f"x[{source}]", arguments)]
 
 
 def _folded(mode: PaddingMode, index: str, before: int, length: int) -> str:

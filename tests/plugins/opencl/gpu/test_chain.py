@@ -97,6 +97,12 @@ def test_layers_that_run_side_by_side_are_all_waited_for(launched):
     assert launched == ["run"]
 
 
+def test_a_chain_of_many_buffers_launches_its_first_steps_ahead(launched, monkeypatch):
+    monkeypatch.setattr(chain, "_HEAD_STEPS", 1)
+    assert_runs_agree(block(), launched)
+    assert launched == ["run", "run"]
+
+
 def test_a_long_layer_is_launched_between_those_around_it(launched, monkeypatch):
     def is_brief(self, workload):
         return not workload.launches[0].source.name.startswith("depthwise")
