@@ -19,7 +19,7 @@ _VIEWED = {"QUERY": "queries", "KEY": "keys", "VALUE": "values", "Y": "y"}
 _AXES = "batch", "head", "i", "j"
 _WARP_ROWS = 16
 _MOST_SPLITS = 32
-_MOST_DOUBLED_DEPTH = 64
+_MOST_DOUBLED_QUADS = 8
 
 
 @frozen
@@ -56,7 +56,7 @@ def choose_tiling(node: Node, target: Target) -> Tiling | None:
         return None
     # Two blocks of rows share each read of a key, but need twice the registers.
     doubled = evolve(tiling, blocks=2)
-    is_small = max(x.shape[3] for x in node.inputs[1:3]) <= _MOST_DOUBLED_DEPTH
+    is_small = max(_line_quads(node)) <= _MOST_DOUBLED_QUADS
     if (
         is_small
         and _rows(node) >= 8 * _WARP_ROWS

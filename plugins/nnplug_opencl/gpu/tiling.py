@@ -136,15 +136,15 @@ _TENSOR_COSTS = _Costs(
     partial=0.26,
 )
 _COMPENSATED_COSTS = _Costs(
-    term=0.0011,
-    operand=0,
-    fetch=0.044,
+    term=0.00072,
+    operand=2.3e-05,
+    fetch=0.054,
     result=0,
-    wave=330,
-    step=0,
-    alone=0.69,
-    split=1600,
-    partial=0.39,
+    wave=250,
+    step=52,
+    alone=0.63,
+    split=2000,
+    partial=0.35,
 )
 _COSTS = {
     Core.SCALAR: _SCALAR_COSTS,
@@ -187,6 +187,8 @@ _DIRECT = tuple(
     )
 )
 """For tensor cores and packed weights. A warp has two slabs or more, to use one as it reads one."""
+_MOST_COMPENSATED_QUADS = 16
+"""The sums that leave a work item enough registers for its operands' remainders."""
 _SMALLEST = Tiling(4, 1, 1, 1)
 """For a device that allows none of the others."""
 
@@ -209,6 +211,8 @@ def choose_tiling(
     shapes = _BRIEF if is_brief else _LONG
     if core is not Core.SCALAR:
         shapes = _DIRECT if is_packed else _BRIEF + _LONG
+    if core is Core.COMPENSATED:
+        shapes = tuple(s for s in shapes if s.item_rows * s.item_quads <= _MOST_COMPENSATED_QUADS)
     room = target.local_memory_bytes - CHAIN_LOCAL_BYTES * (is_brief and target.is_chained)
     fitting = [
         tiling
