@@ -57,10 +57,10 @@ class Programs:
 
     def standalone_kernel(self, source: str, name: str, options: str = "") -> cl.Kernel:
         """Return a kernel object from a whole program's text, built with these further options."""
-        with self._lock:
-            if source not in self._standalone:
-                self._standalone[source] = self._program(source, options)
-            return cl.Kernel(self._standalone[source], name)
+        # With no lock, several are built at once. At worst, two threads build the same one.
+        if source not in self._standalone:
+            self._standalone[source] = self._program(source, options)
+        return cl.Kernel(self._standalone[source], name)
 
     def _program(self, source: str, further_options: str = "") -> Program:
         """Load the first cached binary that the driver accepts, or else build and cache one.

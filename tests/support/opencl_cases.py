@@ -248,6 +248,8 @@ def conversions() -> Iterator[Case]:
         (half, F32),
         (F32, long),
         (F32, BOOL),
+        (U8, F32),
+        (S8, long),
         (long, DataType.SIGNED8),
     ):
         yield single(spec.Cast(to), source, (3, 11))

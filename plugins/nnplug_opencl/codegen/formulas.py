@@ -130,10 +130,11 @@ def formula(node: Node, operands: Sequence[str]) -> str:
             return f"({reals[0]} {_COMPARISONS[layer.operation]} {reals[1]})"
         case Select():
             return f"({operands[0]} ? {operands[1]} : {operands[2]})"
-        case Cast() if layer.to.is_float:
-            return from_real(result, f"(float){reals[0]}")
         case Cast():
-            return _cast(source.dtype, layer.to, reals[0])
+            number = reals[0] if source.dtype.is_float else operands[0]
+            if layer.to.is_float:
+                return from_real(result, f"(float){number}")
+            return _cast(source.dtype, layer.to, number)
         case Quantize() if source.quantization is None:
             steps = f"nan_to_zero(quotient({reals[0]}, {float_literal(scale(result))}))"
             return from_steps(result, steps, layer.rounding)

@@ -19,7 +19,6 @@ _VIEWED = {"QUERY": "queries", "KEY": "keys", "VALUE": "values", "Y": "y"}
 _AXES = "batch", "head", "i", "j"
 _WARP_ROWS = 16
 _MOST_SPLITS = 32
-_MOST_DOUBLED_QUADS = 8
 
 
 @frozen
@@ -30,7 +29,6 @@ class Tiling:
     slices: int
     warp_keys: int
     splits: int = 1
-    blocks: int = 1
 
 
 def suits(node: Node, target: Target) -> bool:
@@ -54,15 +52,6 @@ def choose_tiling(node: Node, target: Target) -> Tiling | None:
     tiling = next((shape for shape in shapes if _local_bytes(shape, node, target) <= room), None)
     if tiling is None:
         return None
-    # Two blocks of rows share each read of a key, but need twice the registers.
-    doubled = evolve(tiling, blocks=2)
-    is_small = max(_line_quads(node)) <= _MOST_DOUBLED_QUADS
-    if (
-        is_small
-        and _rows(node) >= 8 * _WARP_ROWS
-        and _row_tiles(doubled, node) >= target.compute_units
-    ):
-        return doubled
     tiles = ceil_div(node.inputs[1].shape[2], tiling.slices * tiling.warp_keys)
     # Merging costs as much as a few tiles, unless slices make it necessary anyway.
     most = min(tiles if tiling.slices > 1 else tiles // 4, _MOST_SPLITS)
@@ -109,7 +98,6 @@ def attend(nodes: Sequence[Node], strides: Strides, target: Target) -> list[Kern
             "KEY_QUADS": key_quads,
             "VALUE_QUADS": value_quads,
             "WARPS_DOWN": tiling.warps_down,
-            "BLOCKS": tiling.blocks,
             "SLICES": tiling.slices,
             "WARP_KEYS": tiling.warp_keys,
             "SPLITS": tiling.splits,
@@ -133,7 +121,7 @@ def _rows(node: Node) -> int:
 
 def _row_tiles(tiling: Tiling, node: Node) -> int:
     batch, groups, *_ = node.inputs[1].shape
-    return batch * groups * ceil_div(_rows(node), tiling.warps_down * tiling.blocks * _WARP_ROWS)
+    return batch * groups * ceil_div(_rows(node), tiling.warps_down * _WARP_ROWS)
 
 
 def _line_quads(node: Node) -> tuple[int, int]:

@@ -52,7 +52,12 @@ class Chain:
     """The table of some launches, and the range of it that has been asked for but not enqueued."""
 
     def __init__(
-        self, stream: Stream, launches: Sequence[Launch], programs: Programs, target: Target
+        self,
+        stream: Stream,
+        launches: Sequence[Launch],
+        programs: Programs,
+        target: Target,
+        is_first: bool,
     ) -> None:
         self.stream = stream
         self.start = self.end = 0
@@ -83,7 +88,7 @@ class Chain:
             programs.standalone_kernel(text, "run_chain", options) for _ in range(2)
         )
         is_dear = self._capacity > _HEAD_STEPS and len(launches) > 2 * _HEAD_STEPS
-        self.head = _HEAD_STEPS if is_dear else 0
+        self.head = _HEAD_STEPS if is_first and is_dear else 0
         """A range that ends within so many steps is launched apart, with only its own buffers."""
         banks = np.zeros((2, _UNIT_SLOTS + (2 + len(launches)) * _LINE_WORDS), np.uint32)
         self._banks = cl.Buffer(stream.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=banks)

@@ -8,6 +8,7 @@ own launches, in which they may fill the device with as many work groups as it h
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from nnplug_opencl.gpu.chain import OWN_PARAMETERS, Chain, owners
 from nnplug_opencl.gpu.tiling import CHAIN_LOCAL_BYTES
@@ -18,6 +19,10 @@ from nnplug_spec import WorkloadInfo
 
 _FEWEST_WORKLOADS = 3
 """Starting a chain costs about as much as two launches."""
+_KERNELS_WORTH_A_PROGRAM = 10
+"""The assembler's time grows faster than a chain's kernels, and it takes chains side by side."""
+_MOST_PROGRAMS = 3
+"""Each further chain costs a launch in every run."""
 _MOST_GROUPS_PER_UNIT = 16
 _MOST_LAUNCHES = 16
 _MOST_ARGUMENTS = 32
@@ -81,13 +86,19 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
                 chained += [workload for workload in run if isinstance(workload, _Workload)]
             else:
                 alone += run
-        super()._build(alone)
-        for share in self._shares(chained):
-            launches = [launch for workload in share for launch in workload.launches]
-            chain, start = Chain(self.stream, launches, self._programs, self._target), 0
-            for workload in share:
-                workload.join(chain, start)
-                start += len(workload.launches)
+        shares = list(self._shares(chained))
+        with ThreadPoolExecutor(_MOST_PROGRAMS, "nnplug-build") as threads:
+            joins = [threads.submit(self._join, share, share is shares[0]) for share in shares]
+            super()._build(alone)
+        for join in joins:
+            join.result()
+
+    def _join(self, workloads: Sequence[_Workload], is_first: bool) -> None:
+        launches = [launch for workload in workloads for launch in workload.launches]
+        chain, start = Chain(self.stream, launches, self._programs, self._target, is_first), 0
+        for workload in workloads:
+            workload.join(chain, start)
+            start += len(workload.launches)
 
     def _is_brief(self, workload: QueuedWorkload) -> bool:
         launches, target = workload.launches, self._target
@@ -105,17 +116,24 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
         )
 
     def _shares(self, workloads: Sequence[_Workload]) -> Iterator[list[_Workload]]:
-        """Share the workloads out among chains, each of which can take only so many buffers."""
+        """Share the workloads out among chains, each of which takes so many buffers and kernels."""
         device = self.stream.context.devices[0]
-        most = min(device.max_parameter_size, _MOST_PARAMETER_BYTES) // 8 - OWN_PARAMETERS
+        most_buffers = min(device.max_parameter_size, _MOST_PARAMETER_BYTES) // 8 - OWN_PARAMETERS
+        count = len({launch.source.name for each in workloads for launch in each.launches})
+        programs = min(max(count // _KERNELS_WORTH_A_PROGRAM, 1), _MOST_PROGRAMS)
         share: list[_Workload] = []
         known: set[Hashable] = set()
+        seen: set[str] = set()
+        cuts = 0
         for workload in workloads:
             own = set().union(*map(owners, workload.launches))
-            if share and len(known | own) > most:
+            names = {launch.source.name for launch in workload.launches}
+            has_enough = not names <= seen and len(seen) * programs >= count * (cuts + 1)
+            if share and (has_enough or len(known | own) > most_buffers):
                 yield share
-                share, known = [], set()
+                share, known, cuts = [], set(), cuts + 1
             share.append(workload)
             known |= own
+            seen |= names
         if share:
             yield share

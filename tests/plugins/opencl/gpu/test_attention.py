@@ -39,8 +39,8 @@ def use(monkeypatch, tiling):
 
 @PRECISIONS
 def test_queries_see_only_the_keys_that_length_order_and_window_allow(monkeypatch, form):
-    use(monkeypatch, Tiling(2, 1, 16, blocks=2))
-    shape = 2, 4, 1, 19, 45, 16, 8
+    use(monkeypatch, Tiling(2, 1, 16))
+    shape = 2, 2, 1, 19, 45, 16, 8
     assert_right([form(attend(shape, length=[45, 21], start=[26, -3], causal=True, window=20))])
 
 

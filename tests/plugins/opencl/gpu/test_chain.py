@@ -103,6 +103,12 @@ def test_a_chain_of_many_buffers_launches_its_first_steps_ahead(launched, monkey
     assert launched == ["run", "run"]
 
 
+def test_many_kinds_of_kernel_are_shared_among_a_few_chains(launched, monkeypatch):
+    monkeypatch.setattr(chained, "_KERNELS_WORTH_A_PROGRAM", 1)
+    assert_runs_agree(block(), launched)
+    assert launched == ["run"] * 3
+
+
 def test_a_long_layer_is_launched_between_those_around_it(launched, monkeypatch):
     def is_brief(self, workload):
         return not workload.launches[0].source.name.startswith("depthwise")
