@@ -94,11 +94,10 @@ def trace_model(
             tracer=make_tracer(),
         )
 
-    graph, tracer = trace(model, *symbols.inputs(model.inputs), make_builder)
-    with symbols.space.optimizing():
-        graph = _simplified(graph, model, settings, evaluate, transformers=True)
-    if symbols.space.pinned:
-        raise symbols.space.pinned
+    with symbols.space.reporting_pins():
+        graph, tracer = trace(model, *symbols.inputs(model.inputs), make_builder)
+        with symbols.space.optimizing():
+            graph = _simplified(graph, model, settings, evaluate, transformers=True)
     graph, tables = with_indices_as_outputs(graph) if checks_indices else (graph, {})
     return Trace(symbols, split_stages(graph, tracer.measured, symbols.space), tables)
 

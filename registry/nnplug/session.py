@@ -15,7 +15,7 @@ from nnplug.execution.context import Outputs
 from nnplug.execution.loaded import LoadedModel
 from nnplug.execution.pairs import checked_pairs, first_value, growing_axes
 from nnplug.execution.pool import PoolClosedError
-from nnplug.graphs.signature import require_known
+from nnplug.graphs.signature import check_shapes, require_known
 from nnplug.lengths.tracing import UNNAMED, Source, Trace
 from nnplug_spec import Array, Error
 
@@ -52,6 +52,7 @@ class Session:
         is_pair = any(".encoder." in name for name in self._growing)
         self._mask_name = "decoder_attention_mask" if is_pair else "attention_mask"
         self._mask: Array | None = None
+        self._batch = 0
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, loaded.activity.when_idle, self._carried.clear)
         self._declare_lengths()
@@ -86,6 +87,8 @@ class Session:
                     self._loaded.plans.require_open()
             if self._mask_name in arrays:
                 self._mask = arrays[self._mask_name].copy()
+            if (tokens := _tokens(arrays)) is not None:
+                self._batch = len(tokens)
             return results
 
     def reset(self) -> None:
@@ -132,6 +135,7 @@ class Session:
             gather_inputs(self._fed, feed)  # It raises, with an example.
         require_known(self._loaded.inputs, feed, "input")
         arrays = {n: on_host(as_buffer(x, self._specs[n], "input")) for n, x in feed.items()}
+        check_shapes(self._loaded.inputs, {name: x.shape for name, x in arrays.items()})
         self._continue_sequence(arrays)
         gather_inputs(self._fed, {n: x for n, x in arrays.items() if n not in self._growing})
         if not self._carried.shapes:
@@ -150,11 +154,16 @@ class Session:
 
     def _continue_sequence(self, arrays: dict[str, Array]) -> None:
         """Add and check the inputs that say where a decoder's new tokens stand."""
-        tokens = next((arrays[name] for name in _TOKENS if name in arrays), None)
-        if self._cache_axis is None or tokens is None or tokens.ndim < 2:
+        if self._cache_axis is None or (tokens := _tokens(arrays)) is None:
             return
         (cache, axis), (batch, count) = self._cache_axis, tokens.shape[:2]
-        past = arrays[cache].shape[axis] if cache in arrays else self.length
+        held = arrays[cache].shape if cache in arrays else self._carried.shapes.get(cache, ())
+        past = held[axis] if axis < len(held) else 0
+        if past and cache not in arrays and batch != self._batch:
+            raise InputError(
+                f"the step has a batch of {batch}, but the session's cache holds {self._batch}. "
+                "Call reset() to start again."
+            )
         if self._max_length is not None and past + count > self._max_length:
             raise InputError(
                 f"{count} more tokens after {past} would run past the context, which max_length "
@@ -213,3 +222,7 @@ class Session:
                     f"{table.rows}. Either it runs past the model's context, with {self.length} "
                     "tokens held so far, or a token is not in the vocabulary."
                 )
+
+
+def _tokens(arrays: Mapping[str, Array]) -> Array | None:
+    return next((arrays[n] for n in _TOKENS if n in arrays and arrays[n].ndim >= 2), None)

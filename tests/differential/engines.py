@@ -61,13 +61,17 @@ def assert_engines_agree(runtime, graph, engines):
     for engine, options in engines.items():
         with runtime.load(data, **options) as network:
             results = network.run(graph.feed)
-        for output in graph.outputs:
-            actual, expected = results[output.name], output.array
-            subject = f"{engine}: {output.name}"
-            is_alike = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            assert is_alike, f"{subject} is {actual.dtype}{list(actual.shape)}"
-            wrong = disagreement(actual, [v.astype(expected.dtype) for v in output.versions])
-            assert not wrong.any(), (
-                f"{subject} has {actual[wrong][:4].tolist()}, not {expected[wrong][:4].tolist()}, "
-                f"at {np.flatnonzero(wrong)[:4].tolist()}"
-            )
+        assert_within_versions(results, graph, engine)
+
+
+def assert_within_versions(results, graph, engine):
+    for output in graph.outputs:
+        actual, expected = results[output.name], output.array
+        subject = f"{engine}: {output.name}"
+        is_alike = (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert is_alike, f"{subject} is {actual.dtype}{list(actual.shape)}"
+        wrong = disagreement(actual, [v.astype(expected.dtype) for v in output.versions])
+        assert not wrong.any(), (
+            f"{subject} has {actual[wrong][:4].tolist()}, not {expected[wrong][:4].tolist()}, "
+            f"at {np.flatnonzero(wrong)[:4].tolist()}"
+        )

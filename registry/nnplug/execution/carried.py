@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.execution.padded import PaddedRun, cropped
+from nnplug.execution.pairs import is_placeholder
 from nnplug.execution.pool import ContextPool, PoolClosedError
 from nnplug_spec import Array, Error, Shape
 
@@ -55,13 +56,14 @@ class Carried:
         host, inside, lengths = {}, set(), {}
         for output, name in self._pairs.items():
             value = results.pop(output)
-            before = arrays.get(name, self._host.get(name))
             if value is None:
                 inside.add(name)
                 lengths[name] = shapes[output]
-            elif value.size:
+            elif not is_placeholder(output, value):
                 host[name], lengths[name] = value, value.shape
-            else:  # An empty output leaves its input as it was.
+            else:
+                # The caller may go on to change the array that it gave.
+                before = arrays[name].copy() if name in arrays else self._host.get(name)
                 inside |= {name} & resident
                 host |= {} if before is None else {name: before}
                 lengths[name] = self.shapes[name] if before is None else before.shape

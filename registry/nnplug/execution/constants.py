@@ -67,13 +67,10 @@ class Constants:
         """Return where `WorkloadInfo.shared` keeps what it makes for this node."""
         with self.lock:
             if node not in self._prepared:
-                earlier: dict[Any, Any] = self._weights.get(
-                    self, (backend, node.name), lambda _: {}
+                by_plan: list[Prepared] = self._weights.get(
+                    self, (backend, node.name), lambda _: []
                 )
-                ends = [
-                    identity(t) if t.is_constant else t.info for t in node.inputs + node.outputs
-                ]
-                values = self._prepared[node] = _HoldingPrepared(earlier, (node.layer, ends))
+                values = self._prepared[node] = _HoldingPrepared(by_plan)
                 values.hold = functools.partial(backend.resources.hold, self)
             return self._prepared[node]
 

@@ -14,6 +14,11 @@ _PAST: Final = "past_key_values."
 _PRESENT: Final = "present."
 
 
+def is_placeholder(output: str, value: Array) -> bool:
+    """Whether this is the empty output by which exporters say that a cache stays as it is."""
+    return value.size == 0 and output.startswith(_PRESENT)
+
+
 def cache_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, str]:
     """Pair each `present.*` output with its `past_key_values.*` input, as exporters name them."""
     names = {spec.name for spec in inputs}

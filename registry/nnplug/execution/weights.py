@@ -52,39 +52,34 @@ class Prepared(dict[Hashable, Any]):
     """What `WorkloadInfo.shared` has made for one node of one plan.
 
     The contract ties such a value to its node, so it may depend on the node's shapes or refer to
-    its tensors. Only plain arrays are therefore shared between plans: without a second call where
-    the node is the same in every respect, and otherwise if the bytes turn out equal.
+    its plan's memory. Each plan therefore makes its own, and then keeps an earlier plan's in its
+    place only if both are plain arrays of the same bytes.
     """
 
-    def __init__(self, earlier: dict[Hashable, list[tuple[object, Any]]], form: object) -> None:
-        self._earlier = earlier
-        self._form = form
-
-    def __contains__(self, key: object) -> bool:
-        if not super().__contains__(key):
-            for form, value in self._earlier.get(key, ()):
-                if form == self._form:
-                    super().__setitem__(key, value)
-        return super().__contains__(key)
+    def __init__(self, by_plan: list["Prepared"]) -> None:
+        self._by_plan = by_plan
+        by_plan.append(self)
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
         if _is_plain(value):
-            others = self._earlier.setdefault(key, [])
-            value = next((other for _, other in others if _are_alike(other, value)), value)
-            others.append((self._form, value))
+            earlier = (other[key] for other in self._by_plan if key in other)
+            value = next((v for v in earlier if _is_plain(v) and _are_alike(v, value)), value)
         super().__setitem__(key, value)
 
     def withdraw(self) -> None:
         """Offer this plan's values to no further plan."""
-        for others in self._earlier.values():
-            others[:] = [pair for pair in others if pair[0] is not self._form]
+        self._by_plan[:] = [other for other in self._by_plan if other is not self]
         self.clear()
 
 
 def _is_plain(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
-    return type(value) is bytes or (type(value) is np.ndarray and not value.dtype.hasobject)
+    if type(value) is not np.ndarray:
+        return type(value) is bytes
+    # A view into more memory than its own may be one of a plan's arena.
+    owner = value.base if isinstance(value.base, np.ndarray) else value
+    return owner.flags.owndata and owner.nbytes == value.nbytes and not value.dtype.hasobject
 
 
 def _are_alike(a: Any, b: Any) -> bool:

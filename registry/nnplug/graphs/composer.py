@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.lengths import hint, is_symbolic, surely_equal
 from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker, holds_exactly
-from nnplug.graphs.shapes import normalize_axis, sliced
+from nnplug.graphs.shapes import normalize_axis, slice_layer
 from nnplug.graphs.stand_ins import standard
 from nnplug.graphs.symbolic import Positions, holds_lengths, length_values
 from nnplug_spec import (
@@ -40,7 +40,6 @@ from nnplug_spec import (
     Select,
     Shape,
     Splitter,
-    StridedSlice,
     Tensor,
     TensorInfo,
     Transpose,
@@ -303,15 +302,8 @@ class Composer:
 
     def crop(self, x: Tensor, slices: Sequence[slice]) -> Tensor:
         """Return `x[slices]`."""
-        require(len(slices) <= x.info.rank, f"{len(slices)} slices for {x.info.rank} axes")
-        axes = []
-        for length, part in zip(x.shape, [*slices, *[slice(None)] * x.info.rank], strict=False):
-            if length == DYNAMIC:
-                require(part == slice(None), "cannot slice an axis of dynamic length")
-            axes.append((0, DYNAMIC, 1) if length == DYNAMIC else sliced(length, part))
-        begin, size, stride = zip(*axes, strict=True) if axes else ((), (), ())
-        layer = StridedSlice(begin=begin, size=size, stride=stride)
-        unchanged = surely_equal(size, x.shape) and all(step == 1 for step in stride)
+        layer = slice_layer(x.shape, slices)
+        unchanged = surely_equal(layer.size, x.shape) and all(step == 1 for step in layer.stride)
         return x if unchanged else self.emit(layer, x)
 
     def pad(self, x: Tensor, padding: Sequence[Sequence[int]], **parameters: Any) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 from attrs import field, frozen
 
 from nnplug.graphs.composer import Composer, Operand
+from nnplug.graphs.lengths import is_symbolic, surely_equal
 from nnplug.graphs.shapes import normalize_axis, product, strides
 from nnplug_spec import (
     DYNAMIC,
@@ -15,6 +16,7 @@ from nnplug_spec import (
     BinaryOperation,
     ComparisonOperation,
     DataLayout,
+    DataType,
     Pooling2d,
     PoolingAlgorithm,
     ReduceOperation,
@@ -32,6 +34,14 @@ def one_hot(
     classes = op.positions(depth, axis, rank, indices.dtype)
     hot = op.compare(ComparisonOperation.EQUAL, op.unsqueeze(indices, axis), classes)
     return op.select(hot, on, off)
+
+
+def symbolic_range(op: Composer, first: int, end: int, step: int, dtype: DataType) -> Tensor:
+    """Count between bounds that are made of lengths. Those are exact, even in floats."""
+    count = max(-((first - end) // step), 0)
+    numbers = op.positions(count if is_symbolic(count) else int(count), dtype=dtype)
+    numbers = numbers if surely_equal([step], [1]) else op.mul(numbers, step)
+    return numbers if surely_equal([first], [0]) else op.add(numbers, first)
 
 
 def tile(op: Composer, x: Tensor, repeats: Sequence[int]) -> Tensor:

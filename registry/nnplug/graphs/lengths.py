@@ -173,8 +173,7 @@ class LengthSpace:
         self.lows: list[int] = []
         self.highs: list[int] = []
         self.symbols: list[Length] = []
-        self.pinned: PinnedError | None = None
-        """The first such error, in case numpy or a reader swallowed it."""
+        self._pinned: PinnedError | None = None
         self._variables: list[str | _Quotient] = []
         self._lengths: dict[frozenset[Any], Length] = {}
         self._guards: dict[frozenset[Any], _Guard] = {}
@@ -269,36 +268,54 @@ class LengthSpace:
         finally:
             self._is_optimizing = False
 
+    @contextlib.contextmanager
+    def reporting_pins(self) -> Iterator[None]:
+        """Raise the block's first `PinnedError`, even if numpy has swallowed or replaced it."""
+        try:
+            yield
+        except Exception:
+            if self._pinned is None:
+                raise
+        if self._pinned:
+            raise self._pinned
+
     def pin(self, length: Length, problem: str, *, is_certain: bool = True) -> PinnedError:
         """Return the error to raise for a length that cannot vary."""
         error = PinnedError(length, problem, is_certain=is_certain)
-        self.pinned = self.pinned or error
+        self._pinned = self._pinned or error
         return error
 
-    def resolve(self, symbols: Sequence[int]) -> list[int] | None:
+    def resolve(self, symbols: Sequence[int]) -> dict[int, int] | None:
         """Return each variable's value, as far as these first symbols tell. None if guards fail."""
         if min(symbols, default=1) < 1 or max(symbols, default=1) > LONGEST:
             return None
-        values: list[int] = []
+        values: dict[int, int] = {}
         given = iter(symbols)
-        for variable in self._variables:
-            if isinstance(variable, _Quotient):
+        for index, variable in enumerate(self._variables):
+            if isinstance(variable, str):
+                if (value := next(given, None)) is not None:
+                    values[index] = value
+                continue
+            try:
                 if (divisor := polynomials.evaluate(variable.divisor, values)) <= 0:
                     return None
-                values.append(polynomials.evaluate(variable.dividend, values) // divisor)
-            elif (value := next(given, None)) is None:
-                break
-            else:
-                values.append(value)
+                values[index] = polynomials.evaluate(variable.dividend, values) // divisor
+            except KeyError:
+                continue  # It is made of a later symbol.
         for guard in list(self._guards.values()):
-            if max(monomial[-1] for monomial in guard.terms) < len(values):
+            try:
                 value = polynomials.evaluate(guard.terms, values)
-                if not guard.low <= value <= guard.high or value in guard.excluded:
-                    return None
+            except KeyError:
+                continue
+            if not guard.low <= value <= guard.high or value in guard.excluded:
+                return None
         return values
 
     def upper_bound(self, length: Length, most: Sequence[int]) -> int:
         """Bound a length, given the greatest value of each symbol that it is made of."""
+        guard = self._guards.get(_varying_key(length.terms))
+        if guard and guard.low == guard.high:
+            return length.hint  # Layers may have relied on that, as in broadcasting a 1.
         lows: list[int] = []
         highs: list[int] = []
         given = iter(most)
@@ -344,8 +361,8 @@ class LengthSpace:
 
     def _guard(self, length: Length) -> tuple[_Guard, int]:
         """Return the guard on a length's varying terms, and their value when the length is 0."""
-        terms = {monomial: c for monomial, c in length.terms.items() if monomial}
-        if (key := frozenset(terms.items())) not in self._guards:
+        if (key := _varying_key(length.terms)) not in self._guards:
+            terms = dict(key)
             self._guards[key] = _Guard(terms, *polynomials.bounds(terms, self.lows, self.highs))
         return self._guards[key], -length.terms.get((), 0)
 
@@ -408,6 +425,10 @@ def substituted(value: _T, number: Callable[[Length], int]) -> _T:
 
     result: _T = visit(value)
     return result
+
+
+def _varying_key(terms: Polynomial) -> frozenset[Any]:
+    return frozenset(term for term in terms.items() if term[0])
 
 
 def _rounded(number: Any, rounding: Callable[[float], int]) -> Any:

@@ -49,7 +49,7 @@ def divide_exactly(a: Polynomial, b: Polynomial) -> Polynomial | None:
     return quotient
 
 
-def evaluate(a: Polynomial, values: Sequence[int]) -> int:
+def evaluate(a: Polynomial, values: Sequence[int] | Mapping[int, int]) -> int:
     """Return the value, given each variable's."""
     return sum(c * math.prod([values[variable] for variable in m]) for m, c in a.items())
 

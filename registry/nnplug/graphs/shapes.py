@@ -1,9 +1,9 @@
 """Arithmetic on axes and shapes, in which a length may be `DYNAMIC`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from nnplug_spec import DYNAMIC, Shape
+from nnplug_spec import DYNAMIC, Shape, StridedSlice
 from nnplug_spec.layers.base import require
 
 
@@ -38,6 +38,18 @@ def sliced(length: int, part: slice) -> tuple[int, int, int]:
     if isinstance(count, int) and count <= 1:
         return start if count else 0, count, 1
     return start, count, step
+
+
+def slice_layer(shape: Shape, slices: Sequence[slice]) -> StridedSlice:
+    """Describe `x[slices]` for an `x` of this shape, which may be symbolic."""
+    require(len(slices) <= len(shape), f"{len(slices)} slices for {len(shape)} axes")
+    axes = []
+    for length, part in zip(shape, [*slices, *[slice(None)] * len(shape)], strict=False):
+        if length == DYNAMIC:
+            require(part == slice(None), "cannot slice an axis of dynamic length")
+        axes.append((0, DYNAMIC, 1) if length == DYNAMIC else sliced(length, part))
+    begin, size, stride = zip(*axes, strict=True) if axes else ((), (), ())
+    return StridedSlice(begin=begin, size=size, stride=stride)
 
 
 def may_equal(a: Shape, b: Shape) -> bool:

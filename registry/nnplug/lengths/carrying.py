@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from attrs import frozen
 
-from nnplug_spec import Gather, Graph, Tensor
+from nnplug_spec import BlockQuantizedGather, Gather, Graph, Tensor
 
 
 @frozen
@@ -22,9 +22,10 @@ def with_indices_as_outputs(graph: Graph) -> tuple[Graph, dict[str, Table]]:
     """
     shortest: dict[Tensor, Table] = {}
     for node in graph.nodes:
-        if isinstance(node.layer, Gather) and node.layer.axis == 0:
-            table, indices = node.inputs
-            if table.is_constant and not indices.is_constant and table.dtype.is_float:
+        if node.layer == Gather(0) or isinstance(node.layer, BlockQuantizedGather):
+            table, indices = node.inputs[0], node.inputs[-1]
+            holds_rows = table.dtype.is_float or table.info.rank > 1
+            if table.is_constant and holds_rows and not indices.is_constant:
                 found = Table(node.origin, table.shape[0])
                 shortest[indices] = min(shortest.get(indices, found), found, key=lambda t: t.rows)
     names = {f"nnplug/indices#{index}": tensor for index, tensor in enumerate(shortest)}
@@ -35,8 +36,8 @@ def with_indices_as_outputs(graph: Graph) -> tuple[Graph, dict[str, Table]]:
 def resident_inputs(graph: Graph, carry: Collection[tuple[str, str]]) -> dict[str, str | None]:
     """Return the inputs that can stay in a backend's memory, each with the output that updates it.
 
-    That is None for one that the run leaves as it is. An empty output means the same: exporters
-    give one for an encoder's keys, which never change.
+    That is None for one that the run leaves as it is. Exporters give an empty output for an
+    encoder's keys, which never change.
     """
     inputs = {tensor.name: tensor for tensor in graph.inputs}
     resident: dict[str, str | None] = {}

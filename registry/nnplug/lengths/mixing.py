@@ -30,7 +30,6 @@ from nnplug_spec import (
     Pad,
     Pooling2d,
     PoolingAlgorithm,
-    Quantize,
     Reduce,
     ReduceOperation,
     Resize,
@@ -104,7 +103,7 @@ def _softmax(layer: Softmax | LogSoftmax, op: Padder, node: Node, x: Tensor) -> 
         return _on_reals(op, node, x, lambda real: op.emit(layer, mask(real)))
     (y,) = op.apply(node, layer, mask(x))
     if isinstance(layer, Softmax):
-        op.declare_masked(y, layer.axis, 0)  # Or NaN, in a row that is all NaN anyway.
+        op.declare_masked(y, shape, layer.axis, 0)  # Or NaN, in a row that is all NaN anyway.
     return y
 
 
@@ -207,7 +206,7 @@ def _lstm(
 ) -> Results:
     """Steps over the padding come last, so they can spoil only the final states."""
     shape = node.inputs[0].shape
-    _require_static(op, node.inputs[1].shape, "its weights vary with {}")
+    _require_static(op, [t.shape for t in node.inputs[1:4]], "its weights vary with {}")
     if not isinstance(time := shape[1], Length):
         return op.apply(node, layer, x, weights, *rest)
     if not x.dtype.is_float:
@@ -234,8 +233,7 @@ def _on_reals(op: Padder, node: Node, x: Tensor, compute: Callable[[Tensor], Ten
     """Compute in floats where the input is quantized, and round once, as the layer's meaning is."""
     if not x.dtype.is_quantized:
         return compute(x)
-    y = node.output
-    return op.emit(Quantize(y.dtype, y.require_quantization()), compute(op.emit(Dequantize(), x)))
+    return op.converted(compute(op.emit(Dequantize(), x)), node.output)
 
 
 def _extremes(dtype: DataType) -> tuple[float, float]:

@@ -141,12 +141,11 @@ def _split(layer: Splitter, op: Padder, node: Node, x: Tensor) -> Results:
     )
     if not is_symbolic(views.origins) and all(end <= whole for end, whole in ends):
         return op.apply(node, op.static(layer), x)
-    _require_one_quantization(op, node)
     results = []
-    for origin, size in zip(views.origins, views.sizes, strict=True):
+    for origin, size, y in zip(views.origins, views.sizes, node.outputs, strict=True):
         box = StridedSlice(begin=origin, size=size, stride=[1] * len(size))
         picked, rest = _gather_at_run_time(op, x, box)
-        results.append(op.crop(picked, rest.slices))
+        results.append(op.converted(op.crop(picked, rest.slices), y))
     return results
 
 
@@ -156,7 +155,7 @@ def _concat(layer: Concat, op: Padder, node: Node, *parts: Tensor) -> Results:
     lengths = [tensor.shape[layer.axis] for tensor in node.inputs]
     if not is_symbolic(lengths[:-1]):
         return op.apply(node, layer, *parts)
-    _require_one_quantization(op, node)
+    parts = tuple(op.converted(part, node.output) for part in parts)
     joined = op.fit(parts[0], node.output.shape)
     *starts, last = itertools.accumulate(lengths[:-1])
     for part, start in zip(parts[1:], starts, strict=False):
@@ -240,9 +239,3 @@ def _gather(layer: Gather, op: Padder, node: Node, x: Tensor, indices: Tensor) -
         is_negative = op.compare(ComparisonOperation.LESS, indices, 0)
         indices = clamped(op, op.select(is_negative, op.add(indices, length), indices), length)
     return op.apply(node, layer, x, indices)
-
-
-def _require_one_quantization(op: Padder, node: Node) -> None:
-    infos = [tensor.info for tensor in node.inputs + node.outputs]
-    if not all(map(infos[0].is_type_space_match, infos)):
-        op.refuse(infos, "it changes the quantization at an offset that depends on {}")

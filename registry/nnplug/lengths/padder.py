@@ -10,7 +10,16 @@ from attrs import define, field
 from nnplug.graphs.composer import Composer
 from nnplug.graphs.lengths import Length, by_identity, lengths_in, substituted
 from nnplug.graphs.symbolic import LengthValues, Positions
-from nnplug_spec import ComparisonOperation, DataType, Layer, Node, Shape, Tensor
+from nnplug_spec import (
+    ComparisonOperation,
+    DataType,
+    Dequantize,
+    Layer,
+    Node,
+    Quantize,
+    Shape,
+    Tensor,
+)
 from nnplug_spec.graph import infer_outputs
 
 _T = TypeVar("_T")
@@ -82,12 +91,20 @@ class Padder(Composer):
         """Return the tensor with `value` in the padding of these axes of its true shape."""
         for axis in padded_axes(shape, axes):
             valid = self.valid(shape[axis], axis, len(shape))
-            x = self.once(("mask", x, axis, value), functools.partial(self.select, valid, x, value))
+            mask = functools.partial(self.select, valid, x, value)
+            x = self.once(("mask", x, axis, shape[axis], value), mask)
         return x
 
-    def declare_masked(self, x: Tensor, axis: int, value: float) -> None:
+    def declare_masked(self, x: Tensor, shape: Shape, axis: int, value: float) -> None:
         """Note that a tensor holds `value` in the padding of this axis already."""
-        self.once(("mask", x, axis, value), lambda: x)
+        self.once(("mask", x, axis, shape[axis], value), lambda: x)
+
+    def converted(self, x: Tensor, like: Tensor) -> Tensor:
+        """Return floats or quantized numbers in the quantization of another tensor."""
+        if x.info.is_type_space_match(like.info):
+            return x
+        real = self.emit(Dequantize(), x) if x.dtype.is_quantized else x
+        return self.emit(Quantize(like.dtype, like.require_quantization()), real)
 
     def refuse(self, holder: object, problem: str) -> NoReturn:
         """Give up on the first symbolic length in a shape or a layer."""

@@ -6,6 +6,7 @@ from attrs import evolve, frozen
 
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.lengths import Length, PinnedError, is_symbolic
+from nnplug.graphs.precision import NARROW_FLOATS
 from nnplug.graphs.stand_ins import STANDARD
 from nnplug.graphs.symbolic import LengthValues, sized
 from nnplug.lengths.mixing import needs_lowering
@@ -13,6 +14,7 @@ from nnplug.lengths.padder import Padder, Results, rule
 from nnplug.lengths.unpadded import ignores_padding, without_padding
 from nnplug.passes.editing import reading
 from nnplug.passes.lowering import lower
+from nnplug.passes.splitting import split
 from nnplug.passes.widen import widen
 from nnplug_spec import Graph, Node, StandIn, Tensor
 
@@ -69,12 +71,9 @@ def pad_graph(
 
 def _with_normalizations_lowered(graph: Graph) -> Iterable[Node]:
     # The parts of a narrow layer would round what it computes inside, so it is widened first.
-    if narrow := {n for n in graph.nodes if needs_lowering(n) and lower(n) is None}:
-        graph = widen(graph, narrow)
-    for node in graph.nodes:
-        if needs_lowering(node):
-            parts = lower(node)
-            assert parts is not None, "float32 normalizations have parts"
+    narrow = {n for n in graph.nodes if needs_lowering(n) and n.output.dtype in NARROW_FLOATS}
+    for node in (widen(graph, narrow) if narrow else graph).nodes:
+        if needs_lowering(node) and (parts := lower(node) or split(node)):
             yield from (*parts[:-1], evolve(parts[-1], name=node.name))
         else:
-            yield node
+            yield node  # One with no parts is empty.

@@ -109,6 +109,8 @@ class Trace:
     stages: Sequence[Stage]
     tables: Mapping[str, Table]
     """For a session: the outputs that hold indices, and what each indexes."""
+    exact_because: str | None = None
+    """Why some length that varies has no symbol."""
 
 
 def fits(
@@ -126,7 +128,7 @@ def fits(
 class Evaluator:
     """Gives lengths their values in one run."""
 
-    def __init__(self, variables: Sequence[int]) -> None:
+    def __init__(self, variables: Mapping[int, int]) -> None:
         self._variables = variables
         self._known: dict[int, int] = {}
 

@@ -57,7 +57,8 @@ def _cut(op: Padder, x: Tensor, shape: Shape) -> Tensor:
         return x
     bounds = [0] * len(axes), [shape[axis] for axis in axes], axes, [1] * len(axes)
     info = x.info.with_shape(substituted(shape, lambda _: DYNAMIC))
-    return op.once(("cut", x), lambda: op.at_run_time("Slice", [x, *map(op.indices, bounds)], info))
+    key = "cut", x, *shape
+    return op.once(key, lambda: op.at_run_time("Slice", [x, *map(op.indices, bounds)], info))
 
 
 def _padded(op: Padder, y: Tensor, shape: Shape) -> Tensor:
@@ -65,5 +66,5 @@ def _padded(op: Padder, y: Tensor, shape: Shape) -> Tensor:
         return op.emit(Reshape(shape), y)
     padded = op.gather(op.emit(Reshape([DYNAMIC]), y), row_major(op, shape))
     if surely_equal(y.shape, substituted(shape, lambda _: DYNAMIC)):
-        op.once(("cut", padded), lambda: y)  # The next such layer needs no cutting.
+        op.once(("cut", padded, *shape), lambda: y)  # The next such layer needs no cutting.
     return padded

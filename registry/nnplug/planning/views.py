@@ -18,6 +18,7 @@ from nnplug_spec import (
     ITensorHandleFactory,
     Node,
     Reshape,
+    Select,
     Shape,
     Splitter,
     Tensor,
@@ -132,10 +133,16 @@ class _Sharer:
                     break
 
     def _is_updated(self, tensor: Tensor, resident: Mapping[str, str | None]) -> bool:
-        """Whether only cache updates lead from this resident input to its own output."""
+        """Whether only cache updates lead from this resident input to its own output.
+
+        A `Select` may follow them, to clear the slots that are not in use.
+        """
         graph, name = self._graph, resident.get(tensor.name)
         while name and len(readers := graph.consumers(tensor)) == 1 and not graph.is_output(tensor):
-            if not isinstance(readers[0].layer, CacheUpdate) or readers[0].inputs[0] is not tensor:
+            layer, inputs = readers[0].layer, readers[0].inputs
+            updates = isinstance(layer, CacheUpdate) and inputs[0] is tensor
+            clears = isinstance(layer, Select) and inputs[2].is_constant and graph.producer(tensor)
+            if not (updates or clears):
                 return False
             tensor = readers[0].output
         return name is not None and graph.outputs[name] is tensor

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.graphs import compositions
-from nnplug.graphs.lengths import is_symbolic, surely_equal
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.stand_ins import standard
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, UnsupportedConstant, Value, translates
@@ -69,11 +69,7 @@ def number_range(op: Operator, start: Tensor, limit: Tensor, delta: Tensor) -> T
     first, end, step = map(op.scalar, bounds)
     require(step != 0, "delta is 0")
     if is_symbolic([first, end, step]):
-        # Whole numbers as large as lengths are exact, even in floats.
-        count = max(-((first - end) // step), 0)
-        numbers = op.positions(count if is_symbolic(count) else int(count), dtype=start.dtype)
-        numbers = numbers if surely_equal([step], [1]) else op.mul(numbers, step)
-        return numbers if surely_equal([first], [0]) else op.add(numbers, first)
+        return compositions.symbolic_range(op, first, end, step, start.dtype)
     if start.dtype.is_float:
         # The quotient is rounded as the type would round it: 0 to 1 by 0.1 has ten elements.
         real = np.float64 if start.dtype is DataType.FLOAT64 else np.float32
@@ -100,12 +96,15 @@ def eye_like(op: Operator, x: Tensor) -> Tensor:
     rows, columns = x.shape
     op.reserve_table(x.shape)
     dtype = data_type(op["dtype"]) if op.get("dtype") else x.dtype
+    if is_symbolic(x.shape):
+        above = op.sub(op.positions(columns), op.positions(rows, 0, 2))
+        return op.cast(op.compare(ComparisonOperation.EQUAL, above, op["k"]), dtype)
     return op.constant(np.eye(rows, columns, op["k"], bool), dtype)
 
 
 @translates("OneHot")
 def one_hot(op: Operator, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    count = int(op.scalar(depth))
+    count = math.floor(op.scalar(depth))
     if indices.dtype is not DataType.UNSIGNED64:
         indices = op.cast(indices, DataType.SIGNED64)
     negative = op.compare(ComparisonOperation.LESS, indices, 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nnplug.graphs import compositions
 from nnplug.graphs.precision import holds_exactly
-from nnplug.graphs.shapes import normalize_axis, product
+from nnplug.graphs.shapes import normalize_axis, product, slice_layer, sliced
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.elementwise import fused_activation
 from nnplug.readers.tflite.table import reads
@@ -80,7 +80,8 @@ def unpack(op: Operation) -> list[Tensor]:
 @reads("SLICE", by_parts=True, note="as a gather where the start is computed from inputs")
 def slice_(op: Operation) -> Tensor:
     x, size = op.input(), op.integers(2)
-    if not op.input(1).is_constant and -1 not in size:
+    is_known = op.input(1).is_constant or op.builder.elements.whole(op.input(1)) is not None
+    if not is_known and -1 not in size:
         starts = op.cast(op.input(1), DataType.SIGNED32)
         for axis, (whole, length) in enumerate(zip(x.shape, size, strict=True)):
             if length != whole:
@@ -131,7 +132,7 @@ def _take_slices(op: Operation, x: Tensor, slices: list[slice]) -> Tensor:
     for axis, part in enumerate(slices):
         if x.shape[axis] == DYNAMIC and part != slice(None):
             return _onnx_slice(op, x, slices)
-    return op.main(StridedSlice.from_slices(x.shape, slices), x)
+    return op.main(slice_layer(x.shape, slices), x)
 
 
 def _onnx_slice(op: Operation, x: Tensor, slices: list[slice]) -> Tensor:
@@ -143,7 +144,7 @@ def _onnx_slice(op: Operation, x: Tensor, slices: list[slice]) -> Tensor:
         start = first if part.start is None else part.start
         bounds.append((start, beyond if part.stop is None else part.stop, axis, step))
         if shape[axis] != DYNAMIC:
-            shape[axis] = len(range(shape[axis])[part])
+            shape[axis] = sliced(shape[axis], part)[1]
     bounds_by_kind = [op.constant(row) for row in zip(*bounds, strict=True)]
     return op.onnx("Slice", [x, *bounds_by_kind], [x.info.with_shape(shape)])[0]
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nnplug.graphs.lengths import is_symbolic, surely_equal
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.spatial import as_real
 from nnplug.readers.tflite.table import reads
@@ -16,7 +17,8 @@ from nnplug_spec import (
     TensorInfo,
 )
 
-_ONE = 1 << 10
+_FRACTION_BITS = 10
+_ONE = 1 << _FRACTION_BITS
 """TFLite interpolates signed integers at positions with ten fractional bits."""
 
 
@@ -54,8 +56,18 @@ def resize(op: Operation) -> Tensor:
     return _bilinear(op) if op.kind == "RESIZE_BILINEAR" else _nearest(op)
 
 
+def _is_exact_for_all_lengths(layer: Resize, x: Tensor) -> bool:
+    """Whether symbolic lengths grow by small powers of two, at which TFLite rounds no position."""
+    return is_symbolic(x.shape[1:3]) and all(
+        any(surely_equal([m], [n * 2**power]) for power in range(_FRACTION_BITS))
+        for _, n, m in _ratios(layer, x)
+    )
+
+
 def _nearest(op: Operation) -> Tensor:
     x, layer = op.input(), _layer(op, ResizeMethod.NEAREST)
+    if _is_exact_for_all_lengths(layer, x) and not x.dtype.is_integer:
+        return op.main(layer, x)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     corners = int(layer.coordinates is ResizeCoordinates.ALIGN_CORNERS)
     picked, is_exact = [], not x.dtype.is_integer
@@ -74,8 +86,11 @@ def _bilinear(op: Operation) -> Tensor:
     x, layer = as_real(op, op.input()), _layer(op, ResizeMethod.BILINEAR)
     centres = int(layer.coordinates is ResizeCoordinates.HALF_PIXEL)
     ratios = _ratios(layer, x)
-    is_exact = all(_ONE * n % (m << centres) == 0 for _, n, m in ratios)
-    if is_exact or x.dtype not in (DataType.QASYMM_S8, DataType.QSYMM_S16):
+    if (
+        x.dtype not in (DataType.QASYMM_S8, DataType.QSYMM_S16)
+        or _is_exact_for_all_lengths(layer, x)
+        or all(_ONE * int(n) % (int(m) << centres) == 0 for _, n, m in ratios)
+    ):
         return op.main(layer, x)
     y = op.dequantize(x)
     for axis, (length, n, m) in enumerate(ratios, start=1):

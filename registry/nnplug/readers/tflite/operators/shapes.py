@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from nnplug.graphs import compositions
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.shapes import normalize_axis
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.table import reads
@@ -83,6 +85,8 @@ def zeros_like(op: Operation) -> Tensor:
 def range_(op: Operation) -> Tensor:
     start, limit, step = (op.scalar(index) for index in range(3))
     op.require(step != 0 and (limit - start) * step >= 0, f"{step} never leads to {limit}")
+    if is_symbolic([start, limit, step]):
+        return compositions.symbolic_range(op, start, limit, step, op.input().dtype)
     dtype = op.input().dtype.numpy
     if dtype.kind == "f":
         count = math.ceil(abs((dtype.type(limit) - dtype.type(start)) / dtype.type(step)))

@@ -168,6 +168,12 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     keys, values = (
         _appended(op, past, x, start, slots) for past, x in zip(pasts, (key, value), strict=True)
     )
+    # ONNX Runtime clears what follows an item's tokens. A lone item fills a cache that grows.
+    # No query sees those slots, so clearing them first lets the cache be updated in place.
+    if batch > 1 or slots != held + tokens:
+        ends = op.reshape(op.add(start, count), (-1, 1, 1, 1))
+        is_used = op.compare(_BELOW, op.positions(slots, 2, 4, ends.dtype), ends)
+        keys, values = (keep_where(op, is_used, x, 0) for x in (keys, values))
 
     window = op.get("local_window_size", -1)
     require(window != 0, "its window is empty")
@@ -179,12 +185,6 @@ def group_query_attention(op: Operator, query: Tensor, *rest: Tensor | None) -> 
     if sink is None and op.get("smooth_softmax") == 1:
         sink = op.constant([0], query.dtype)
     y = attend(op, layer, *inputs, sink=sink) if sink else op.emit(layer, *inputs)
-
-    # ONNX Runtime clears what follows an item's tokens. A lone item fills a cache that grows.
-    if batch > 1 or slots != held + tokens:
-        ends = op.reshape(op.add(start, count), (-1, 1, 1, 1))
-        is_used = op.compare(_BELOW, op.positions(slots, 2, 4, ends.dtype), ends)
-        keys, values = (keep_where(op, is_used, x, 0) for x in (keys, values))
     return by_token(op, y), keys, values
 
 
