@@ -65,6 +65,7 @@ case(
     "float[n, 4] x",
     k=noise(2, 4),
 )
+case("concat-an-empty-part", "t = Slice(x, $[0], $[0], $[2]) y = Concat<axis=2>(t, x)")
 case("concat-across", "y = Concat<axis=2>(x, x)")
 case("split", "y, w = Split<axis=1, num_outputs=2>(x)", outputs="float[] y, float[] w", least=2)
 case(
@@ -147,6 +148,17 @@ for _name in ("Softmax", "LogSoftmax", "Hardmax", "LpNormalization"):
 case("layer-norm", "y = LayerNormalization(x, k, k)", k=noise(4))
 case("layer-norm-along", "y = LayerNormalization(x, k)", "float[b, n] x, float[n] k", least=3)
 case("rms-norm-along", "y = RMSNormalization(x, k)", "float[b, n] x, float[n] k", opset=23)
+case(
+    "layer-norm-spelled-out-along",
+    "u = ReduceMean(x, $[-1]) d = Sub(x, u) q = Mul(d, d) v = ReduceMean(q, $[-1]) "
+    "e = Add(v, $0.01) r = Sqrt(e) y = Div(d, r)",
+    "float[b, n] x",
+)
+case(
+    "rms-norm-spelled-out-along",
+    "q = Mul(x, x) v = ReduceMean(q, $[-1]) e = Add(v, $0.01) r = Sqrt(e) y = Div(x, r)",
+    "float[b, n] x",
+)
 case("instance-norm", "y = InstanceNormalization(x, k, k)", IMAGE, least=2, k=noise(2))
 case("group-norm", "y = GroupNormalization<num_groups=1>(x, k, k)", IMAGE, least=2, k=noise(2))
 case("local-response", "y = LRN<size=3>(x)", IMAGE)
@@ -329,6 +341,8 @@ case(
 )
 
 # Other types
+
+case("integer-contraction", "y = MatMulInteger(x, z)", "int8[b, n] x, int8[n, m] z", "int32[] y")
 
 _HALF = {"inputs": "float16[b, n, 4] x", "outputs": "float16[] y", "tolerance": 1e-2}
 case("half-mean", "y = ReduceMean(x, $[1])", **_HALF)

@@ -57,8 +57,20 @@ def growing_axes(before: TensorSpec, after: TensorSpec) -> list[int]:
     ]
 
 
+def fed_lengths(specs: Sequence[TensorSpec], arrays: Mapping[str, Array]) -> dict[object, int]:
+    """Return the lengths that a feed gives to the model's names, and its batch under 0."""
+    lengths: dict[object, int] = {}
+    for spec in reversed(specs):
+        shape = arrays[spec.name].shape
+        stated = zip(spec.shape or (), shape, strict=False)
+        lengths |= {name: n for name, n in stated if isinstance(name, str) and name != UNNAMED}
+        if shape and spec.static_shape is None:
+            lengths[0] = shape[0]
+    return lengths
+
+
 def first_value(spec: TensorSpec, growing: Sequence[int], lengths: Mapping[object, int]) -> Array:
-    """Return zeros for a carried input. `lengths` has the feed's, by name, and its batch at 0.
+    """Return zeros for a carried input. `lengths` comes from `fed_lengths`.
 
     An open length that the feed does not tell is 0. Readers take an empty cache of any shape.
     """

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final, NoReturn, TypeVar, cast
 
 import attrs
-from attrs import define, field, frozen
+from attrs import define, field
 
 from nnplug.graphs import polynomials
-from nnplug.graphs.polynomials import Polynomial
+from nnplug.graphs.polynomials import Polynomial, Quotient
 from nnplug_spec.tensors import SymbolicLength
 
 _T = TypeVar("_T")
@@ -147,14 +147,6 @@ _OPERATIONS: Final[dict[str, Callable[["LengthSpace", Polynomial, Polynomial], P
 }
 
 
-@frozen
-class _Quotient:
-    """A variable that stands for a division, rounded down, by something positive."""
-
-    dividend: Polynomial
-    divisor: Polynomial
-
-
 @define
 class _Guard:
     """What the comparisons so far demand of one polynomial."""
@@ -174,7 +166,7 @@ class LengthSpace:
         self.highs: list[int] = []
         self.symbols: list[Length] = []
         self._pinned: PinnedError | None = None
-        self._variables: list[str | _Quotient] = []
+        self._variables: list[str | Quotient] = []
         self._lengths: dict[frozenset[Any], Length] = {}
         self._guards: dict[frozenset[Any], _Guard] = {}
         self._equals: dict[int, list[Length]] = {}
@@ -209,11 +201,11 @@ class LengthSpace:
             a = polynomials.add(a, whole, -b[()])
             if not any(a):
                 return polynomials.add(whole, {})
-        rest = _Quotient(a, b)
+        rest = Quotient(a, b)
         if rest in self._variables:
             return polynomials.add(whole, {(self._variables.index(rest),): 1})
         hint = polynomials.evaluate(a, self.hints) // polynomials.evaluate(b, self.hints)
-        ends = _quotient_bounds(rest, self.lows, self.highs)
+        ends = rest.bounds(self.lows, self.highs)
         return polynomials.add(whole, self._variable(rest, hint, *ends))
 
     def is_not_negative(self, length: Any) -> bool:
@@ -320,8 +312,8 @@ class LengthSpace:
         highs: list[int] = []
         given = iter(most)
         for variable in self._variables:
-            if isinstance(variable, _Quotient):
-                low, high = _quotient_bounds(variable, lows, highs)
+            if isinstance(variable, Quotient):
+                low, high = variable.bounds(lows, highs)
             else:
                 low, high = 1, next(given, 0) or LONGEST
             lows.append(low)
@@ -332,7 +324,7 @@ class LengthSpace:
         """The positions in `symbols` of those that these terms are made of."""
         found = set()
         for index in {variable for monomial in terms for variable in monomial}:
-            if isinstance(variable := self._variables[index], _Quotient):
+            if isinstance(variable := self._variables[index], Quotient):
                 found |= self.symbols_in(variable.dividend) | self.symbols_in(variable.divisor)
             else:
                 found.add(sum(isinstance(earlier, str) for earlier in self._variables[:index]))
@@ -352,7 +344,7 @@ class LengthSpace:
         ]
         return " + ".join(products).replace("+ -", "- ")
 
-    def _variable(self, meaning: str | _Quotient, hint: int, low: int, high: int) -> Polynomial:
+    def _variable(self, meaning: str | Quotient, hint: int, low: int, high: int) -> Polynomial:
         self._variables.append(meaning)
         self.hints.append(hint)
         self.lows.append(low)
@@ -433,12 +425,3 @@ def _varying_key(terms: Polynomial) -> frozenset[Any]:
 
 def _rounded(number: Any, rounding: Callable[[float], int]) -> Any:
     return rounding(number) if isinstance(number, float) else number
-
-
-def _quotient_bounds(
-    quotient: _Quotient, lows: Sequence[int], highs: Sequence[int]
-) -> tuple[int, int]:
-    dividends = polynomials.bounds(quotient.dividend, lows, highs)
-    divisors = [max(end, 1) for end in polynomials.bounds(quotient.divisor, lows, highs)]
-    ends = [dividend // divisor for dividend in dividends for divisor in divisors]
-    return min(ends), max(ends)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from attrs import frozen
+
 Monomial: TypeAlias = tuple[int, ...]
 """The variables that are multiplied, in ascending order. The constant term has none."""
 
@@ -64,6 +66,20 @@ def bounds(a: Polynomial, lows: Sequence[int], highs: Sequence[int]) -> tuple[in
             ends = [min(products), max(products)]
         low, high = low + ends[0], high + ends[-1]
     return low, high
+
+
+@frozen
+class Quotient:
+    """A variable that stands for a division, rounded down, by something positive."""
+
+    dividend: Polynomial
+    divisor: Polynomial
+
+    def bounds(self, lows: Sequence[int], highs: Sequence[int]) -> tuple[int, int]:
+        """Bound the value from below and above, given such bounds of the other variables."""
+        divisors = [max(end, 1) for end in bounds(self.divisor, lows, highs)]
+        ends = [a // b for a in bounds(self.dividend, lows, highs) for b in divisors]
+        return min(ends), max(ends)
 
 
 def _order(monomial: Monomial) -> tuple[int, Monomial]:

@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 from attrs import field, frozen
 
-from nnplug.graphs.lengths import Length, by_identity, hint, is_symbolic, substituted
+from nnplug.graphs.lengths import Length, by_identity, is_symbolic, substituted
 from nnplug_spec import (
     Array,
     BinaryOperation,
@@ -187,7 +187,7 @@ def is_whole(elements: Array) -> bool:
 def _may_wrap(elements: Array, dtype: DataType) -> bool:
     """Lengths are held exactly here. Near the end of a type's range a layer would not do that."""
     most = {DataType.SIGNED32: 2**30, DataType.SIGNED64: 2**62}.get(dtype, 2**23)
-    return any(isinstance(n, int | Length) and abs(hint(n)) > most for n in elements.flat)
+    return any(isinstance(n, int | Length) and not -most <= n <= most for n in elements.flat)
 
 
 def _follow(layer: Layer, inputs: Sequence[Array], output: TensorInfo) -> Array | None:

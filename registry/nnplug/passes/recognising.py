@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.passes.editing import constant_like
 from nnplug.passes.formula import ADD, DIV, MUL, SUB, Formula, as_number, with_number
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
@@ -156,7 +157,7 @@ def recognise_layer_normalization(node: Node, layer: Layer, sweep: Sweep) -> Rep
     root = ElementwiseUnary(UnaryOperation.SQRT if layer == DIV else UnaryOperation.RSQRT)
     for centred, spread in [node.inputs] if layer == DIV else [node.inputs, node.inputs[::-1]]:
         x = _before_centring(formula, centred)
-        if x is None or x.info != node.output.info:
+        if x is None or x.info != node.output.info or is_symbolic(x.shape[-1:]):
             continue
         for padded in formula.operands(spread, root):
             for variance, epsilon in formula.plus(padded):

@@ -6,6 +6,7 @@ Converters drop the reduced axis and put it back at any later step, so reshapes 
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.precision import NARROW_FLOATS, holds_exactly
 from nnplug.passes.editing import constant_like
 from nnplug.passes.formula import DIV, MUL, POWER, Formula, as_number
@@ -53,6 +54,8 @@ def _is_mean_square(formula: Formula, mean: Tensor, x: Tensor) -> bool:
 def recognise_rms_normalization(node: Node, layer: Layer, sweep: Sweep) -> Replacement:
     """`x / sqrt(mean(x ** 2) + epsilon)`. A scale that follows is folded in later."""
     if layer not in (DIV, MUL) or not node.output.dtype.is_float or node.is_dynamic:
+        return None
+    if is_symbolic(node.output.shape[-1:]):  # Only the parts can mask that axis.
         return None
     formula = Formula(sweep, node.output.dtype)
     for x, spread in [node.inputs] if layer == DIV else [node.inputs, node.inputs[::-1]]:

@@ -3,6 +3,7 @@
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.lengths import is_symbolic
 from nnplug.passes.editing import constant_like, is_empty, only_reshapes, permuted, reading
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
 from nnplug_spec import (
@@ -28,7 +29,7 @@ from nnplug_spec import (
 @rewrites(*LAYER_TYPES)
 def fold_empty_results(node: Node, _: Layer, sweep: Sweep) -> Replacement:
     """A layer that writes no element is a constant."""
-    if all(is_empty(tensor.info) for tensor in node.outputs):
+    if all(is_empty(y.info) and not is_symbolic(y.shape) for y in node.outputs):
         return tuple(constant_like(tensor, np.empty(tensor.shape)) for tensor in node.outputs)
     return None
 

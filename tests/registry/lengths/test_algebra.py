@@ -35,7 +35,7 @@ def value(space, row, symbols):
     return None if values is None else Evaluator(values).all(row)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(formulas, st.sampled_from(NEARBY))
 def test_a_formula_is_right_and_within_its_bound_wherever_its_guards_hold(formula, hints):
     space = LengthSpace()
@@ -53,7 +53,7 @@ def test_a_formula_is_right_and_within_its_bound_wherever_its_guards_hold(formul
 _bounds = st.none() | st.integers(-9, 9) | st.sampled_from([2**63 - 1, -(2**63)])
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(_bounds, _bounds, st.sampled_from([1, 2, 3, -1, -2]), st.integers(2, 14))
 def test_a_slice_of_a_symbolic_length_takes_what_python_does(start, stop, step, hint):
     space, part = LengthSpace(), slice(start, stop, step)

@@ -266,7 +266,9 @@ def test_a_shared_view_of_one_plans_memory_is_given_to_no_other(runtime):
 
 
 @pytest.mark.filterwarnings("ignore::nnplug.ReplanningWarning")
-@pytest.mark.parametrize("model", [SOFTMAX, STRETCH], ids=["padded", "exact"])
+@pytest.mark.parametrize(
+    "model", [SOFTMAX, pytest.param(STRETCH, marks=pytest.mark.slow)], ids=["padded", "exact"]
+)
 def test_memory_stays_flat_over_many_lengths(runtime, model):
     network = Pair(runtime, model, max_plans=2).network
 

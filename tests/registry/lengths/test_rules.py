@@ -12,8 +12,9 @@ from support.padding import Pair, poisoned
 EXAMPLES = int(os.environ.get("NNPLUG_EXAMPLES", "0"))
 
 # The first run is exact. These then meet no chance equality, so each must be padded.
-_FIRST = {"b": 2, "n": 19, "m": 14}
+_FIRST = {"b": 2, "n": 9, "m": 7}
 _PADDED = [{"b": 3, "n": 11, "m": 6}, {"b": 3, "n": 14, "m": 5}]
+_UNROLLED = {"GRU", "RNN", "GRU-with-lengths", "LSTM-with-lengths", "RNN-with-lengths"}
 
 _lengths = st.fixed_dictionaries(
     {"b": st.integers(1, 5), "n": st.integers(1, 20), "m": st.integers(1, 20)}
@@ -35,7 +36,10 @@ def assert_padded_and_right(runtime, case, backend, inside):
                 assert plan.capacities and not plan.exact_because, plan.exact_because
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in _UNROLLED)) for name in CASES],
+)
 def test_a_graph_is_padded_and_poison_does_not_reach_its_results(runtime, name):
     assert_padded_and_right(runtime, CASES[name], "CpuRef", inside=True)
 

@@ -235,6 +235,22 @@ def test_a_plugin_of_api_1_0_decodes_200_steps_on_few_shapes(runtime, model, plu
     assert len(plans) <= 12 and 0 < max(map(len, shapes.values())) <= 12
 
 
+def test_positions_are_not_guessed_once_a_sliding_window_has_dropped_tokens(runtime):
+    body = "t = Concat<axis=1>(past, position_ids) kept = Slice(t, $[-3], $[END], $[1]) y = Neg(t)"
+    inputs = "int64[1, n] input_ids, int64[1, n] position_ids, int64[1, m] past"
+    model, feed = (
+        graph(inputs, body, "int64[] y, int64[1, k] kept"),
+        {"input_ids": np.int64([[7, 7]])},
+    )
+    with load(runtime, model).session({"kept": "past"}) as session:
+        session.run(feed)
+        assert session.run(feed)["y"].tolist() == [[0, -1, -2, -3]]
+        with pytest.raises(nnplug.InputError, match="position_ids"):
+            session.run(feed)
+        results = session.run(feed | {"position_ids": np.int64([[4, 5]])})
+    assert results["y"].tolist() == [[-1, -2, -3, -4, -5]]
+
+
 def test_an_output_that_comes_out_empty_is_carried_as_empty(runtime):
     body = (
         "t = Concat<axis=1>(left, x) s = Shape<start=1>(t) r = Mod(s, $4) e = Sub(s, r) "

@@ -245,7 +245,7 @@ def _centred(op: Operator, x: Tensor, zero_point: Tensor | None, axis: int) -> T
 def _largest_sum(weights: Tensor, axes: tuple[int, ...]) -> float:
     """Bound any partial sum of products between these weights and 8-bit differences."""
     if weights.value is None:
-        return 255.0 * 255 * int(np.prod([weights.shape[axis] for axis in axes]))
+        return 255 * 255 * math.prod(weights.shape[axis] for axis in axes)
     return 255.0 * float(abs(weights.value).sum(axes, np.float64).max(initial=0))
 
 

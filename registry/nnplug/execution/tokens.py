@@ -1,0 +1,77 @@
+"""The inputs that say where a decoder's new tokens stand, which a session's feed may leave out."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+import numpy as np
+from attrs import evolve, frozen
+
+from nnplug.errors import InputError
+from nnplug.graphs.signature import TensorSpec
+from nnplug_spec import Array
+
+_TOKENS: Final = ("input_ids", "decoder_input_ids", "inputs_embeds")
+
+
+@frozen(eq=False)
+class Tokens:
+    """The tokens that a session has been given so far."""
+
+    specs: Mapping[str, TensorSpec]
+    max_length: int | None
+    batch: int = 0
+    count: int = 0
+    mask: Array | None = None
+
+    def restarted(self, count: int = 0) -> "Tokens":
+        """Forget them, for a cache that is empty or that the caller has filled."""
+        return Tokens(self.specs, self.max_length, count=count)
+
+    def continued(self, arrays: dict[str, Array], held: int) -> "Tokens":
+        """Complete and check a step's arrays, and return the tokens as they will be after it.
+
+        `held` is the length of the cache. If that is not the number of tokens, as in a sliding
+        window, the mask and the positions cannot be guessed, and are left to the caller.
+        """
+        new = next((arrays[name] for name in _TOKENS if name in arrays), None)
+        if new is None or new.ndim < 2:
+            return self
+        (batch, added), past = new.shape[:2], self.count
+        self._require_room(batch, added)
+
+        def supply(name: str, value: Any) -> None:
+            if name in self.specs and name not in arrays:
+                arrays[name] = np.asarray(value, self.specs[name].dtype.numpy)
+
+        supply("use_cache_branch", [held > 0])
+        if held != past:
+            return evolve(self, batch=batch, count=past + added, mask=None)
+        # Beside an encoder's keys, `attention_mask` is the encoder's.
+        is_pair = any(".encoder." in name for name in self.specs)
+        name = "decoder_attention_mask" if is_pair else "attention_mask"
+        mask = np.ones((batch, past + added), np.int64)
+        if self.mask is not None:
+            mask[:, :past] = self.mask
+        if (given := arrays.get(name)) is not None and given.ndim == 2:
+            if given.shape != mask.shape:
+                raise InputError(
+                    f'the input "{name}" has the shape {list(given.shape)}, but it must cover '
+                    f"{past} earlier tokens and {added} new ones: {list(mask.shape)}."
+                )
+            mask[...] = given
+        supply(name, mask)
+        supply("position_ids", np.maximum(mask.cumsum(1) - 1, 0)[:, past:])
+        supply("cache_position", np.arange(past, past + added))
+        return evolve(self, batch=batch, count=past + added, mask=mask)
+
+    def _require_room(self, batch: int, added: int) -> None:
+        if self.batch not in (0, batch):
+            raise InputError(
+                f"the step has a batch of {batch}, but the session's cache holds {self.batch}. "
+                "Call reset() to start again."
+            )
+        if self.max_length is not None and self.count + added > self.max_length:
+            raise InputError(
+                f"{added} more tokens after {self.count} would run past the context, which "
+                f"max_length puts at {self.max_length}. Call reset() to start again."
+            )
