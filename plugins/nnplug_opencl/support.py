@@ -102,6 +102,7 @@ _ELEMENTWISE_RUN = (
     Maybe(Supports(spec.Dequantize, dtypes=_QUANTIZED, per_tensor=True, to=DataType.FLOAT32)),
     Maybe(Supports(spec.Cast, dtypes=_ALL, to=list(_ALL))),
     *map(Maybe, (_BINARY, _UNARY, _BINARY, _ACTIVATION) * 2),
+    Maybe(Supports(spec.Select)),
     Maybe(Supports(spec.Quantize, dtypes=_REALS, per_tensor=True)),
 )
 

@@ -14,7 +14,7 @@ from nnplug_opencl.codegen.kernel import Argument, Kernel, ceil_div, element_typ
 from nnplug_opencl.target import Target
 from nnplug_spec import Shape
 
-_STEPS_PER_ITEM = 32768
+_STEPS_PER_ITEM = 16384
 """Below this many element steps, handing work to another core costs more than it saves."""
 
 _MOST_TURNS = 4
@@ -48,8 +48,11 @@ def vector_width(target: Target, length: int) -> int:
 
 
 def share(target: Target, units: int, steps_per_unit: int) -> int:
-    """Return how many units of work one of a CPU's work items should take."""
-    items = min(units * steps_per_unit // _STEPS_PER_ITEM, 4 * target.compute_units)
+    """Return how many units of work one of a CPU's work items should take, for equal shares."""
+    cores = target.compute_units
+    items = min(units * steps_per_unit // _STEPS_PER_ITEM, 4 * cores)
+    if items > cores:
+        items -= items % cores
     return ceil_div(units, max(items, 1))
 
 

@@ -54,7 +54,7 @@ def _few_rows(
     target: Target,
 ) -> Kernel:
     lanes, strips = target.lanes, ceil_div(matrix.rows, _STRIP)
-    each = share(target, strips, _STRIP * matrix.depth // 8)
+    each = share(target, strips, _STRIP * matrix.depth // 4)
     by_lane = ", ".join(f"OF(column, (block) + {lane // block_words})" for lane in range(lanes))
     return Kernel(
         kind="block_rows",

@@ -9,6 +9,7 @@ from nnplug_opencl.codegen.loops import vector_width
 from nnplug_opencl.target import Target
 
 MOST_TILE_ROWS = 14
+_MOST_TILE_VECTORS = 8
 
 _MOST_BLOCK_BYTES = 768 << 10
 """A block of left rows should stay in the second-level cache, and may lie on the stack."""
@@ -23,7 +24,7 @@ _ROWS_PER_PACKING = 144
 """Enough rows that packing a panel for them is a small part of the work."""
 
 _PARALLEL_STEPS = 16384
-"""Below this many vector multiply-adds, a second core costs more to wake than it saves."""
+"""Below this many vector multiply-adds, a second core costs more than it saves."""
 
 
 @frozen(kw_only=True)
@@ -107,15 +108,18 @@ def choose_tiling(
     """Pick the cuts from the shape and the device. With `repacks`, each block packs its panels."""
     lanes = 8 if columns <= 8 else target.lanes
     vectors = ceil_div(columns, lanes)
-    # That cache also holds a panel, and the next as it arrives.
-    most_vectors = max(target.cache_bytes // 4 // (4 * lanes * steps), 2) if rows > most_rows else 8
-    tile_rows, tile_vectors = register_tile(
-        target.registers, rows, vectors, range(1, min(vectors, most_vectors, 8) + 1), most_rows
-    )
-    tiles, panels = ceil_div(rows, tile_rows), ceil_div(vectors, tile_vectors)
-
     is_small = batches * rows * vectors * steps < _PARALLEL_STEPS
     cores = 1 if is_small else ceil_div(target.compute_units, batches)
+    if rows <= most_rows:
+        # One tile may be all the rows, so cores share out the columns alone.
+        across, widest = ceil_div(vectors, cores), _MOST_TILE_VECTORS
+    else:
+        # The cache also holds a panel, and the next as it arrives.
+        across, widest = vectors, max(target.cache_bytes // 4 // (4 * lanes * steps), 2)
+    widths = range(1, min(across, widest, _MOST_TILE_VECTORS) + 1)
+    tile_rows, tile_vectors = register_tile(target.registers, rows, across, widths, most_rows)
+    tiles, panels = ceil_div(rows, tile_rows), ceil_div(vectors, tile_vectors)
+
     is_cached = not repacks and 4 * batches * steps * columns <= CACHED_WEIGHTS_BYTES
     block_rows = _SHORT_BLOCK_BYTES // (4 * (steps + columns))
     if not is_cached or block_rows < 2 * tile_rows:

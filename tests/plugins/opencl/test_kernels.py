@@ -12,11 +12,27 @@ import pytest
 import nnplug_spec as spec
 from nnplug_opencl import devices
 from support.opencl import Bench, disagreements, make_backend
-from support.opencl_cases import ADD, F32, GROUPS, S8, Draft, single, weighted
+from support.opencl_cases import (
+    ADD,
+    F32,
+    GROUPS,
+    S8,
+    Draft,
+    attend,
+    block_product,
+    single,
+    weighted,
+)
 
 
-@pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("kernels", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+# A CPU takes minutes to compile a GPU's attentions, of which gpu/test_attention.py tries fewer.
+@pytest.mark.parametrize(
+    ("kernels", "group"),
+    [
+        *(("cpu", group) for group in GROUPS),
+        *(pytest.param("gpu", g, marks=pytest.mark.slow) for g in GROUPS if g != "attentions"),
+    ],
+)
 def test_each_family_agrees_with_the_reference(kernels, group, caplog):
     assert disagreements(make_backend(kernels=kernels), GROUPS[group]()) == []
     assert "whole header" not in caplog.text, "pocl_builtins.cl lacks a declaration"
@@ -26,8 +42,7 @@ def test_each_family_agrees_with_the_reference(kernels, group, caplog):
     "group",
     [
         "matrix_products",
-        "decoding",
-        pytest.param("attentions", marks=pytest.mark.slow),
+        *(pytest.param(g, marks=pytest.mark.slow) for g in ("attentions", "decoding")),
         *(pytest.param(g, marks=pytest.mark.slow) for g in GROUPS if "convol" in g),
     ],
 )
@@ -57,6 +72,8 @@ def test_layers_large_enough_to_be_shared_among_many_cores_agree():
         weighted(conv(kernel=1), F32, (1, 45, 43, 130), 20),
         weighted(depthwise(kernel=5, stride=2, padding=2), F32, (1, 61, 59, 96), 96),
         single(spec.Softmax(), F32, (301, 130)),
+        attend((1, 4, 2, 1, 250, 16, 16), length=[200], start=[199], causal=True),
+        block_product(1, 256, 1001),
         single(ADD, F32, (70001,), (70001,)),
     ]
     assert disagreements(backend, cases) == []
