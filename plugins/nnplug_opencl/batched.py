@@ -8,6 +8,7 @@ A workload's `execute` only joins that launch, which starts at the next wait. Th
 memory by address, so the factories are `coherent` and plans need no map or unmap steps.
 """
 
+import itertools
 import math
 import struct
 import time
@@ -25,7 +26,7 @@ from nnplug_opencl.programs import Programs
 from nnplug_opencl.workloads import ClWorkload, ClWorkloadFactory, Launch
 from nnplug_spec import Array, HostAllocator, WorkloadInfo
 
-_pack_range = struct.Struct("6Q").pack
+_pack_range = struct.Struct("7Q").pack
 
 _FINISHED, _ENTRY, _CLAIMS = 0, 1, 8
 """The words of `Progress`."""
@@ -56,6 +57,7 @@ class _Batch:
         self._table, self._progress = table.data, progress.data
         self._addresses = table.ctypes.data, progress.ctypes.data
         self._memories: dict[int, ClMemory] = {}
+        self._serials = itertools.count()
         self._helpers = min(cores, most_items) - 1
         self._kernel = programs.batch_kernel(sources)
         # No run waits for a helper that is late, so they have a queue of their own.
@@ -82,7 +84,8 @@ class _Batch:
 
     def _range(self) -> bytes:
         finished, workers = self._progress[_FINISHED], self._helpers + 1
-        return _pack_range(*self._addresses, self.start, self.end, finished, workers)
+        serial = next(self._serials)
+        return _pack_range(*self._addresses, self.start, self.end, finished, workers, serial)
 
     def _launch(self, steps: bytes, helpers: int) -> None:
         self._kernel.set_arg(0, steps)

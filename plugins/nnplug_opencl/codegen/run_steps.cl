@@ -2,23 +2,25 @@
 //
 // A worker claims work items one by one, starting at its own share so that it meets the same rows
 // in step after step, then waits for those that others have claimed. It never waits for an item
-// that nobody is running, so one worker alone can finish. The counters only grow, so a worker that
+// that nobody is running, so the first alone can finish. The counters only grow, so a worker that
 // starts late, even after the run has ended, finds the finished steps claimed and passes them by.
 
 #define PATIENCE 1000
+#define MOST_SPINS_FOR_START 30000
 #define LINUX_SCHED_YIELD 24
+#define READ(counter) __atomic_load_n(&(counter), __ATOMIC_ACQUIRE)
 
 typedef struct {
     ulong length, function, sizes[3], addresses[];
 } Step;
 
 typedef struct {
-    ulong finished, entry, rest_of_line[6];
+    ulong finished, entry, started, rest_of_line[5];
     ulong claims[];  // For each work item, what `finished` is after the last step that took it.
 } Progress;
 
 typedef struct {
-    ulong table, progress, start, end, finished, workers;
+    ulong table, progress, start, end, finished, workers, serial;
 } Range;
 
 static __attribute__((noinline)) void run_item(global const Step *step, uint item) {
@@ -29,16 +31,23 @@ static __attribute__((noinline)) void run_item(global const Step *step, uint ite
 }
 
 // Spins briefly. After that the worker that we wait for may have lost its core, so offer it ours.
-FUNCTION void wait_for(global ulong *finished, ulong due) {
-    for (uint spins = 0; __atomic_load_n(finished, __ATOMIC_ACQUIRE) < due; spins++) {
-        long call = LINUX_SCHED_YIELD;
-        if (spins < PATIENCE) __builtin_ia32_pause();
-        else __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
-    }
+FUNCTION void relax(uint spins) {
+    long call = LINUX_SCHED_YIELD;
+    if (spins < PATIENCE) __builtin_ia32_pause();
+    else __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
+}
+
+// Only the first worker starts a run. An exception may keep it away after the others are launched.
+FUNCTION bool joins(global Progress *progress, ulong serial, uint worker) {
+    if (!worker) __atomic_store_n(&progress->started, serial, __ATOMIC_RELEASE);
+    for (uint spins = 0; READ(progress->started) < serial && spins < MOST_SPINS_FOR_START; spins++)
+        relax(spins);
+    return READ(progress->started) == serial;
 }
 
 __attribute__((noinline, used, visibility("hidden"))) void work(const Range *range, uint worker) {
     global Progress *progress = (global Progress *)range->progress;
+    if (!joins(progress, range->serial, worker)) return;
     ulong due = range->finished;
     for (ulong row = range->start; row < range->end;) {
         global const Step *step = (global const Step *)((global const ulong *)range->table + row);
@@ -59,7 +68,7 @@ __attribute__((noinline, used, visibility("hidden"))) void work(const Range *ran
             }
         }
         if (done) __atomic_fetch_add(&progress->finished, done, __ATOMIC_RELEASE);
-        wait_for(&progress->finished, due);
+        for (uint spins = 0; READ(progress->finished) < due; spins++) relax(spins);
         row += step->length;
     }
 }

@@ -9,6 +9,7 @@ import pytest
 
 import nnplug_spec as spec
 from nnplug_opencl import compiler
+from nnplug_opencl.native import NativeWorker
 from support.opencl import Bench, disagreements, make_backend, read
 from support.opencl_cases import ADD, F32, single, weighted
 
@@ -41,6 +42,20 @@ def test_helpers_that_start_late_repeat_no_work(backend):
     backend.target = attrs.evolve(backend.target, compute_units=9)
     count = counter(backend)
     for expected in range(1, 300):
+        assert (count() == expected).all()
+
+
+def test_a_run_that_is_interrupted_as_it_starts_leaves_no_helper_at_work(backend, monkeypatch):
+    def interrupt(self, steps):
+        raise KeyboardInterrupt
+
+    backend.target = attrs.evolve(backend.target, compute_units=3)
+    count = counter(backend)
+    with monkeypatch.context() as patch:
+        patch.setattr(NativeWorker, "__call__", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            count()
+    for expected in range(1, 50):
         assert (count() == expected).all()
 
 
