@@ -1,10 +1,14 @@
-"""A decoder's steps as a session plans them, for the tools that look at one without running it."""
+"""A decoder's steps as a session plans them, for the tools that examine one step at a time."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from nnplug.errors import InputError
+from nnplug.execution.buffers import gather_inputs, on_host
+from nnplug.execution.context import ExecutionContext
 from nnplug.execution.padded import PaddedRun
 from nnplug.execution.pairs import cache_pairs
 from nnplug.graphs.decoder import POSITIONS, Decoder
@@ -63,6 +67,20 @@ class Decoding:
             inputs[POSITIONS] = positions[..., -1:] + steps
         return inputs
 
+    def at_step(self, first: Inputs, step: int) -> Inputs:
+        """Return inputs for the step so many tokens after the first, with zeros in the cache."""
+        if step < 0:
+            raise InputError(f"steps are counted from 0, so there is no step {step}.")
+        if not step:
+            return first
+        cache = self.blank_results(first)
+        for output, name in self.pairs.items():
+            if (axis := self.decoder.caches.get(name)) is not None:
+                shape = list(cache[output].shape)
+                shape[axis] += step - 1
+                cache[output] = np.broadcast_to(cache[output].dtype.type(0), shape)
+        return self.following(first, cache, first[self.decoder.tokens][:, -1:])
+
     def blank_results(self, inputs: Inputs) -> dict[str, Array]:
         """Return zeros in the shapes of the cache that a step would give."""
         if run := self.padded_run(inputs):
@@ -87,3 +105,31 @@ class Decoding:
         """Return the plan that a session uses for the step."""
         run = self.padded_run(inputs)
         return run.pool.plan if run else self._network.plan_for(inputs)
+
+
+def host_copies(network: Network, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """Return whatever `Network.run` takes as plain arrays."""
+    buffers = zip(network.inputs, gather_inputs(network.inputs, inputs), strict=True)
+    return {spec.name: np.array(on_host(buffer)) for spec, buffer in buffers}
+
+
+@contextlib.contextmanager
+def borrow_context(
+    network: Network, inputs: Mapping[str, Any], step: int | None, *, profiled: bool
+) -> Iterator[tuple[ExecutionContext, list[Any]]]:
+    """Lend a context and its buffers, for a run on these inputs or for a session's step."""
+    run = None
+    if step is not None:
+        decoding = Decoding(network)
+        inputs = decoding.at_step(host_copies(network, inputs), step)
+        run = decoding.padded_run(inputs, bind=True)
+    if run is None:
+        with network._loaded.borrow_context(inputs, profiled=profiled) as lent:
+            yield lent
+        return
+    with network._loaded.activity, run.pool.borrow(profiled=profiled) as context:
+        context.run(run.inputs(inputs), {})
+        # The cache now lies in the context, as it does between a session's steps.
+        ends = run.pool.blueprint.inputs
+        inside = {end.name for end in ends if end.is_resident} & set(decoding.pairs.values())
+        yield context, run.inputs({name: x for name, x in inputs.items() if name not in inside})

@@ -13,8 +13,8 @@ from attrs import evolve
 from nnplug.blame.judge import Judge
 from nnplug.blame.report import DiffReport
 from nnplug.conformance.tolerances import require_float_tolerance
-from nnplug.decoding import Decoding
-from nnplug.execution.buffers import gather_inputs, on_host
+from nnplug.decoding import Decoding, host_copies
+from nnplug.execution.buffers import on_host
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.placement import members
@@ -126,8 +126,7 @@ def _compare_steps(
     cache, and a real session runs beside them, to show what goes wrong only in place.
     """
     decoding, as_read = Decoding(network), Decoding(plain)
-    buffers = zip(network.inputs, gather_inputs(network.inputs, first), strict=True)
-    inputs = expected = {spec.name: np.array(on_host(buffer)) for spec, buffer in buffers}
+    inputs = expected = host_copies(network, first)
     graph_of = functools.lru_cache(maxsize=1)(_as_read)
     with network.session() as session:
         for step in range(steps + 1):

@@ -17,7 +17,7 @@ from nnplug.cli.options import (
     model_options,
 )
 from nnplug.cli.terminal import heading, table
-from nnplug.cli.values import OutputFile
+from nnplug.cli.values import OutputFile, step_option
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable, shortened, size
 from nnplug.profiling import CopyTime, Profile, Timing, WorkloadTime, profile, time_runs
@@ -58,6 +58,7 @@ _Row = tuple[float, list[str]]
     metavar="FILE",
     help="Write a Chrome trace, which Perfetto opens.",
 )
+@step_option
 def command(
     cli: Invocation,
     model: Path,
@@ -68,17 +69,20 @@ def command(
     warmup: int,
     top: int,
     trace: Path | None,
+    step: int | None,
 ) -> None:
     """Time whole runs of MODEL with profiling off, then each layer and copy with it on."""
     if runs and seconds is not None:
         raise click.UsageError("give --runs or --seconds, not both.", click.get_current_context())
-    loaded = load_network(cli, model, options, inputs)
+    loaded = load_network(cli, model, options, inputs, bind=step is None)
     for id in backend_ids(options.backends) or ():
         if id.lower() not in map(str.lower, loaded.plan.backends):
             cli.warn(f"{id} runs no layer, so these are others' times. See `nnplug explain`.")
-    timing = time_runs(loaded.network, loaded.inputs, runs=runs, seconds=seconds, warmup=warmup)
+    timing = time_runs(
+        loaded.network, loaded.inputs, runs=runs, seconds=seconds, warmup=warmup, step=step
+    )
     profiled_runs = min(timing.runs, _MOST_PROFILED_RUNS)
-    steps = profile(loaded.network, loaded.inputs, runs=profiled_runs)
+    steps = profile(loaded.network, loaded.inputs, runs=profiled_runs, step=step)
 
     _show_timing(cli, model, timing)
     _show_backends(cli, steps)
@@ -90,7 +94,15 @@ def command(
         with writing(trace) as file:
             file.write(json.dumps(steps.to_trace()).encode())
         cli.note(f"wrote {trace}. Open it in Perfetto.")
-    cli.emit({"model": model, **timing.to_dict(), "profile": steps.to_dict(), "trace": trace})
+    cli.emit(
+        {
+            "model": model,
+            "step": step,
+            **timing.to_dict(),
+            "profile": steps.to_dict(),
+            "trace": trace,
+        }
+    )
 
 
 def _show_timing(cli: Invocation, model: Path, timing: Timing) -> None:

@@ -22,13 +22,12 @@ from nnplug.cli.plan_view import PlanView
 from nnplug.cli.report import summary
 from nnplug.cli.report.page import render_page
 from nnplug.cli.terminal import heading
-from nnplug.cli.values import OutputFile
+from nnplug.cli.values import OutputFile, step_option
 from nnplug.decoding import Decoding
 from nnplug.errors import InputError
 from nnplug.graphs.decoder import Decoder
 from nnplug.output.files import writing
 from nnplug.output.wording import counted, printable
-from nnplug.plan import Plan
 from nnplug_spec import Array
 
 
@@ -43,12 +42,7 @@ from nnplug_spec import Array
 @click.option("--slots", is_flag=True, help="List every tensor's slots and their factories.")
 @click.option("--wide", is_flag=True, help="Show long names whole, as --pin takes them.")
 @click.option("--unfold", is_flag=True, help="Show every copy of a block of rows that repeats.")
-@click.option(
-    "--step",
-    type=click.IntRange(0),
-    metavar="N",
-    help="Show a session's plan for step N of a decoding. Step 0 is the prompt.",
-)
+@step_option
 @model_options
 @input_options
 def command(
@@ -67,7 +61,10 @@ def command(
     The model is not run. Inputs matter only where their shapes or values decide the plan.
     """
     loaded = load_network(cli, model, options, inputs, bind=False, report=False)
-    plan = loaded.plan if step is None else _plan_of_step(loaded, step)
+    plan = loaded.plan
+    if step is not None:
+        decoding = Decoding(loaded.network)
+        plan = decoding.plan(decoding.at_step(loaded.inputs, step))
     assumptions = list(_assumptions(loaded))
     with cli.terminal.progress("Following the open lengths"):
         survey = loaded.network._loaded.survey_lengths(_with_a_past(loaded))
@@ -89,19 +86,6 @@ def command(
     cli.print(heading(printable(f"{title}: {counted(len(plan.layers), 'layer')} on {where}")))
     for name, content in PlanView(plan, wide=wide, unfold=unfold).sections(survey, slots=slots):
         cli.section(name, content)
-
-
-def _plan_of_step(loaded: Loaded, step: int) -> Plan:
-    decoding, inputs = Decoding(loaded.network), loaded.inputs
-    if step:
-        cache, decoder = decoding.blank_results(inputs), decoding.decoder
-        for output, name in decoding.pairs.items():
-            if (axis := decoder.caches.get(name)) is not None:
-                shape = list(cache[output].shape)
-                shape[axis] += step - 1
-                cache[output] = np.broadcast_to(cache[output].dtype.type(0), shape)
-        inputs = decoding.following(inputs, cache, inputs[decoder.tokens][:, -1:])
-    return decoding.plan(inputs)
 
 
 def _with_a_past(loaded: Loaded) -> dict[str, Array]:

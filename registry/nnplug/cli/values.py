@@ -64,3 +64,9 @@ PATH = _Path()
 POSITIVE = _Positive()
 
 timeout_option = functools.partial(click.option, "--timeout", type=POSITIVE, metavar="SECONDS")
+step_option = click.option(
+    "--step",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Take step N of a decoder's session: 0 is the prompt, and each later one a token.",
+)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nnplug.decoding import borrow_context
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
 from nnplug.network import Network
@@ -20,11 +21,16 @@ from nnplug_spec import Error
 Counters = dict[str, dict[str, float]]
 
 
-def profile(network: Network, inputs: Mapping[str, Any], *, runs: int = 10) -> Profile:
-    """Time each step of some runs, after one to warm up. The model's state does not advance."""
+def profile(
+    network: Network, inputs: Mapping[str, Any], *, runs: int = 10, step: int | None = None
+) -> Profile:
+    """Time each step of some runs, after one to warm up. The model's state does not advance.
+
+    `step` picks a step of a decoding, as for `time_runs`.
+    """
     if runs < 1:
         raise Error("runs must be at least 1.")
-    with network._loaded.borrow_context(inputs, profiled=True) as (context, buffers):
+    with borrow_context(network, inputs, step, profiled=True) as (context, buffers):
         context.run(buffers, {})
         recorder = _Recorder(context)
         timed = tuple(recorder.run(buffers) for _ in range(runs))

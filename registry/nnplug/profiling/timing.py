@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
+from nnplug.decoding import borrow_context
 from nnplug.network import Network
 from nnplug_spec import Error
 
@@ -51,6 +52,7 @@ def time_runs(
     runs: int | None = None,
     seconds: float | None = None,
     warmup: int = 3,
+    step: int | None = None,
 ) -> Timing:
     """Time runs from the caller's inputs to finished outputs. The model's state does not advance.
 
@@ -60,6 +62,8 @@ def time_runs(
         runs: How many runs to time.
         seconds: Instead, how long to go on for, and for at least 5 runs. By default 1.
         warmup: How many untimed runs come first.
+        step: Time this step of a decoder's session. `inputs` are step 0, and each later step has
+            one token.
     """
     if runs is not None and seconds is not None:
         raise Error("give runs or seconds, not both.")
@@ -67,7 +71,7 @@ def time_runs(
     if (runs is not None and runs < 1) or warmup < 0 or not 0 <= seconds < math.inf:
         raise Error("runs must be at least 1, and seconds and warmup finite and at least 0.")
     samples: list[float] = []
-    with network._loaded.borrow_context(inputs, profiled=False) as (context, buffers):
+    with borrow_context(network, inputs, step, profiled=False) as (context, buffers):
         for _ in range(warmup):
             context.run(buffers, {})
         end = time.perf_counter()

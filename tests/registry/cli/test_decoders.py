@@ -60,6 +60,12 @@ def test_bench_and_coverage_need_no_shapes(model, tmp_path):
     assert done.json["layer_share"] == 1
 
 
+def test_bench_times_a_step_on_the_cache_that_a_session_keeps(tmp_path):
+    onnx.save(decoders.spelled_out(layers=4), model := tmp_path / "model.onnx")
+    profile = result("bench", model, "--runs=1", "--step=200")["profile"]
+    assert [workload["types"] for workload in profile["workloads"]].count(["CacheUpdate"]) == 8
+
+
 def test_a_whole_name_beats_a_pattern_and_a_pattern_must_match(tmp_path):
     text = "two (float[A] a1, float[B] a2) => (float[?] y) { y = Concat<axis=0>(a1, a2) }"
     path = onnx_file(tmp_path / "two.onnx", text, {"a1": "a[1]"})
