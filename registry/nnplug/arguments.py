@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import SupportsIndex, TypeAlias, TypedDict
 
+from nnplug.isolation.entries import Isolate
 from nnplug.limits import Limits
 from nnplug.planning.settings import Optimizations
 from nnplug_spec import Error
@@ -26,6 +27,8 @@ class LoadArguments(TypedDict, total=False):
     max_plans: int
     max_contexts: int | None
     progress: Callable[[int, int], None] | None
+    isolate: Isolate | None
+    timeout: float | None
 
 
 def require_load_arguments(arguments: Mapping[str, object]) -> None:

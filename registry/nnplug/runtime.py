@@ -20,6 +20,7 @@ from nnplug.arguments import (
 from nnplug.execution.activity import Activity
 from nnplug.execution.loaded import LoadedModel
 from nnplug.graphs.signature import known_shapes
+from nnplug.isolation.entries import Isolate, IsolatedEntries
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.preferences import BackendChoice
@@ -46,6 +47,8 @@ class Runtime:
             memory and single layers, with no scratch and no memory manager.
         cache_folder: Where compiled artefacts go, instead of `NNPLUG_CACHE_DIR` or the user's
             cache folder.
+        isolate: Backends to isolate in every network, as for `load`.
+        timeout: As for `load`, for those backends.
     """
 
     _closes_with_network: ClassVar[bool] = False
@@ -58,18 +61,24 @@ class Runtime:
         plugin_folders: Folders = (),
         reference: str = DEFAULT_REFERENCE,
         cache_folder: str | os.PathLike[str] | None = None,
+        isolate: Isolate | None = None,
+        timeout: float | None = None,
     ) -> None:
         if isinstance(plugin_folders, str | os.PathLike):
             plugin_folders = [plugin_folders]
         cache = CompileCache(None if cache_folder is None else Path(cache_folder))
-        sources = discover(with_plugin_path(plugin_folders))
-        self._registry = BackendRegistry(sources, cache, reference)
+        folders = with_plugin_path(plugin_folders)
+        self._registry = BackendRegistry(discover(folders), cache, reference)
+        self._isolation = IsolatedEntries(self._registry, folders, cache.folder)
         self._activity = Activity()
         self._neighbours = Neighbours()
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
-        self._finalizer = weakref.finalize(self, _close, self._models, self._registry)
+        self._finalizer = weakref.finalize(
+            self, _close, self._models, self._registry, self._isolation
+        )
         for plugin in plugins if isinstance(plugins, Iterable) else [plugins]:
             self.register(plugin)
+        self._registry.isolated = self._isolation.entries(isolate, timeout)
 
     def register(self, plugin: object, id: str | None = None) -> list[str]:
         """Add a plugin to this runtime alone, and return the ids of its backends.
@@ -101,6 +110,8 @@ class Runtime:
         max_plans: int = 16,
         max_contexts: int | None = None,
         progress: Callable[[int, int], None] | None = None,
+        isolate: Isolate | None = None,
+        timeout: float | None = None,
     ) -> Network:
         """Read a model and place it.
 
@@ -120,6 +131,9 @@ class Runtime:
                 used goes first.
             max_contexts: How many runs of one plan may be in progress. By default, one a core.
             progress: Called with the steps done and their total, while workloads are made.
+            isolate: Ids of backends to run in worker processes. A mapping gives the command that
+                starts Python for each, such as `{"Acme": "ssh board python3"}`.
+            timeout: The seconds after which a call to one of those counts as hung. By default 60.
         """
         self._registry.require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
@@ -129,7 +143,9 @@ class Runtime:
         require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
         require_kind("optimizations", optimizations, Optimizations)
         require_kind("limits", limits, Limits)
-        choice = BackendChoice(self._registry, options or {})
+        choice = BackendChoice(
+            self._registry, options or {}, self._isolation.entries(isolate, timeout)
+        )
         settings = evolve(
             choice.settings(backend_ids(backends), pins or {}, strict),
             optimizations=optimizations or Optimizations(),
@@ -197,8 +213,11 @@ def _closing_on_error(resource: Network | Runtime) -> Iterator[None]:
         raise
 
 
-def _close(models: Iterable[LoadedModel], registry: BackendRegistry) -> None:
+def _close(
+    models: Iterable[LoadedModel], registry: BackendRegistry, isolation: IsolatedEntries
+) -> None:
     with contextlib.ExitStack() as stack:
+        stack.callback(isolation.close)
         stack.callback(registry.close)
         for model in list(models):
             stack.callback(model.close)

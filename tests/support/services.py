@@ -32,6 +32,10 @@ class Service:
         os.write(1, b"\xff" * 100_000)
         return values
 
+    def trigger(self, number):
+        serving.note_writer(f"job {number}")()
+        [self.pid, lambda: time.sleep(0.2), self.abort, lambda: self.fail("backend")][number]()
+
     def pid(self):
         return os.getpid()
 

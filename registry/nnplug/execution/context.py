@@ -57,8 +57,10 @@ class ExecutionContext:
         *,
         profiled: bool = False,
         progress: Callable[[int, int], None] | None = None,
+        announcer: Callable[[Node], Call] | None = None,
     ) -> None:
         self.plan = plan
+        self._announcer = announcer
         self.workloads: dict[Node, IWorkload] = {}
         self.profilers: dict[str, IBackendProfilingContext] = {}
         self.steps: list[Step] = []
@@ -221,7 +223,12 @@ class ExecutionContext:
             case Execute(node, backend_id):
                 backend = self._backends[backend_id]
                 guard, info = backend.guard("execute", node), self._info(node, backend)
-                execute = self._workload(info, backend).execute
+                announce = self._announcer(node) if self._announcer else None
+                if announce is not None:
+                    announce()
+                execute: Call = self._workload(info, backend).execute
+                if announce is not None:
+                    execute = functools.partial(_in_turn, announce, execute)
                 if self._budget is None or not node.is_dynamic:
                     return execute, guard
                 wait = functools.partial(_guarded, guard, self._factories[backend].synchronize)
@@ -327,6 +334,11 @@ class ExecutionContext:
 
 def _overrides(instance: object, interface: type, method: str) -> bool:
     return getattr(getattr(instance, method), "__func__", None) is not getattr(interface, method)
+
+
+def _in_turn(first: Call, second: Call) -> None:
+    first()
+    second()
 
 
 def _guarded(guard: Guard, call: Callable[..., object], *arguments: object) -> None:

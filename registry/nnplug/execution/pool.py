@@ -231,6 +231,7 @@ class ContextPool:
                     self._settings.limits,
                     profiled=profiled,
                     progress=self._settings.progress,
+                    announcer=self._settings.announcer,
                 )
         return context
 

@@ -1,7 +1,8 @@
 """What a host and its worker send each other. Nothing is pickled.
 
 The worker starts with a line that gives its protocol version. After that, each message is an
-8-byte length, a JSON document of that length, and the raw bytes of the arrays that it lists.
+8-byte length, a JSON document of that length, and the raw bytes of the arrays that it lists. A
+*trigger* is 8 bytes alone, a number with the top bit set, for a call that cannot afford JSON.
 """
 
 import io
@@ -15,7 +16,11 @@ import numpy as np
 from nnplug.graphs import stored
 from nnplug_spec import Graph, Tensor
 
-VERSION: Final = 1
+VERSION: Final = 2
+
+TRIGGER: Final = 1 << 63
+DONE: Final = TRIGGER.to_bytes(8)
+"""The answer to a trigger that succeeded. It is received as 0."""
 
 _GREETING: Final = b"nnplug worker, protocol "
 _MAX_LINES_BEFORE_GREETING: Final = 1000
@@ -63,8 +68,10 @@ class Channel:
         self.writer.flush()
 
     def receive(self) -> Any:
-        """Return the next message. Each size is checked before memory is taken for it."""
+        """Return the next message or trigger. A size is checked before memory is taken for it."""
         length = int.from_bytes(self._read(8))
+        if length >= TRIGGER:
+            return length - TRIGGER
         if length > stored.MAX_DOCUMENT_BYTES:
             raise stored.StoredFormError(f"a message of {length} bytes is too long")
         text = self._read(length).tobytes()

@@ -1,6 +1,8 @@
 """The worker's side: it makes the service, and answers the host's calls one at a time."""
 
 import faulthandler
+import functools
+import mmap
 import os
 import pkgutil
 import select
@@ -8,18 +10,24 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from nnplug.errors import BackendError
-from nnplug.isolation.messages import Channel
+from nnplug.isolation.messages import DONE, Channel
+from nnplug.output.wording import shortened
 from nnplug.plugins.guard import raise_if_interrupt
 from nnplug_spec import BackendUnavailableError, Error
 
+NOTE_MARKER: Final = "\nnnplug worker was at: "
+
 _HEARTBEAT_SECONDS: Final = 0.05
+_NOTE_BYTES: Final = 256
 
 _channel: Channel | None = None
 _last_heartbeat = 0.0
+_note: mmap.mmap
+"""What the worker is doing. The watchdog shares it, and prints it when the worker is lost."""
 
 
 def heartbeat() -> None:
@@ -28,6 +36,12 @@ def heartbeat() -> None:
     if _channel and time.monotonic() - _last_heartbeat > _HEARTBEAT_SECONDS:
         _last_heartbeat = time.monotonic()
         _channel.write(_channel.encode("heartbeat"))
+
+
+def note_writer(text: str) -> Callable[[], None]:
+    """Return a quick call that makes this text the `note` of a `WorkerError` in the same call."""
+    data = shortened(" ".join(text.split()), _NOTE_BYTES // 4).encode(errors="replace")
+    return functools.partial(_note.__setitem__, slice(len(data) + 1), data + b"\0")
 
 
 def main() -> None:
@@ -40,7 +54,8 @@ def main() -> None:
 
 def connect() -> Channel:
     """Take over the standard input and output. What a plugin or a driver prints goes to stderr."""
-    global _channel
+    global _channel, _note
+    _note = mmap.mmap(-1, _NOTE_BYTES)
     calls, answers = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -50,7 +65,7 @@ def connect() -> Channel:
         # A session of its own keeps Ctrl-C for the host, and groups what the plugin starts.
         if os.getpgrp() != os.getpid():
             os.setsid()
-        _start_watchdog(calls)
+        _start_watchdog(calls, answers)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.register(signal.SIGTERM, 2, chain=True)
     # The pipe stays open until the process ends, so that the host notices a hang at exit.
@@ -61,19 +76,27 @@ def connect() -> Channel:
 
 def serve(channel: Channel, create: Callable[[], object]) -> None:
     """Answer calls until the host says to exit."""
-    services: list[object] = []
+    services: list[Any] = []
     _answer(channel, lambda: services.append(create()))
-    while message := channel.receive():
-        method, *arguments = message
-        _answer(channel, getattr(services[0], method), *arguments)
+    while (message := channel.receive()) != ():
+        if isinstance(message, int):
+            _answer(channel, services[0].trigger, message, is_trigger=True)
+        else:
+            _answer(channel, getattr(services[0], message[0]), *message[1:])
 
 
-def _answer(channel: Channel, function: Callable[..., object], *arguments: Any) -> None:
+def _answer(
+    channel: Channel, function: Callable[..., object], *arguments: Any, is_trigger: bool = False
+) -> None:
     try:
-        answer = channel.encode("result", function(*arguments))
+        result = function(*arguments)
+        answer: Sequence[bytes | memoryview] = (
+            [DONE] if is_trigger else channel.encode("result", result)
+        )
     except BaseException as error:
         raise_if_interrupt(error)
         answer = channel.encode("error", *_describe(error))
+    _note[0] = 0
     channel.write(answer)
 
 
@@ -88,17 +111,24 @@ def _describe(error: BaseException) -> tuple[object, ...]:
     return "bug", "".join(traceback.format_exception(error))
 
 
-def _start_watchdog(calls: int) -> None:
-    """Kill this process group when the host's end of the pipe closes, however the host ended.
+def _start_watchdog(calls: int, answers: int) -> None:
+    """Print the note and kill this process group, once the worker ends or the host hangs up.
 
     The watchdog is a process, because a thread could not run while a hung driver holds the GIL.
     """
+    lifeline, _ = os.pipe()  # The worker holds the other end until it dies.
     if os.fork() == 0:
         try:
-            os.dup2(calls, 0)
-            os.closerange(1, os.sysconf("SC_OPEN_MAX"))
+            # Holding the answers' pipe too lets the host wait for the note, by waiting for its end.
+            for standard, descriptor in ((0, calls), (1, answers), (3, lifeline)):
+                os.dup2(descriptor, standard)
+            os.closerange(4, os.sysconf("SC_OPEN_MAX"))
             poll = select.poll()
-            poll.register(0, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
+            for descriptor in (0, 3):
+                poll.register(descriptor, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
             poll.poll()
+            if note := _note[:].partition(b"\0")[0]:
+                os.write(2, b"%b%b\n" % (NOTE_MARKER.encode(), note))
         finally:
             os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)

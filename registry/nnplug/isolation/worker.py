@@ -4,6 +4,8 @@ import contextlib
 import gc
 import os
 import queue
+import re
+import select
 import signal
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from typing import Any, Final
 from nnplug.errors import BackendError
 from nnplug.graphs.stored import StoredFormError
 from nnplug.isolation import serving
-from nnplug.isolation.messages import Channel
+from nnplug.isolation.messages import DONE, TRIGGER, Channel
 from nnplug_spec import BackendUnavailableError, Error
 
 # A local worker takes the host's `sys.path`, so that both find the same packages.
@@ -27,18 +29,30 @@ _MAX_TIMEOUTS_WHILE_STARVED: Final = 20
 _LOG_TAIL_BYTES: Final = 1 << 20
 _LINES_SHOWN: Final = 6
 _FRAMES_SHOWN: Final = 3
+_FATAL_ERRORS: Final = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+"""`faulthandler`'s words. A command such as ssh does not pass on the signal that ended Python."""
 
 
 class WorkerError(Error):
     """A worker crashed, hung or broke the protocol."""
 
-    def __init__(self, reason: str, output: str = "", is_hang: bool = False) -> None:
+    def __init__(
+        self, reason: str, output: str = "", is_hang: bool = False, note: str = ""
+    ) -> None:
         super().__init__(f"the worker {reason}{output}")
         self.reason = reason
         """Such as `crashed with SIGSEGV`."""
         self.output = output
         """The last lines that it printed and its innermost frames, each after a newline."""
         self.is_hang = is_hang
+        self.note = note
+        """What it last said that it was doing, through `serving.note_writer`."""
 
 
 class Worker:
@@ -79,6 +93,20 @@ class Worker:
             self.close()
             raise
 
+    def trigger(self, number: int) -> None:
+        """Call the service's `trigger(number)`, much more quickly. The worker must be running."""
+        assert self._connection is not None
+        try:
+            self._connection.trigger(number, self.timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        """False if the next call would start a new process."""
+        return self._connection is not None
+
     def finish(self) -> None:
         """Let the worker exit as a program does. Raises `WorkerError` if that fails."""
         with contextlib.closing(self):
@@ -103,7 +131,7 @@ class Worker:
             channel.types = types
             serving.serve(channel, lambda: service(*arguments))
 
-        self._connection = _Connection(serve if self._fork else command, types)
+        self._connection = _Connection(serve if self._fork else command, types, bool(self._command))
         opening = [(f"{service.__module__}:{service.__qualname__}",), arguments]
         self._connection.call([] if self._fork else opening, self.startup_timeout)
         return self._connection
@@ -112,7 +140,11 @@ class Worker:
 class _Connection:
     """One worker process. A thread uses the pipes, so that the caller can always time out."""
 
-    def __init__(self, start: Sequence[str] | Callable[[], None], types: Sequence[type]) -> None:
+    def __init__(
+        self, start: Sequence[str] | Callable[[], None], types: Sequence[type], is_indirect: bool
+    ) -> None:
+        self._is_indirect = is_indirect
+        self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: subprocess.Popen[bytes] | _Fork
         if callable(start):
@@ -130,11 +162,24 @@ class _Connection:
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
 
+    def trigger(self, number: int, timeout: float) -> None:
+        """Use the pipes on this thread, unless the answer is slow or is not success."""
+        reader, poll = self._channel.reader, select.poll()
+        poll.register(reader, select.POLLIN)
+        with contextlib.suppress(BrokenPipeError):
+            self._channel.writer.raw.write((TRIGGER + number).to_bytes(8))
+        if poll.poll(1000 * _POLL_SECONDS) and reader.peek(8) == DONE:
+            reader.read(8)
+        else:
+            self.call([], timeout)
+
     def call(self, messages: list[tuple[object, ...]], timeout: float, exits: bool = False) -> Any:
         self._outbox.put([piece for each in messages for piece in self._channel.encode(*each)])
         while (answer := self._next(timeout)) == ("heartbeat",):
             pass
         match answer:
+            case 0 if not messages:
+                return None
             case ("result", value):
                 return value
             case ("error", "BackendError", str(), str(), _, _, _):
@@ -146,11 +191,13 @@ class _Connection:
             case None if exits and not self._process.wait():
                 return None
             case None:
-                raise WorkerError(_describe_exit(self._process.wait()), self._output())
+                raise self._failure(_describe_exit(self._process.wait()))
         problem = answer if isinstance(answer, Exception) else "it sent an unknown message"
-        raise WorkerError(f"broke the protocol: {problem}", self._output())
+        raise self._failure(f"broke the protocol: {problem}")
 
     def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # A fork of the host must leave the host's worker alone.
         self._process.kill()
         self._process.wait()
         self._outbox.put(None)
@@ -167,7 +214,7 @@ class _Connection:
                     self._channel.write(pieces)
                     while (answer := self._channel.receive()) == ("heartbeat",):
                         self._inbox.put(answer)
-                    self._inbox.put(answer or ())
+                    self._inbox.put(() if answer is None else answer)
             except (StoredFormError, MemoryError) as error:
                 self._inbox.put(error)
 
@@ -185,19 +232,32 @@ class _Connection:
             # On a busy machine, time that the worker spent waiting for a core does not count.
             extra = max(_starved_seconds(pid) - starved, 0)
             allowed = min(timeout + extra, _MAX_TIMEOUTS_WHILE_STARVED * timeout)
-        self._process.send_signal(signal.SIGTERM)  # The worker then prints its stack, and ends.
-        self._thread.join(1)
-        raise WorkerError(f"made no progress for {timeout:g} s", self._output(), is_hang=True)
+        if not self._is_indirect:  # Else the signal would end a command such as ssh.
+            self._process.send_signal(signal.SIGTERM)  # The worker then prints its stack, and ends.
+            self._thread.join(1)
+        raise self._failure(f"made no progress for {timeout:g} s", is_hang=True)
 
-    def _output(self) -> str:
+    def _failure(self, reason: str, is_hang: bool = False) -> WorkerError:
+        """Hang up, so that the watchdog prints the worker's note, and read what was printed."""
+        self._outbox.put(None)
+        self._channel.writer.raw.close()
+        self._thread.join(1)
+        if self._is_indirect and isinstance(self._process, subprocess.Popen):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)  # It may still be passing on the worker's stderr.
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
         output = self._log.read().decode(errors="replace")
+        output, _, note = output.partition(serving.NOTE_MARKER)
+        fatal = re.search(f"^Fatal Python error: ({'|'.join(_FATAL_ERRORS)})", output, re.MULTILINE)
+        if fatal and reason.startswith("ended"):
+            reason = f"crashed with {_FATAL_ERRORS[fatal[1]]}"
         # These markers are those of the stack that `faulthandler` prints.
         printed, _, stack = output.partition("Current thread")
         printed = printed.partition("Fatal Python error")[0].partition("Thread 0x")[0]
         frames = [line for line in stack.splitlines() if line.startswith('  File "')]
         lines = printed.strip().splitlines()[-_LINES_SHOWN:] + frames[:_FRAMES_SHOWN]
-        return "".join(f"\n{line.strip()}" for line in lines)
+        shown = "".join(f"\n{line.strip()}" for line in lines)
+        return WorkerError(reason, shown, is_hang, note.partition("\n")[0])
 
 
 class _Fork:

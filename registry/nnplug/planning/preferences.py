@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from nnplug.errors import BackendError, BackendUnavailableWarning, PlanningError
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
-from nnplug.plugins.registry import BackendRegistry, parse_options
+from nnplug.plugins.registry import BackendRegistry, Entry, parse_options
 from nnplug_spec import BackendUnavailableError
 
 DEFAULT_BACKEND = "OpenCL"
@@ -17,10 +17,14 @@ class BackendChoice:
     """Creates the backends of one network, each with the options given for it."""
 
     def __init__(
-        self, registry: BackendRegistry, options: Mapping[str, Mapping[str, object]]
+        self,
+        registry: BackendRegistry,
+        options: Mapping[str, Mapping[str, object]],
+        isolated: Mapping[str, Entry],
     ) -> None:
         self._registry = registry
-        self._options = {registry.entry(id): values for id, values in options.items()}
+        self._isolated = isolated
+        self._options = {self._entry(id): values for id, values in options.items()}
         for entry, values in self._options.items():
             # Report a bad option even if its backend gets no layer.
             with contextlib.suppress(BackendUnavailableError):
@@ -37,27 +41,30 @@ class BackendChoice:
                 is_broken = isinstance(error, BackendError)
                 if ids is None and not (strict and is_broken):
                     warn_of_fallback(error, self.reference.backend)
-                    preferred.append(self.reference.backend)
+                    preferred.append(self._backend(self.reference.backend.id))
                 elif strict or is_broken:
                     raise
                 else:
                     warnings.warn(str(error), BackendUnavailableWarning, stacklevel=3)
                 reason = error.problem if isinstance(error, BackendError) else error.__cause__
-                unavailable[self._registry.entry(backend_id).id] = f"unavailable: {reason}"
+                unavailable[self._entry(backend_id).id] = f"unavailable: {reason}"
         if strict and not preferred and not pins:
             raise PlanningError("strict mode needs at least one backend. Name one.")
         pinned = {key: self._backend(backend_id) for key, backend_id in pins.items()}
         is_demanded = ids is not None or strict or unavailable or preferred[0] in pinned.values()
         return Settings(
             preferred=tuple(dict.fromkeys(preferred)),
-            last_resort=None if strict else self.reference.backend,
+            last_resort=None if strict else self._backend(self.reference.backend.id),
             pins=pinned,
             unavailable=unavailable,
             dispensable=None if is_demanded else preferred[0],
         )
 
     def _backend(self, backend_id: str) -> Backend:
-        return self._registry.named(backend_id, self._options)
+        return self._registry.named(self._entry(backend_id), self._options)
+
+    def _entry(self, backend_id: str) -> Entry:
+        return self._isolated.get(backend_id.lower()) or self._registry.entry(backend_id)
 
 
 def warn_of_fallback(error: Exception, reference: Backend) -> None:

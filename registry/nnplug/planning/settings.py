@@ -68,6 +68,8 @@ class Settings:
     max_plans: int = 16
     max_contexts: int = 2
     progress: Callable[[int, int], None] | None = None
+    announcer: Callable[[Node], Callable[[], None]] | None = None
+    """Gives the call to make before a node's workload is made, and each time before it runs."""
     neighbours: Neighbours = field(factory=Neighbours)
     resident: Mapping[str, str | None] = field(factory=dict)
     """Inputs that stay in a context's own memory, each with the output that may overwrite it."""

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from attrs import define, frozen
@@ -63,6 +63,8 @@ class Entry:
     declaration: BackendDeclaration | None = None
     refusal: tuple[BackendStatus, str] | None = None
     """The status and the reason, if the plugin cannot be used."""
+    declare: Callable[[], BackendDeclaration] | None = None
+    """For an isolated backend, what gives its declaration in place of an import."""
 
     @property
     def provider(self) -> str | None:
@@ -76,7 +78,9 @@ class BackendRegistry:
     def __init__(
         self, sources: Iterable[PluginSource], cache: CompileCache, reference: str
     ) -> None:
-        self._reference_id = reference
+        self.reference_id = reference
+        self.isolated: Mapping[str, Entry] = {}
+        """Entries that stand in for the plugins' own, by id in lower case."""
         self._cache = cache
         self._closed = False
         self._lock = threading.RLock()
@@ -89,7 +93,8 @@ class BackendRegistry:
     @property
     def entries(self) -> list[Entry]:
         """Every entry, usable or not, in order of id."""
-        return [entry for key in sorted(self._entries) for entry in self._entries[key]]
+        entries = self._entries | {key: [entry] for key, entry in self.isolated.items()}
+        return [entry for key in sorted(entries) for entry in entries[key]]
 
     def register(self, plugin: object, backend_id: str | None = None) -> list[str]:
         """Add a plugin object's backends, all or none. They hide installed ones of the same id."""
@@ -118,6 +123,10 @@ class BackendRegistry:
 
     def entry(self, backend_id: str) -> Entry:
         """Return the entry with this id, preferring a usable one."""
+        return self.isolated.get(backend_id.lower()) or self.own_entry(backend_id)
+
+    def own_entry(self, backend_id: str) -> Entry:
+        """Return the plugin's own entry, even if an isolated one stands in for it."""
         if entries := self._entries.get(backend_id.lower()):
             return entries[0]
         known = list(dict.fromkeys(entry.id for entry in self.entries))
@@ -130,6 +139,8 @@ class BackendRegistry:
         """Return the entry's declaration, importing its plugin if the version allows."""
         with self._lock:
             cause = None
+            if entry.declare and not entry.declaration:
+                entry.declaration = entry.declare()
             if not entry.declaration and not entry.refusal and entry.source and entry.api_version:
                 try:
                     entry.declaration = load_declaration(entry.source, entry.api_version)
@@ -157,9 +168,8 @@ class BackendRegistry:
                 self._instances[key] = Backend(declaration, entry.source, values, self._cache)
             return self._instances[key]
 
-    def named(self, backend_id: str, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
-        """Return the backend with this id, created with its own entry in `options`."""
-        entry = self.entry(backend_id)
+    def named(self, entry: Entry, options: Mapping[Entry, Mapping[str, object]]) -> Backend:
+        """Return the entry's backend, created with its part of `options`. Errors name it."""
         try:
             return self.backend(entry, options.get(entry))
         except BackendUnavailableError as error:
@@ -167,7 +177,7 @@ class BackendRegistry:
 
     def reference(self, options: Mapping[Entry, Mapping[str, object]] | None = None) -> Reference:
         """Return the reference backend, ready to compute single layers."""
-        return Reference(self.named(self._reference_id, options or {}))
+        return Reference(self.named(self.own_entry(self.reference_id), options or {}))
 
     def status(self, entry: Entry) -> BackendInfo:
         """Try to create the backend, and say how that went."""

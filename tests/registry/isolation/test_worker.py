@@ -6,7 +6,6 @@ import os
 import pickle
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 import nnplug
 import nnplug_spec as spec
 from nnplug.isolation.worker import Worker, WorkerError
+from support.isolated import eventually
 from support.services import Note, Service
 
 PATH = os.pathsep.join(sys.path)
@@ -24,14 +24,6 @@ PATH = os.pathsep.join(sys.path)
 def worker():
     with contextlib.closing(Worker(Service, timeout=30, fork=True)) as worker:
         yield worker
-
-
-def eventually(condition):
-    for _ in range(1200):
-        if condition():
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def is_running(pid):
@@ -83,6 +75,19 @@ def test_a_crash_names_its_signal_and_its_place_and_the_next_call_starts_afresh(
     with pytest.raises(WorkerError, match=r"(?s)SIGABRT\ndriver: giving up.*in abort"):
         worker.call("abort")
     assert worker.call("pid") != first
+
+
+def test_a_trigger_may_be_quick_or_slow_or_fail_and_a_crash_gives_the_last_note(worker):
+    first = worker.call("pid")
+    for number in (0, 1, 0):
+        worker.trigger(number)
+    assert worker.call("pid") == first
+    with pytest.raises(WorkerError, match="SIGABRT") as caught:
+        worker.trigger(2)
+    assert caught.value.note == "job 2" and not worker.is_running
+    worker.call("pid")
+    with pytest.raises(nnplug.BackendError, match="it broke"):
+        worker.trigger(3)
 
 
 def test_a_call_times_out_unless_it_sends_heartbeats(worker):
