@@ -13,6 +13,7 @@ from nnplug.execution.buffers import (
     ImportedBuffer,
     as_buffer,
     gather_inputs,
+    map_descriptor,
     memory_of,
     require_shape,
 )
@@ -21,7 +22,7 @@ from nnplug.execution.loaded import LoadedModel
 from nnplug.graphs.signature import TensorSpec, require_known
 from nnplug.plan import Plan
 from nnplug.session import Session
-from nnplug_spec import Error, IBackendInternal
+from nnplug_spec import DmaBuf, Error, IBackendInternal
 
 
 class Network:
@@ -87,14 +88,20 @@ class Network:
 
         It must have the shape of the last run, or else the one known at load. Raises
         `InputError`, with the reason, if it would have to be copied.
+
+        A `nnplug_spec.DmaBuf` goes as a descriptor to a factory that imports `DMA_BUF`. Any other
+        gets its mapping, which is copied at each run if need be.
         """
         specs = {spec.name: spec for spec in self.outputs + self.inputs}
         require_known(list(specs.values()), {name: buffer}, "input or output")
-        imported = ImportedBuffer(memory_of(as_buffer(buffer, specs[name], "buffer")))
         with self._loaded.activity:
             pool = self._loaded.pool_for_import()
             ends = pool.blueprint.inputs + pool.blueprint.outputs
             end = next(end for end in ends if end.name == name)
+            if isinstance(buffer, DmaBuf):
+                is_input = any(spec.name == name for spec in self.inputs)
+                return map_descriptor(buffer, name, end.tensor, writable=not is_input)
+            imported = ImportedBuffer(memory_of(as_buffer(buffer, specs[name], "buffer")))
             require_shape("buffer for", name, imported, end.tensor.shape)
             with pool.borrow() as context:
                 transfer = context.try_import(name, imported)

@@ -101,6 +101,7 @@ from nnplug_spec.layers.spatial import (
 )
 from nnplug_spec.layers.standin import StandIn
 from nnplug_spec.memory import (
+    DmaBuf,
     ICustomAllocator,
     IDeviceResource,
     IMemoryManager,
@@ -182,6 +183,7 @@ __all__ = [
     "Declined",
     "DepthwiseConvolution2d",
     "Dequantize",
+    "DmaBuf",
     "DynamicTensorHandle",
     "EdgeStrategy",
     "ElementwiseBinary",

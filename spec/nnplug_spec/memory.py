@@ -15,6 +15,7 @@ class MemorySource(enum.Flag):
     MALLOC = 1
     """Host memory, passed as a dense numpy array."""
     DMA_BUF = 2
+    """A buffer known by a file descriptor. A caller's is passed as a `DmaBuf`."""
     DMA_BUF_PROTECTED = 4
     GRALLOC = 8
     DEVICE = 16
@@ -22,6 +23,17 @@ class MemorySource(enum.Flag):
 
     Tensors do not pass between backends in this form: those on one device share a factory.
     """
+
+
+@frozen(eq=False)
+class DmaBuf:
+    """A dense tensor that lies `offset` bytes into the buffer behind a file descriptor.
+
+    The descriptor that a handle imports is the host's, and stays open while the handle keeps this.
+    """
+
+    fd: int
+    offset: int = 0
 
 
 class ICustomAllocator(abc.ABC):

@@ -7,6 +7,7 @@ import numpy as np
 from nnplug_spec import (
     Array,
     DataLayout,
+    DmaBuf,
     ICustomAllocator,
     ITensorHandle,
     ITensorHandleFactory,
@@ -15,7 +16,7 @@ from nnplug_spec import (
     TensorInfo,
 )
 from sample_npu.simulator.core import Bytes
-from sample_npu.simulator.device import Device, Span
+from sample_npu.simulator.device import Device, Span, attach
 from sample_npu.simulator.heap import ALIGNMENT
 
 
@@ -78,6 +79,8 @@ class ImportHandle(ITensorHandle):
         return as_bytes(self.memory)
 
     def can_be_imported(self, memory: Any, source: MemorySource) -> bool:
+        if source is MemorySource.DMA_BUF:
+            return isinstance(memory, DmaBuf) and memory.offset % ALIGNMENT == 0
         return (
             source is MemorySource.MALLOC
             and isinstance(memory, np.ndarray)
@@ -89,6 +92,8 @@ class ImportHandle(ITensorHandle):
     def import_memory(self, memory: Any, source: MemorySource) -> None:
         if not self.can_be_imported(memory, source):
             raise TensorHandleError(f"DMA needs a dense {self.info}, aligned to {ALIGNMENT} bytes")
+        if isinstance(memory, DmaBuf):
+            memory = attach(memory.fd, memory.offset, self.info.nbytes)
         self.manage(memory, 0)
 
 
@@ -98,7 +103,7 @@ class ImportFactory(ITensorHandleFactory):
     id = "SampleNpu/Import"
     alignment = ALIGNMENT
     supports_map_unmap = False
-    import_flags = MemorySource.MALLOC
+    import_flags = MemorySource.MALLOC | MemorySource.DMA_BUF
 
     def create_tensor_handle(
         self, info: TensorInfo, *, layout: DataLayout | None = None, managed: bool = True

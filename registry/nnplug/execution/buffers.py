@@ -1,5 +1,8 @@
 """What callers pass as inputs and outputs: host arrays in any guise, and device arrays."""
 
+import mmap
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -8,7 +11,7 @@ from attrs import frozen
 
 from nnplug.errors import InputError
 from nnplug.graphs.signature import TensorSpec, require_known
-from nnplug_spec import Array, Shape, Tensor
+from nnplug_spec import Array, DmaBuf, Shape, Tensor
 
 _DLPACK_HOST = (1, 3, 11, 13)
 """Plain memory, that pinned by CUDA or ROCm, and CUDA's managed memory: numpy reads all four."""
@@ -33,6 +36,8 @@ class ImportedBuffer:
     """A buffer that stays imported between runs. `Network.import_buffer` makes one."""
 
     memory: Array | DeviceArray
+    descriptor: DmaBuf | None = None
+    """The same bytes by file descriptor, if `memory` is a mapping of one."""
 
     @property
     def shape(self) -> Shape:
@@ -94,6 +99,24 @@ def as_buffer(value: object, spec: TensorSpec, role: str) -> Buffer:
     return buffer
 
 
+def map_descriptor(given: DmaBuf, name: str, tensor: Tensor, *, writable: bool) -> ImportedBuffer:
+    """Map the caller's buffer, and keep a descriptor of our own, so that theirs may be closed."""
+    info = tensor.info
+    use, access = ("writing", mmap.ACCESS_WRITE) if writable else ("reading", mmap.ACCESS_READ)
+    try:
+        if given.fd < 0 or given.offset < 0 or info.is_dynamic:
+            raise ValueError("it needs a static shape, and neither number may be negative")
+        memory = mmap.mmap(given.fd, given.offset + info.nbytes, access=access)
+        own = DmaBuf(os.dup(given.fd), given.offset)
+    except (OSError, ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f'the descriptor for "{name}" cannot be mapped for {use} '
+            f"{info.nbytes} bytes at the offset {given.offset}: {error}."
+        ) from None
+    weakref.finalize(own, os.close, own.fd)
+    return ImportedBuffer(np.ndarray(info.shape, info.dtype.numpy, memory, given.offset), own)
+
+
 def gather_inputs(specs: Sequence[TensorSpec], given: Mapping[str, object]) -> list[Buffer]:
     """Return a buffer for each input, in the model's order."""
     if not isinstance(given, Mapping):
@@ -138,6 +161,8 @@ def _borrow(value: Any, spec: TensorSpec, role: str) -> Buffer | None:
         return np.asarray(value)
     if isinstance(value, ImportedBuffer | DeviceArray):
         return value
+    if isinstance(value, DmaBuf):
+        raise InputError(f'the {role} "{spec.name}" is a DmaBuf. Pass it to import_buffer first.')
     try:
         if hasattr(value, "__dlpack__"):
             if value.__dlpack_device__()[0] not in _DLPACK_HOST:

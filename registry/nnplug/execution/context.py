@@ -315,6 +315,7 @@ class ExecutionContext:
         importers = [registry.resolve(factory_id) for factory_id in end.importers]
         rebinds = [] if obstacle else [self._rebinds[node] for node in users]
         port = Port(end, direction, (end.slot, root), self.table, importers, rebinds, obstacle)
+        port.descriptor_importer = next(filter(registry.takes_descriptors, importers), None)
         self._cleanup.callback(port.close)
         return port
 

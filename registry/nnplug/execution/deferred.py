@@ -52,13 +52,15 @@ class Port:
             source: next((f for f in importers if source in f.import_flags), None)
             for source in (MemorySource.MALLOC, MemorySource.DEVICE)
         }
+        self.descriptor_importer: ITensorHandleFactory | None = None
+        """The factory that is offered a buffer's descriptor, before any is offered its mapping."""
         self._own = self._tree = table.trees[self._root]
         self.may_park = bool(self._own.guarded) or any(map(needs_mapping, importers))
         self._own_lent = table.lent.get(self._root)
         self._mapped_root: list[Slot] = []
         self._stays = False
         self._passing: dict[MemorySource, Tree] = {}
-        self._kept: dict[weakref.ref[ImportedBuffer], Tree] = {}
+        self._kept: dict[tuple[weakref.ref[ImportedBuffer], MemorySource], Tree] = {}
         self._copied = functools.cache(functools.partial(Transfer, end.name, direction, False))
         self._imported = Transfer(end.name, direction, True, None)
         self.guard = table.guard(self._slot, f'passing the {direction} "{end.name}"')
@@ -125,6 +127,8 @@ class Port:
 
     def _import(self, buffer: Buffer, stale: dict[Callable[[], None], None]) -> str:
         """Switch to the buffer and return "", or return why not."""
+        if self._import_descriptor(buffer, stale):
+            return ""
         memory: Any = memory_of(buffer)
         is_host = isinstance(memory, np.ndarray)
         source = MemorySource.MALLOC if is_host else MemorySource.DEVICE
@@ -154,6 +158,16 @@ class Port:
             self._table.lent[self._root] = memory
         return ""
 
+    def _import_descriptor(self, buffer: Buffer, stale: dict[Callable[[], None], None]) -> bool:
+        factory = self.descriptor_importer
+        if not (factory and isinstance(buffer, ImportedBuffer) and buffer.descriptor):
+            return False
+        tree = self._kept_tree(buffer, buffer.descriptor, MemorySource.DMA_BUF, factory)
+        if isinstance(tree, Tree) and tree is not self._tree:
+            self._switch(tree, stale)
+            self._mapped_root = []
+        return isinstance(tree, Tree)
+
     def _passing_tree(
         self, memory: Any, source: MemorySource, factory: ITensorHandleFactory
     ) -> Tree | str:
@@ -171,12 +185,12 @@ class Port:
         factory: ITensorHandleFactory,
     ) -> Tree | str:
         """Return the handles that a pre-imported buffer keeps, or why there are none."""
-        key = weakref.ref(buffer)
+        key = weakref.ref(buffer), source
         if key in self._kept:
             self._kept[key].unmap()
             return self._kept[key]
         # Buffers that the caller has dropped go as new ones come.
-        dead = [k for k, kept in self._kept.items() if k() is None and kept is not self._tree]
+        dead = [k for k, kept in self._kept.items() if k[0]() is None and kept is not self._tree]
         _release([self._kept.pop(k) for k in dead])
         tree = self._kept[key] = self._new_tree(factory)
         if refusal := _attach(tree, memory, source, factory):

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 
 from nnplug.plugins.backend import Backend
 from nnplug.plugins.guard import Guard, expect
-from nnplug.plugins.version_gate import member_of
+from nnplug.plugins.version_gate import gate_for, member_of
 from nnplug_spec import (
     DEFERRED_FACTORY_ID,
     LEGACY_FACTORY_ID,
     CapabilityClass,
+    DmaBuf,
     FactoryId,
     HostTensorHandleFactory,
     IMemoryManager,
@@ -140,6 +141,12 @@ class BackendFactories(TensorHandleFactoryRegistry):
     def owner(self, factory_id: FactoryId) -> Backend:
         """The backend that registered a factory. The host's own has none."""
         return expect(self._owners[factory_id], Backend)
+
+    def takes_descriptors(self, factory: ITensorHandleFactory) -> bool:
+        """Whether it imports a `DmaBuf`. To an older plugin, `DMA_BUF` meant a form of its own."""
+        return MemorySource.DMA_BUF in factory.import_flags and (
+            DmaBuf.__name__ not in gate_for(self.owner(factory.id).declaration.api_version).arrivals
+        )
 
     def for_constants(self, backend: Backend) -> ITensorHandleFactory | None:
         """The backend's favourite memory that the host can write."""

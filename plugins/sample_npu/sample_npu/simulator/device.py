@@ -1,5 +1,6 @@
 """The driver: private memory, and a queue of jobs that run while the host goes on."""
 
+import mmap
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +24,15 @@ class Span:
 
     address: int
     size: int
+
+
+def attach(descriptor: int, offset: int, size: int) -> Bytes:
+    """Let the DMA reach a buffer by its file descriptor, for as long as the result is kept."""
+    try:
+        memory = mmap.mmap(descriptor, offset + size)
+    except PermissionError:
+        memory = mmap.mmap(descriptor, offset + size, access=mmap.ACCESS_READ)
+    return np.frombuffer(memory, np.uint8, size, offset)
 
 
 class Device:
