@@ -15,6 +15,7 @@ from nnplug.blame.report import DiffReport
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.decoding import Decoding, host_copies
 from nnplug.execution.buffers import on_host
+from nnplug.isolation.entries import Isolate
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.placement import members
@@ -41,6 +42,8 @@ def diff(
     signature: str | None = None,
     optimizations: Optimizations | None = None,
     limits: Limits | None = None,
+    isolate: Isolate | None = None,
+    timeout: float | None = None,
     plugins: Iterable[object] = (),
     plugin_folders: Iterable[str | os.PathLike[str]] = (),
     float_tolerance: float | None = None,
@@ -76,7 +79,9 @@ def diff(
         "limits": limits,
         "lazy": True,
     }
-    with Runtime(plugins=plugins, plugin_folders=plugin_folders) as runtime:
+    with Runtime(
+        plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout
+    ) as runtime:
         network = runtime.load(model, backends, pins=pins, **arguments)
         for id, reason in network._loaded.settings.unavailable.items():
             raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")

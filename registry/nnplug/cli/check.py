@@ -6,7 +6,7 @@ import click
 from rich.text import Text
 
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
-from nnplug.cli.options import parse_backend_options
+from nnplug.cli.options import isolate_option, parse_backend_options
 from nnplug.cli.values import PATH, POSITIVE, timeout_option
 from nnplug.conformance import CheckReport, Failure, SubjectResult, check
 from nnplug.conformance.report import details
@@ -58,6 +58,7 @@ reproducers_option = click.option(
     help="How many cases to draw.",
 )
 @click.option("--fail-fast", "-x", is_flag=True, help="Stop after the first subject that fails.")
+@isolate_option
 @hang_option
 @tolerance_option
 @reproducers_option

@@ -39,6 +39,8 @@ class Invocation:
         self.json = json
         self.debug = False
         self.plugin_folders: list[Path] = []
+        self.isolate: Mapping[str, str | None] = {}
+        self.timeout: float | None = None
         self.resources = contextlib.ExitStack()
         """Closed when the command ends."""
         self._document: Mapping[str, Any] | None = None
@@ -47,7 +49,9 @@ class Invocation:
     @functools.cached_property
     def runtime(self) -> Runtime:
         """A runtime that knows the installed plugins and those of `--plugin-folder`."""
-        return self.resources.enter_context(Runtime(plugin_folders=self.plugin_folders))
+        return self.resources.enter_context(
+            Runtime(plugin_folders=self.plugin_folders, isolate=self.isolate, timeout=self.timeout)
+        )
 
     def print(self, content: RenderableType = "") -> None:
         """Show part of the result to a person. With `--json` it does nothing."""

@@ -11,7 +11,7 @@ import attrs
 import click
 
 from nnplug.cli.feeds.feed import Preparation
-from nnplug.cli.values import PATH
+from nnplug.cli.values import PATH, timeout_option
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
@@ -36,6 +36,8 @@ class ModelOptions:
     signature: str | None = None
     limits: Limits = attrs.field(factory=Limits)
     optimizations: Optimizations = attrs.field(factory=Optimizations)
+    isolate: Mapping[str, str | None] = attrs.field(factory=dict)
+    timeout: float | None = None
 
     def load(self, runtime: Runtime, model: Path, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
@@ -136,7 +138,22 @@ def _numbers(_: click.Context, flag: click.Parameter, text: str | None) -> tuple
     return numbers
 
 
+def _commands(
+    _: click.Context, __: click.Parameter, values: Iterable[str]
+) -> dict[str, str | None]:
+    """Split at the first `=`, since a command may hold one."""
+    parts = (text.partition("=") for text in values)
+    return {backend_id: command if sign else None for backend_id, sign, command in parts}
+
+
 _repeated = functools.partial(click.option, multiple=True)
+
+isolate_option = _repeated(
+    "--isolate",
+    metavar="ID[=COMMAND]",
+    callback=_commands,
+    help="Run a backend in a worker process. COMMAND starts its Python: `ssh board python3`.",
+)
 
 _MODEL_FLAGS = [
     _repeated(
@@ -182,6 +199,8 @@ _MODEL_FLAGS = [
         callback=_switches,
         help=f"Switch off optimizations: {', '.join(_SWITCHES)}, or all.",
     ),
+    isolate_option,
+    timeout_option(help="When an isolated backend counts as hung. By default after 60 s."),
 ]
 
 _INPUT_FLAGS = [
@@ -235,6 +254,8 @@ def model_options(function: Function) -> Function:
     @functools.wraps(function)
     def gathered(*arguments: Any, **flags: Any) -> Any:
         options = ModelOptions(**_take(flags, attrs.fields_dict(ModelOptions)))
+        cli = click.get_current_context().obj
+        cli.isolate, cli.timeout = options.isolate, options.timeout
         return function(*arguments, options=options, **flags)
 
     return _with_flags(gathered, _MODEL_FLAGS)

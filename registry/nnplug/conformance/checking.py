@@ -14,6 +14,7 @@ from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import DEFAULT_TIMEOUT, Request
 from nnplug.conformance.service import CheckService
 from nnplug.conformance.session import Session, failure_in
+from nnplug.isolation.entries import Isolate
 from nnplug_spec import Error
 
 _SELF_COMPARISON: Final = (
@@ -35,6 +36,7 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     float_tolerance: float | None = None,
     reproducers: str | os.PathLike[str] | None = None,
+    isolate: Isolate | None = None,
     fail_fast: bool = False,
     on_result: Callable[[SubjectResult], None] | None = None,
 ) -> CheckReport:
@@ -53,6 +55,7 @@ def check(
         timeout: The seconds after which one load or one run counts as hung.
         float_tolerance: The relative error allowed in float32, for a backend that computes in less.
         reproducers: A folder in which to save each failure.
+        isolate: As for `nnplug.load`. A command starts the child's Python, which runs the cases.
         fail_fast: Stop after the first subject that fails.
         on_result: Called with each subject's result as soon as it is known.
     """
@@ -69,7 +72,7 @@ def check(
         reproducers,
     )
     results = []
-    with Session(request) as session:
+    with Session(request, isolate) as session:
         summary = session.summary
         for subject in session.subjects:
             results.append(session.check_subject(subject))

@@ -16,6 +16,7 @@ from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
 from nnplug.conformance.service import BackendSummary, CheckService, Suite
 from nnplug.errors import BackendError
+from nnplug.isolation.entries import Isolate, commands_of
 from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
@@ -28,7 +29,11 @@ _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 class Session(contextlib.AbstractContextManager["Session"]):
     """Checks one backend, a subject at a time."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, isolate: Isolate | None = None) -> None:
+        commands = {id.lower(): command for id, command in commands_of(isolate).items()}
+        command = commands.pop(request.backend.lower(), None)
+        if commands:
+            raise Error(f"only {request.backend} is run, so {min(commands)} cannot be isolated.")
         self.request = request
         # The compile cache starts empty: what an earlier version compiled could hide a fault.
         self._cache = tempfile.TemporaryDirectory(prefix="nnplug-check-")
@@ -37,6 +42,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             evolve(request, options={request.backend: request.own_options}),
             self._cache.name,
             timeout=request.timeout,
+            command=command,
             fork=not all(isinstance(plugin, str) for plugin in request.plugins),
         )
         self._failed: set[str] = set()

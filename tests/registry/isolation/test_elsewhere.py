@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import nnplug
+from support import cli
 from support.isolated import FOLDER, HANG, assert_runs, assert_survives, eventually, model
 
 pytestmark = [
@@ -83,6 +84,18 @@ def test_a_plugin_that_only_another_environment_has_runs_there(python):
         model(), ["Unreliable"], isolate={"Unreliable": python}, strict=True
     ) as network:
         assert_runs(network)
+
+
+def test_check_runs_in_the_environment_that_the_command_starts(python):
+    result = cli.nnplug(
+        "check",
+        "Unreliable",
+        f"--isolate=Unreliable={python}",
+        "-k",
+        "FullyConnected",
+        "--effort=quick",
+    )
+    assert result.status == 0 and "conforms" in result.stdout, result.stderr
 
 
 def test_over_ssh_a_crash_and_a_hang_name_the_layer_and_leave_no_worker(python, ssh, monkeypatch):

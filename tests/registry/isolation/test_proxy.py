@@ -14,8 +14,10 @@ from onnx import parser
 import nnplug
 import nnplug_spec as spec
 from nnplug.isolation.messages import Channel
-from support import isolated, mocks
+from nnplug.readers.seeded import seeded_inputs
+from support import cli, isolated, mocks
 from support.isolated import FAULTS, FOLDER, assert_runs, assert_survives, model
+from support.models import assert_agrees, model_path
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")
 
@@ -136,10 +138,24 @@ def test_a_layer_that_only_a_fusion_takes_is_still_taken():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["FrozenArrays", "FrozenCompiler", "FrozenDevice"])
-def test_the_frozen_plugins_run_through_the_proxy(backend):
-    with nnplug.load(model(), [backend], plugin_folders=[FROZEN], isolate=[backend]) as network:
-        assert backend in network.plan.backends
-        assert_runs(network)
+def test_the_frozen_plugins_run_through_the_proxy_as_they_do_here(backend):
+    path = model_path("resnet8_f32.tflite")
+    with nnplug.Runtime(plugin_folders=[FROZEN]) as runtime:
+        here, there = (runtime.load(path, [backend], isolate=ids) for ids in ([], [backend]))
+        inputs = seeded_inputs(here.inputs, {}, nnplug.Limits())
+        assert_agrees(there.run(inputs), here.run(inputs))
+        placed = [{each.name: each.backend for each in n.plan.layers} for n in (here, there)]
+    assert placed[0] == placed[1] and backend in placed[0].values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "explain", "bench", "diff", "coverage"])
+def test_the_commands_work_through_it(command):
+    words = ["Unreliable"] if command == "coverage" else ["--backends", "Unreliable"]
+    flags = ["--plugin-folder", FOLDER, "--isolate", "Unreliable", "--timeout", "30"]
+    result = cli.nnplug(command, *words, model_path("dtln_f32.tflite"), *flags)
+    assert result.status == 0, result.stderr
+    assert "unreliable_driver" not in sys.modules
 
 
 def test_the_reference_can_be_isolated_with_shapes_that_depend_on_data():
