@@ -12,6 +12,7 @@ from nnplug_spec import Array, Shape
 
 _TOKENS: Final = ("input_ids", "decoder_input_ids", "inputs_embeds")
 POSITIONS: Final = "position_ids"
+_SLOTS: Final = "cache_position"
 _BRANCH: Final = "use_cache_branch"
 _PAST_LENGTH: Final = re.compile(r"\w*past\w*", re.IGNORECASE)
 
@@ -42,7 +43,7 @@ class Decoder:
     @property
     def per_step(self) -> tuple[str, ...]:
         """The inputs, if the model has them, that say where a step's tokens stand."""
-        return self.mask, POSITIONS, _BRANCH
+        return self.mask, POSITIONS, _SLOTS, _BRANCH
 
     def past(self, shapes: Mapping[str, Shape]) -> int | None:
         """Return how many tokens the cache holds, if any of these shapes is a cache's."""
@@ -62,7 +63,8 @@ class Decoder:
             count = max(total - (past or 0), 1)
         if past is None:
             past = 0 if total is None else max(total - count, 0)
-        lengths = {self.tokens: {1: count}, POSITIONS: {-1: count}, self.mask: {-1: past + count}}
+        lengths = {self.tokens: {1: count}, self.mask: {-1: past + count}}
+        lengths |= {name: {-1: count} for name in (POSITIONS, _SLOTS)}
         if self.mask in self.specs and len(self.specs[self.mask].shape or ()) > 2:
             lengths[self.mask][-2] = count
         for name, axis in self.caches.items():
@@ -75,7 +77,7 @@ class Decoder:
         """Return the inputs whose values follow from all the shapes, if no token is masked out."""
         past = self.past(shapes) or 0
         values: dict[str, Array | bool] = {_BRANCH: past > 0}
-        values[POSITIONS] = past + np.arange(shapes[self.tokens][1])
+        values[POSITIONS] = values[_SLOTS] = past + np.arange(shapes[self.tokens][1])
         for name, spec in self.specs.items():
             if name.endswith("attention_mask"):
                 # A mask of floats with an axis for the queries is added to the scores.

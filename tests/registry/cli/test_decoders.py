@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from nnplug import InputError, load
+from nnplug import InputError, Limits, TensorSpec, load
 from nnplug.cli.repeats import Repeat, fold_repeats
+from nnplug.readers.seeded import seeded_inputs
+from nnplug_spec import DataType
 from support import decoders
 from support.cli import nnplug, onnx_file
 
@@ -51,6 +53,19 @@ def test_a_file_of_tokens_is_all_that_a_first_step_needs(model, tmp_path):
         lambda f: peer.run(None, f), names, decoders.empty_cache(model), [tokens]
     )
     np.testing.assert_allclose(logits["values"], next(steps)[1][0], atol=1e-4)
+
+
+def test_made_up_masks_positions_and_branches_agree_with_the_cache():
+    whole = {"input_ids": ("b", "n"), "attention_mask": ("b", "?"), "position_ids": ("b", "n")}
+    specs = [
+        *(TensorSpec(name, shape, DataType.SIGNED64) for name, shape in whole.items()),
+        TensorSpec("cache_position", ("?",), DataType.SIGNED64),
+        TensorSpec("use_cache_branch", (1,), DataType.BOOLEAN),
+        TensorSpec("past_key_values.0.key", ("b", 2, "?", 4), DataType.FLOAT32),
+    ]
+    inputs = seeded_inputs(specs, {"input_ids": (1, 2), CACHE: (1, 2, 3, 4)}, Limits())
+    implied = [inputs[spec.name].tolist() for spec in specs[1:5]]
+    assert implied == [[[1] * 5], [[3, 4]], [3, 4], [True]]
 
 
 def test_bench_and_coverage_need_no_shapes(model, tmp_path):
