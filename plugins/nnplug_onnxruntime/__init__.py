@@ -1,6 +1,7 @@
 """OnnxRuntime: hands whole partitions to ONNX Runtime. It is the model for wrapping an engine."""
 
-from nnplug_onnxruntime.backend import CPU_PROVIDER, OnnxRuntimeBackend
+from nnplug_onnxruntime.backend import OnnxRuntimeBackend
+from nnplug_onnxruntime.providers import CPU_PROVIDER
 from nnplug_onnxruntime.rules import RULES
 from nnplug_spec import HOST_FACTORY_ID, BackendDeclaration, BackendVersion, Option, hookimpl
 
@@ -20,6 +21,9 @@ def nnplug_backends() -> list[BackendDeclaration]:
             options=[
                 Option("provider", CPU_PROVIDER, "The execution provider, such as CUDA"),
                 Option("threads", 0, "Threads inside one operator; 0 lets ONNX Runtime choose"),
+                Option("library", "", "A plugin provider: its package, or its library's path"),
+                Option("device", "", "Which of its devices: cpu, gpu, npu or a number"),
+                Option("provider_options", "", "The provider's own, as KEY=VALUE;KEY=VALUE"),
             ],
             create=OnnxRuntimeBackend,
         )

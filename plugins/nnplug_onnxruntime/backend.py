@@ -1,11 +1,13 @@
 """Compiling a partition to a session, and running that on the host's own memory."""
 
-import itertools
 from typing import Any, Final
 
+from nnplug_onnxruntime.providers import CPU_PROVIDER, choose_provider
 from nnplug_spec import (
+    BackendCapabilities,
     BackendSetup,
     BackendUnavailableError,
+    Declined,
     Error,
     IBackendInternal,
     ITensorHandleFactoryRegistry,
@@ -16,9 +18,8 @@ from nnplug_spec import (
     PreCompiled,
     SubgraphView,
     WorkloadInfo,
+    precompile,
 )
-
-CPU_PROVIDER: Final = "CPUExecutionProvider"
 
 _FATAL_ONLY: Final = 4
 _MOST_THREADS: Final = 1024
@@ -45,7 +46,7 @@ class OnnxRuntimeBackend(IBackendInternal):
                 f"cannot import onnxruntime ({error}). Run: pip install onnxruntime"
             ) from error
         self._engine = onnxruntime
-        self._provider = _provider(setup.options["provider"], onnxruntime.get_available_providers())
+        self._provider = choose_provider(onnxruntime, setup.options)
         if not 0 <= (threads := setup.options["threads"]) <= _MOST_THREADS:
             raise Error(f"the option threads takes 0 to {_MOST_THREADS}, not {threads}")
 
@@ -53,61 +54,47 @@ class OnnxRuntimeBackend(IBackendInternal):
     def device_identity(self) -> str:
         return f"ONNX Runtime {self._engine.__version__}, {self._provider}"
 
+    @property
+    def capabilities(self) -> BackendCapabilities:
+        # The rules describe the CPU provider. Only a plugin provider knows what it takes.
+        return BackendCapabilities(may_decline=self._provider.device is not None)
+
     def optimize_subgraph_view(self, subgraph: SubgraphView) -> OptimizationViews:
-        views = OptimizationViews()
-        compiled = self._compile(subgraph)
-        if not isinstance(compiled, str):
-            return views.add_precompiled(subgraph, compiled)
-        # Find the layers at fault, and keep the stretches between them. Layers that are neighbours
-        # in running order can always be one part: no path leaves them and comes back.
-        alone = (self._compile(subgraph.part([node])) for node in subgraph.nodes)
-        faults = [result if isinstance(result, str) else None for result in alone]
-        pairs = zip(subgraph.nodes, faults, strict=True)
-        for fault, stretch in itertools.groupby(pairs, key=lambda pair: pair[1]):
-            part = subgraph.part(node for node, _ in stretch)
-            compiled = fault or self._compile(part)
-            if isinstance(compiled, str):
-                views.add_failed(part, compiled)
-            else:
-                views.add_precompiled(part, compiled)
-        return views
+        return precompile(subgraph, self._compile)
 
     def create_workload_factory(self, registry: ITensorHandleFactoryRegistry) -> IWorkloadFactory:
         return _WorkloadFactory()
 
     def _compile(self, part: SubgraphView) -> Any:
-        """Return a session, or the reason why there can be none."""
+        """Return a session, or `Declined`."""
         if refusal := self.setup.onnx.refusal(part):
-            return refusal
+            return Declined(refusal)
+        model, provider = self.setup.onnx.export(part), self._provider
         options = self._engine.SessionOptions()
         options.intra_op_num_threads = self.setup.options["threads"]
         options.log_severity_level = _FATAL_ONLY
         for key, value in _SESSION_SETTINGS.items():
             options.add_session_config_entry(key, value)
-        model = self.setup.onnx.export(part)
+        if provider.device is not None:
+            # What a plugin provider leaves goes to the next backend, where `explain` shows it.
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            options.add_provider_for_devices([provider.device], provider.options)
         try:
             session = self._engine.InferenceSession(
                 model,
                 options,
-                [self._provider],
+                None if provider.device else [provider.name],
+                None if provider.device else [provider.options],
                 enable_fallback=False,
                 disabled_optimizers=_FAULTY_PASSES,
             )
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            return f"ONNX Runtime refused it: {' '.join(str(error).split())}"
-        if self._provider not in session.get_providers():
-            return f"{self._provider} did not start. Check that its libraries are installed"
+            return Declined(f"ONNX Runtime refused it: {' '.join(str(error).split())}")
+        if provider.name not in session.get_providers():
+            return Declined(
+                f"{provider.name} did not start. Are its libraries installed?"
+            )
         return session
-
-
-def _provider(name: str, available: list[str]) -> str:
-    for provider in available:
-        if provider.lower() in (name.lower(), f"{name}ExecutionProvider".lower()):
-            return provider
-    raise BackendUnavailableError(
-        f'this build of ONNX Runtime has no provider "{name}". Choose one of '
-        f"{', '.join(available)}, or install a build that has it, such as onnxruntime-gpu."
-    )
 
 
 class _WorkloadFactory(IWorkloadFactory):

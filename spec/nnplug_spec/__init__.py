@@ -120,6 +120,7 @@ from nnplug_spec.subgraphs import (
     PreCompiled,
     SubgraphView,
     Substitution,
+    precompile,
 )
 from nnplug_spec.support import Accepted, Declined, ILayerSupport, RuleSupport, Supports
 from nnplug_spec.tensors import (
@@ -268,4 +269,5 @@ __all__ = [
     "WindowLayer",
     "WorkloadInfo",
     "hookimpl",
+    "precompile",
 ]

@@ -33,6 +33,12 @@ class BackendCapabilities:
     min_partition_layers: int = 1
     """The smallest partition that is worth its transfers. Smaller ones go to the next backend."""
 
+    may_decline: bool = False
+    """Its rules say only what is worth offering to an engine, which has the last word.
+
+    `nnplug check` then counts a layer that it gives back as declined, and not as a failure.
+    """
+
     def __attrs_post_init__(self) -> None:
         if not isinstance(least := self.min_partition_layers, int) or least < 1:
             raise DeclarationError(f"min_partition_layers must be 1 or more, not {least!r}.")

@@ -1,6 +1,6 @@
 """Taking several layers at once: declared fusions, and whole partitions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from attrs import define, field, frozen
@@ -8,7 +8,7 @@ from attrs import define, field, frozen
 from nnplug_spec.errors import DeclarationError, LayerValidationError
 from nnplug_spec.graph import Graph, Node, Tensor, as_nodes
 from nnplug_spec.layers.base import Infos, Layer, require
-from nnplug_spec.support import Supports
+from nnplug_spec.support import Declined, Supports
 from nnplug_spec.tensors import TensorInfo
 
 
@@ -188,3 +188,35 @@ class OptimizationViews:
         """Run the part layer by layer."""
         self.untouched.append(part)
         return self
+
+
+def precompile(
+    subgraph: SubgraphView, build: Callable[[SubgraphView], object]
+) -> OptimizationViews:
+    """Answer `optimize_subgraph_view` for an engine that may refuse some of a partition.
+
+    `build` returns a part's payload, or `Declined(reason)`. A declined part is halved until single
+    layers are found at fault. Only those are given back, and the rest is built in as few parts as
+    will do.
+    """
+    results: dict[tuple[Node, ...], object] = {}
+
+    def pieces(part: SubgraphView) -> Iterator[SubgraphView]:
+        if part.nodes not in results:
+            results[part.nodes] = build(part)
+        if isinstance(results[part.nodes], Declined) and (half := len(part.nodes) // 2):
+            # No path leaves a stretch of the running order and comes back into it.
+            yield from pieces(part.part(part.nodes[:half]))
+            yield from pieces(part.part(part.nodes[half:]))
+        else:
+            yield part
+
+    refused = [part for part in pieces(subgraph) if isinstance(results[part.nodes], Declined)]
+    rest = subgraph.without(node for part in refused for node in part.nodes)
+    views = OptimizationViews()
+    for part in (*refused, *(piece for whole in rest for piece in pieces(whole))):
+        if isinstance(result := results[part.nodes], Declined):
+            views.add_failed(part, result.reason)
+        else:
+            views.add_precompiled(part, result)
+    return views
