@@ -84,7 +84,7 @@ class OnnxRuntimeBackend(IBackendInternal):
                 model,
                 options,
                 None if provider.device else [provider.name],
-                None if provider.device else [provider.options],
+                provider_options=None if provider.device else [provider.options],
                 enable_fallback=False,
                 disabled_optimizers=_FAULTY_PASSES,
             )

@@ -90,7 +90,8 @@ def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]
         if failures := [describe_failure(failure, folders) for failure in result.failures]:
             pytest.fail("\n\n".join(failures), pytrace=False)
         if not result.passed:
-            pytest.skip("; ".join(result.unexercised) or "its layers have failed by themselves")
+            reasons = [*(f"declined: {d.message}" for d in result.declines), *result.unexercised]
+            pytest.skip("; ".join(reasons) or "its layers have failed by themselves")
         return result
 
     return check_subject

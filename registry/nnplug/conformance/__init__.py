@@ -2,15 +2,17 @@
 
 from nnplug.conformance.cases import Element
 from nnplug.conformance.checking import check, replay
-from nnplug.conformance.report import CheckReport, Failure, SubjectResult
+from nnplug.conformance.report import CheckReport, Decline, Failure, SubjectResult, TypeResult
 from nnplug.conformance.reproducer import ReproducerError
 
 __all__ = [
     "CheckReport",
+    "Decline",
     "Element",
     "Failure",
     "ReproducerError",
     "SubjectResult",
+    "TypeResult",
     "check",
     "replay",
 ]

@@ -1,6 +1,7 @@
 """The backend under test, opened in one runtime with the reference."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from nnplug.conformance.cases import Feed, InapplicableError, Trial
 from nnplug.conformance.oracle import Expectation, Oracle
@@ -10,7 +11,16 @@ from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.plugins.backend import Backend
 from nnplug.runtime import Runtime
-from nnplug_spec import Accepted, Fusion, Maybe, Supports, Tensor
+from nnplug_spec import (
+    Accepted,
+    DataType,
+    Fusion,
+    Maybe,
+    OptimizationViews,
+    SubgraphView,
+    Supports,
+    Tensor,
+)
 
 
 class BackendUnderTest:
@@ -27,6 +37,10 @@ class BackendUnderTest:
         self._id = backend_id
         self._options = options
         self._float_tolerance = float_tolerance
+        self.largest_error = 0.0
+        """Of the results scored since it was last reset, as a share of the tolerance."""
+        self.pace: dict[tuple[str, DataType], float] = {}
+        """The fewest seconds that an operation has taken, by the layer's type and its data's."""
         self._open()
 
     def _open(self) -> None:
@@ -62,6 +76,16 @@ class BackendUnderTest:
             optimizations=Optimizations(simplify=False),
             max_contexts=contexts,
         )
+
+    def open_model(self, path: Path) -> Network:
+        """Load a user's model with the backend first, and plan nothing yet."""
+        options = {self.backend.id: self._options}
+        return self.runtime.load(path, [self.backend.id], options=options, lazy=True)
+
+    def hear(self, backend: Backend, _: SubgraphView, views: OptimizationViews) -> None:
+        """End the case if the backend declines any of it, before the host offers other forms."""
+        if backend is self.backend and backend.capabilities.may_decline and views.failed:
+            raise InapplicableError(str(views.failed[0].reason), is_declined=True)
 
     def expect(self, trial: Trial, feed: Feed) -> dict[Tensor, Expectation]:
         """Return what a run should give."""

@@ -52,6 +52,7 @@ class Kind(enum.StrEnum):
     REFUSED = "refused"
     BROKEN_PROMISE = "broken-promise"
     UNREACHABLE = "unreachable"
+    LEAK = "leak"
     ERROR = "error"
     CRASH = "crash"
     HANG = "hang"
@@ -125,6 +126,15 @@ class Skipped:
 
     reason: str
     is_too_large: bool = False
+    is_declined: bool = False
+
+
+@frozen
+class Passed:
+    """The outcome of a case that found nothing wrong."""
+
+    error: float = 0.0
+    """The largest error of any element, as a share of its tolerance."""
 
 
 class CaseFailedError(Exception):
@@ -138,4 +148,10 @@ class CaseFailedError(Exception):
 
 
 class InapplicableError(Exception):
-    """Ends a case that needs something that the backend does not declare."""
+    """Ends a case that needs something that the backend does not declare, or does not take."""
+
+    def __init__(
+        self, reason: str, *, is_too_large: bool = False, is_declined: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.outcome = Skipped(reason, is_too_large, is_declined)

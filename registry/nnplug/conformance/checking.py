@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Final
 
 from attrs import evolve
 
-from nnplug.conformance.cases import Skipped
+from nnplug.conformance.cases import Passed, Skipped
 from nnplug.conformance.report import CheckReport, Failure, SubjectResult
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import DEFAULT_TIMEOUT, Request
@@ -37,6 +38,7 @@ def check(
     float_tolerance: float | None = None,
     reproducers: str | os.PathLike[str] | None = None,
     isolate: Isolate | None = None,
+    models: Iterable[str | os.PathLike[str]] = (),
     fail_fast: bool = False,
     on_result: Callable[[SubjectResult], None] | None = None,
 ) -> CheckReport:
@@ -56,6 +58,7 @@ def check(
         float_tolerance: The relative error allowed in float32, for a backend that computes in less.
         reproducers: A folder in which to save each failure.
         isolate: As for `nnplug.load`. A command starts the child's Python, which runs the cases.
+        models: TFLite or ONNX files, whose layers are checked too.
         fail_fast: Stop after the first subject that fails.
         on_result: Called with each subject's result as soon as it is known.
     """
@@ -70,6 +73,7 @@ def check(
         timeout,
         float_tolerance,
         reproducers,
+        models,
     )
     results = []
     with Session(request, isolate) as session:
@@ -86,6 +90,8 @@ def check(
     return CheckReport(
         backend=summary.backend,
         device=summary.device or None,
+        plugin=summary.plugin,
+        options=request.own_options,
         seed=seed,
         effort=request.effort.value,
         float_tolerance=float_tolerance,
@@ -120,6 +126,11 @@ def replay(
     request = Request(backend, options, plugins, plugin_folders, timeout=timeout)
     request = evolve(request, float_tolerance=saved.float_tolerance)
     if backend.lower() == saved.backend.lower():
+        if saved.library_options and "library" not in request.own_options:
+            raise Error(
+                f"{path} was made with a library, which a file may not load. If you trust that "
+                f"library, add: --option {shlex.join(saved.library_options)}"
+            )
         request = evolve(request, options={backend: {**saved.options, **request.own_options}})
     with tempfile.TemporaryDirectory() as cache:
         runner = CheckService(request, cache) if in_process else Session(request)
@@ -127,4 +138,4 @@ def replay(
             outcome = runner.run(saved.case)
     if isinstance(outcome, Skipped):
         raise Error(f"{path} cannot be replayed on {backend}: {outcome.reason}.")
-    return None if outcome is None else failure_in(saved.subject, outcome, saved.case)
+    return None if isinstance(outcome, Passed) else failure_in(saved.subject, outcome, saved.case)

@@ -1,5 +1,6 @@
 """Making one trial out of another."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug.conformance.cases import Trial
+from nnplug.conformance.cases import Feed, Trial
+from nnplug.graphs.shapes import with_length
 from nnplug_spec import Array, Graph, Layer, LayerValidationError, Node, Quantization, Tensor
 from nnplug_spec.graph import infer_outputs
 
@@ -64,7 +66,7 @@ def cut(trial: Trial, nodes: Sequence[Node], values: Sequence[Mapping[Tensor, Ar
 
 
 def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
-    """Yield layers with this one's name and shapes, each different in one other respect.
+    """Yield layers with this one's name, each different from it in one respect.
 
     They expose a cache whose key leaves something out.
     """
@@ -95,6 +97,35 @@ def variants(node: Node, rng: np.random.Generator) -> Iterator[Node]:
             continue
         if [t.shape for t in other.outputs] == [t.shape for t in node.outputs]:
             yield other
+    x = node.inputs[0]
+    for axis in (
+        dict.fromkeys((0, x.info.rank - 2)) if x.info.rank > 1 and not x.is_constant else ()
+    ):
+        with contextlib.suppress(LayerValidationError):
+            longer = x.info.with_shape(with_length(x.shape, axis, x.shape[axis] + 1))
+            if not isinstance(node.layer, spec.StandIn):
+                yield from rewired([node], {x: evolve(x, info=longer)})
+
+
+def with_one_change_per_run(trial: Trial) -> Trial:
+    """Give a trial runs that each differ from the one before in one respect.
+
+    They expose a backend that skips work when it takes an input to be unchanged, or to be empty.
+    """
+    first, other = map(_without_nan, trial.feeds[0:3:2])
+    feeds = [first]
+    for tensor in trial.graph.inputs[:3]:
+        name, touched = tensor.name, first[tensor.name].copy()
+        spot = touched.size * 2 // 3
+        touched.flat[spot] = other[name].flat[spot]
+        moved, zeros = np.roll(touched, 1), tensor.info.quantize(np.zeros(tensor.shape))
+        feeds += [{**feeds[-1], name: x} for x in (touched, moved, zeros, other[name])]
+    return evolve(trial, feeds=tuple(feeds))
+
+
+def _without_nan(feed: Feed) -> Feed:
+    """An attention's inputs may hold NaN only beyond the length that they were made for."""
+    return {name: np.where(np.isnan(x), x.dtype.type(0), x) for name, x in feed.items()}
 
 
 def swapping(node: Node) -> dict[Tensor, Tensor]:
@@ -127,6 +158,8 @@ def _another(name: str, value: Any) -> Any:
         return tuple(sides[::-1] for sides in value)
     if name in ("permutation", "stride", "dilation"):
         return value[::-1]
+    if name == "window":
+        return value + 1
     if name == "axes":
         return tuple(axis + (-1 if value[0] else 1) for axis in value)
     return int(value == 0) if name == "axis" else None

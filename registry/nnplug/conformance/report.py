@@ -2,12 +2,12 @@
 
 import enum
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug.conformance.cases import Element, Probe
 from nnplug.output.documents import document, plain
@@ -32,7 +32,7 @@ EXITING = "contract closing the backend and exiting"
 
 @frozen(kw_only=True)
 class Failure:
-    """One way in which one subject fails, shown by the smallest case that was found."""
+    """One way in which one subject fails on one type, shown by the smallest case that was found."""
 
     subject: str
     """As in `SubjectResult`."""
@@ -52,6 +52,10 @@ class Failure:
     """The element that is furthest outside its tolerance."""
     reproducer: Path | None = None
     """Where the case was saved."""
+    onnx: Path | None = None
+    """The case as an ONNX model, with its inputs and expected outputs beside it."""
+    replay_options: tuple[str, ...] = ()
+    """What `nnplug replay` must be given again, each after `--option`."""
 
     def to_dict(self) -> dict[str, Any]:
         """The failure as `nnplug check --json` and `nnplug replay --json` give it."""
@@ -59,6 +63,29 @@ class Failure:
 
     def __str__(self) -> str:
         return describe_failure(self)
+
+
+@frozen(kw_only=True)
+class Decline:
+    """The cases that a backend's engine would not take, for one reason."""
+
+    message: str
+    """The engine's own."""
+    count: int
+    example: str
+    """The smallest of their layers, for people."""
+
+
+@frozen(kw_only=True)
+class TypeResult:
+    """The outcome of a rule's cases on one type of data."""
+
+    dtype: str
+    passed: int = 0
+    failed: int = 0
+    declined: int = 0
+    worst_error: float = 0.0
+    """The largest error in a case that passed, as a share of its tolerance."""
 
 
 @frozen(kw_only=True)
@@ -76,6 +103,17 @@ class SubjectResult:
     failures: tuple[Failure, ...] = ()
     unexercised: tuple[str, ...] = ()
     """What it claims that no case tried, and why, for people."""
+    declines: tuple[Decline, ...] = ()
+    types: tuple[TypeResult, ...] = ()
+    pairs_drawn: int = 0
+    """How many pairs of traits met in the layers that a rule's cases were chosen from."""
+    pairs_covered: int = 0
+    """How many of those met in a case that ran."""
+
+    @property
+    def declined(self) -> int:
+        """The number of cases that were declined, and so neither passed nor failed."""
+        return sum(decline.count for decline in self.declines)
 
     @property
     def failed(self) -> int:
@@ -90,6 +128,10 @@ class CheckReport:
     backend: str
     device: str | None
     """The backend's `device_identity`, if it has one."""
+    plugin: str = ""
+    """The plugin's distribution and API version, for people."""
+    options: Mapping[str, str] = field(factory=dict, hash=False)
+    """The backend's options that were set."""
     seed: int
     effort: str
     float_tolerance: float | None
@@ -100,7 +142,7 @@ class CheckReport:
     @property
     def conforms(self) -> bool:
         """Whether no case failed, and some ran: some with layers, if any such were asked for."""
-        rules = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion "))]
+        rules = [r for r in self.subjects if r.subject.startswith(("rule ", "fusion ", "model "))]
         graphs = [r for r in self.subjects if r.subject.startswith("contract ")]
         graphs = [r for r in graphs if r.subject != EXITING]
         return any(r.passed for r in rules or graphs or self.subjects) and not self.failures
@@ -114,6 +156,17 @@ class CheckReport:
     def failed(self) -> int:
         """The number of cases that failed."""
         return sum(result.failed for result in self.subjects)
+
+    @property
+    def declined(self) -> int:
+        """The number of cases that the backend's engine declined."""
+        return sum(result.declined for result in self.subjects)
+
+    @property
+    def pair_coverage(self) -> float | None:
+        """The share of the pairs of traits drawn that met in a case, if any rule was checked."""
+        drawn = sum(result.pairs_drawn for result in self.subjects)
+        return sum(result.pairs_covered for result in self.subjects) / drawn if drawn else None
 
     @property
     def skipped(self) -> int:
@@ -138,9 +191,14 @@ class CheckReport:
             passed=self.passed,
             failed=self.failed,
             skipped=self.skipped,
+            declined=self.declined,
+            pair_coverage=self.pair_coverage,
             failures=[failure.to_dict() for failure in self.failures],
             unexercised=self.unexercised,
-            subjects=[attrs.asdict(r) | {"failed": r.failed} for r in self.subjects],
+            subjects=[
+                attrs.asdict(r) | {"failed": r.failed, "declined": r.declined}
+                for r in self.subjects
+            ],
         )
 
     def __bool__(self) -> bool:
@@ -163,12 +221,17 @@ def details(failure: Failure, plugin_folders: Iterable[Path]) -> Iterator[str]:
         yield f"and {counted(len(failure.layers) - _LAYERS_SHOWN, 'more layer')}"
     yield from (f"under the rule {rule}" for rule in failure.rules)
     if failure.reproducer:
-        yield replay_command(failure.reproducer, plugin_folders)
+        yield replay_command(failure.reproducer, plugin_folders, failure.replay_options)
+    if failure.onnx:
+        yield f"as ONNX, with its data: {failure.onnx}"
 
 
-def replay_command(reproducer: Path, plugin_folders: Iterable[Path]) -> str:
+def replay_command(
+    reproducer: Path, plugin_folders: Iterable[Path], options: Iterable[str] = ()
+) -> str:
     """The command that replays a case, ready to paste into a shell."""
     flags = [word for folder in plugin_folders for word in ("--plugin-folder", str(folder))]
+    flags += [word for option in options for word in ("--option", option)]
     return shlex.join(["nnplug", "replay", str(reproducer), *flags])
 
 

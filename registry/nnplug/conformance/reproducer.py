@@ -26,6 +26,7 @@ FORMAT: Final = "nnplug-reproducer"
 VERSION: Final = 1
 
 _MANIFEST: Final = "manifest.json"
+_SHARED_LIBRARY: Final = re.compile(r"\.(so(\.\d+)*|dll|dylib)$", re.IGNORECASE)
 
 
 class ReproducerError(Error):
@@ -42,6 +43,15 @@ class Reproducer:
     subject: str
     message: str
     case: Case
+
+    @property
+    def library_options(self) -> tuple[str, ...]:
+        """The option that names a shared library, as `--option` takes it, if there is one.
+
+        Loading a library runs its code, so a replay takes this from its user and not from a file.
+        """
+        path = str(self.options.get("library", ""))
+        return (f"{self.backend}.library={path}",) if _SHARED_LIBRARY.search(path) else ()
 
     def save(self, folder: Path) -> Path:
         """Write it into a folder, under a name that follows from its case, and return its path."""

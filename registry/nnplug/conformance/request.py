@@ -38,8 +38,8 @@ def _one_or_many(items: Any) -> tuple[Any, ...]:
     return (items,) if isinstance(items, str | os.PathLike) else tuple(items)
 
 
-def _folders(folders: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
-    return tuple(map(Path, _one_or_many(folders)))
+def _paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    return tuple(map(Path, _one_or_many(paths)))
 
 
 @frozen
@@ -49,13 +49,14 @@ class Request:
     backend: str
     options: Mapping[str, Mapping[str, object]] | None = None
     plugins: tuple[object, ...] = field(default=(), converter=_one_or_many)
-    plugin_folders: tuple[Path, ...] = field(default=(), converter=_folders)
+    plugin_folders: tuple[Path, ...] = field(default=(), converter=_paths)
     only: tuple[str, ...] = field(default=(), converter=_one_or_many)
     seed: int = 0
     effort: Effort = field(default=Effort.NORMAL, converter=_effort)
     timeout: float = DEFAULT_TIMEOUT
     float_tolerance: float | None = None
     reproducers: str | os.PathLike[str] | None = None
+    models: tuple[Path, ...] = field(default=(), converter=_paths)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.backend, str):

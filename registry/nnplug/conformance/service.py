@@ -4,27 +4,32 @@ import functools
 import importlib.metadata
 import random
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Final
 
+import numpy as np
 from attrs import frozen
 
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, Element, Finding, Kind, Probe, Skipped, Trial
+from nnplug.conformance.cases import Case, Element, Finding, Kind, Passed, Probe, Skipped, Trial
 from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.generation.fusions import FusionCases
 from nnplug.conformance.generation.layers import LayerCases, weight
+from nnplug.conformance.generation.models import model_cases
 from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases
+from nnplug.conformance.pairs import Traits
 from nnplug.conformance.request import Effort, Request
 from nnplug.conformance.running.factories import probes_for, untried
 from nnplug.conformance.running.runner import run_case
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug.plugins.guard import describe, raise_if_interrupt
 from nnplug.runtime import Runtime
-from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error
+from nnplug_spec import HOST_FACTORY_ID, LEGACY_FACTORY_ID, Error, Supports
 
-_LAYERS_IN_ALL: Final = 400
-_LAYERS_FOR_A_RULE: Final = 24
+_LAYERS_IN_ALL: Final = 800
+_LAYERS_FOR_A_RULE: Final = 40
 _FUSED_CHAINS_IN_ALL: Final = 40
+_NONE_FOUND: Final = "all of it: no graph for it was found among the layers that the backend takes"
 
 
 @frozen
@@ -36,25 +41,40 @@ class BackendSummary:
     subjects: Mapping[str, str | None]
     """The description of each, by name."""
     is_reference: bool
+    plugin: str = ""
+    """Its distribution and version, and its API version."""
+
+
+@frozen
+class PlannedCase:
+    """A case, with what a report needs to know of it."""
+
+    case: Case
+    rules: Sequence[str]
+    """The subjects of the rules that its layers fall under."""
+    traits: Traits = ()
+    dtype: str = ""
+    """The type of the data, in a case of one layer."""
 
 
 @frozen
 class Suite:
     """The cases of one subject."""
 
-    cases: Sequence[tuple[Case, Sequence[str]]]
-    """Each with the subjects of the rules that its layers fall under."""
+    cases: Sequence[PlannedCase]
     untried: Sequence[str]
     defect: Finding | None = None
     """What is wrong with the declaration itself."""
+    drawn: Sequence[Traits] = ()
+    """The layers that a rule's cases were chosen from."""
 
 
 class CheckService:
     """Opens the backend, derives its cases, and runs any case."""
 
     MESSAGE_TYPES: Final = (
-        *(Request, Effort, BackendSummary, Suite),
-        *(Case, Probe, Trial, Finding, Kind, Element, Skipped),
+        *(Request, Effort, BackendSummary, Suite, PlannedCase),
+        *(Case, Probe, Trial, Finding, Kind, Element, Skipped, Passed),
     )
 
     def __init__(self, request: Request, cache_folder: str) -> None:
@@ -65,6 +85,7 @@ class CheckService:
                 cache_folder=cache_folder,
             )
 
+        self._models = request.models
         self._tested = BackendUnderTest(
             open_runtime, request.backend, request.own_options, request.float_tolerance
         )
@@ -86,26 +107,28 @@ class CheckService:
         subjects |= dict.fromkeys(f"contract {name}" for name in CONTRACT_CHECKS)
         if not backend.capabilities.dynamic_shapes:
             del subjects["contract dynamic shapes"]
+        for path in self._models:
+            self._tested.open_model(path).close()  # A bad file is an error before any case runs.
+            subjects[f"model {path}"] = None
         is_reference = backend is self._tested.oracle.reference.backend
-        return BackendSummary(backend.id, backend.device, subjects, is_reference)
+        api = f"API {backend.declaration.api_version.dotted}"
+        plugin = f"{backend.provider}, {api}" if backend.provider else api
+        return BackendSummary(backend.id, backend.device, subjects, is_reference, plugin)
 
-    def suite(self, subject: str, seed: int, effort: Effort) -> Suite:
-        """Derive one subject's cases. They depend on no other subject's."""
+    def suite(self, subject: str, seed: int, effort: Effort, large: bool = False) -> Suite:
+        """Derive one subject's cases, or else a rule's large ones. They depend on no others."""
         kind, _, name = subject.partition(" ")
         rng = random.Random(f"{seed} {subject}")
         notes: list[str] = []
         claims = self._claims
+        if kind == "rule":
+            return self._rule_suite(claims.rules[name], effort, rng, large=large)
         if kind == "factory":
             probes, notes = self._factory_probes(name)
             cases = [Case(probe, factory=name) for probe in probes]
-        elif kind == "rule":
-            rule = claims.rules[name]
-            total = sum(map(weight, claims.rules.values()))
-            share = min(_LAYERS_FOR_A_RULE, _LAYERS_IN_ALL / total)
-            drawn = LayerCases(claims, rule, effort.scale(share * weight(rule)), rng)
-            cases, notes = list(drawn.cases()), drawn.untried
-            if not cases and (why := claims.why_unreachable(rule)):
-                return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
+        elif kind == "model":
+            numbers = np.random.default_rng(seed)
+            cases = list(model_cases(self._tested, Path(name), numbers, notes))
         elif kind == "fusion":
             fusions = self._tested.backend.fusions
             count = effort.scale(max(4, _FUSED_CHAINS_IN_ALL / len(fusions)))
@@ -115,17 +138,34 @@ class CheckService:
             networks, (draw, count) = NetworkCases(claims, rng), CONTRACT_CHECKS[name]
             cases = [case for _ in range(effort.scale(count)) for case in draw(networks)]
         if not cases and not notes:
-            notes = ["all of it: no graph for it was found among the layers that the backend takes"]
-        return Suite([(case, self.rules_in(case)) for case in cases], notes)
+            notes = [_NONE_FOUND]
+        return Suite([PlannedCase(case, self.rules_in(case)) for case in cases], notes)
+
+    def _rule_suite(
+        self, rule: Supports, effort: Effort, rng: random.Random, *, large: bool
+    ) -> Suite:
+        claims = self._claims
+        share = min(_LAYERS_FOR_A_RULE, _LAYERS_IN_ALL / sum(map(weight, claims.rules.values())))
+        layers = LayerCases(claims, rule, effort.scale(share * weight(rule)), rng)
+        cases = []
+        for case in layers.large_cases() if large else layers.small_cases():
+            node, traits = case.nodes[0], layers.traits.get(case.trials[0], ())
+            dtype = node.inputs[node.layer.data_input].dtype.name
+            cases.append(PlannedCase(case, self.rules_in(case), traits, dtype))
+        if not (cases or large) and (why := claims.why_unreachable(rule)):
+            return Suite([], [], Finding(Kind.UNREACHABLE, f"it can never apply: {why}"))
+        untried = layers.untried if cases else layers.untried or [_NONE_FOUND]
+        return Suite(cases, [] if large else untried, drawn=layers.drawn)
 
     def rules_in(self, case: Case) -> list[str]:
         """The subjects of the rules that a case's layers fall under."""
         names = map(self._claims.name_for, case.nodes)
         return [f"rule {name}" for name in dict.fromkeys(names) if name]
 
-    def run(self, case: Case) -> Finding | Skipped | None:
-        """Run a case. None means that it passed."""
-        return run_case(self._tested, case)
+    def run(self, case: Case) -> Passed | Finding | Skipped:
+        """Run a case."""
+        self._tested.largest_error = 0.0
+        return run_case(self._tested, case) or Passed(self._tested.largest_error)
 
     def close(self) -> None:
         """Close the backend."""

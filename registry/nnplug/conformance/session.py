@@ -8,20 +8,21 @@ from typing import Any, Final
 
 from attrs import evolve
 
-from nnplug.conformance.cases import Case, Finding, Kind, Probe, Skipped
+from nnplug.conformance.cases import Case, Finding, Kind, Passed, Skipped
+from nnplug.conformance.onnx_cases import save_as_onnx
 from nnplug.conformance.oracle import Oracle
 from nnplug.conformance.report import EXITING, STARTING, Failure, SubjectResult, describe_node
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.request import Request
 from nnplug.conformance.running.shrinking import shrink
 from nnplug.conformance.service import BackendSummary, CheckService, Suite
+from nnplug.conformance.tally import Tally
 from nnplug.errors import BackendError
 from nnplug.isolation.entries import Isolate, commands_of
 from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error
 
-_ENOUGH_FAILURES: Final = dict.fromkeys(Kind, 8) | {Kind.HANG: 1, Kind.CRASH: 2}
 _SHRINKING_BUDGET: Final = {Kind.HANG: 0, Kind.CRASH: 8}
 """Each hang costs the timeout, and each crash a new process."""
 
@@ -83,23 +84,34 @@ class Session(contextlib.AbstractContextManager["Session"]):
         result = SubjectResult(subject=subject, description=self.summary.subjects[subject])
         if self._startup_failure:
             return evolve(result, failures=(self._startup_failure,))
+        tally, request = Tally(), self.request
         try:
             if subject == EXITING:
                 self._ask("summary")
                 self._worker.call("close")
                 self._worker.finish()
                 return evolve(result, passed=1)
-            suite = self._ask("suite", subject, self.request.seed, self.request.effort)
+            suite: Suite = self._ask("suite", subject, request.seed, request.effort)
+            if suite.defect:
+                return evolve(result, failures=(failure_in(subject, suite.defect),))
+            self._run_suite(suite, tally)
+            # Large layers cost the most, and would only repeat what small ones have found.
+            if subject.startswith("rule ") and not tally.failing:
+                self._run_suite(
+                    self._ask("suite", subject, request.seed, request.effort, True), tally
+                )
         except (WorkerError, BackendError) as error:
-            suite = Suite((), (), _finding_of(error))
-        if suite.defect:
-            return evolve(result, failures=(failure_in(subject, suite.defect),))
-        return self._run_suite(result, suite)
+            return tally.into(evolve(result, failures=(failure_in(subject, _finding_of(error)),)))
+        failures = tuple(self._shrink_and_save(subject, cases) for cases in tally.failing.values())
+        if failures:
+            self._failed.add(subject)
+            self._worker.close()  # Whatever went wrong may have damaged the process.
+        return tally.into(evolve(result, failures=failures, unexercised=tuple(suite.untried)))
 
-    def run(self, case: Case) -> Finding | Skipped | None:
-        """Run one case. None means that it passed."""
+    def run(self, case: Case) -> Passed | Finding | Skipped:
+        """Run one case."""
         try:
-            outcome: Finding | Skipped | None = self._worker.call("run", case)
+            outcome: Passed | Finding | Skipped = self._worker.call("run", case)
         except WorkerError as error:
             return _finding_of(error)
         return outcome
@@ -120,46 +132,23 @@ class Session(contextlib.AbstractContextManager["Session"]):
         """Call a method that does the kit's own work, which the user's timeout is not meant for."""
         return self._worker.call(method, *arguments, timeout=self._worker.startup_timeout)
 
-    def _run_suite(self, result: SubjectResult, suite: Suite) -> SubjectResult:
-        passed = skipped = 0
-        too_large = ""
-        found: dict[Kind, list[tuple[Case, Finding]]] = {}
-        reasons: dict[Probe, str] = {}
-        tried = {Probe.OFFSET}  # No rule declares offsets, so they are never reported as untried.
-        for case, rules in suite.cases:
+    def _run_suite(self, suite: Suite, tally: Tally) -> None:
+        tally.drawn += suite.drawn
+        for planned in suite.cases:
             # A layer that is wrong by itself would only be wrong again in a chain or in a thread.
-            graphs = [t.graph for cases in found.values() for c, _ in cases for t in c.trials]
-            repeats = self._failed & set(rules) or any(t.graph in graphs for t in case.trials)
-            if repeats or any(len(found.get(k, ())) >= n for k, n in _ENOUGH_FAILURES.items()):
-                skipped += 1
-                tried.add(case.probe)
-            elif isinstance(outcome := self.run(case), Skipped):
-                reasons[case.probe] = outcome.reason
-                too_large = outcome.reason if outcome.is_too_large else too_large
-            else:
-                tried.add(case.probe)
-                passed += outcome is None
-                if outcome is not None:
-                    found.setdefault(outcome.kind, []).append((case, outcome))
-        failures = tuple(self._shrink_and_save(result.subject, cases) for cases in found.values())
-        if failures:
-            self._failed.add(result.subject)
-            self._worker.close()  # Whatever went wrong may have damaged the process.
-        untried = [*suite.untried]
-        untried += [f"{probe} tensors: {reasons[probe]}" for probe in reasons if probe not in tried]
-        untried += [f"large tensors: {too_large}"] if too_large else []
-        counted = evolve(result, passed=passed, skipped=skipped)
-        return evolve(counted, failures=failures, unexercised=tuple(untried))
+            if self._failed.intersection(planned.rules) or tally.would_fail_again(planned):
+                tally.skip(planned.case)
+            elif not tally.was_declined(planned.case):
+                tally.add(planned, self.run(planned.case))
 
     def _shrink_and_save(self, subject: str, failing: list[tuple[Case, Finding]]) -> Failure:
         """Shrink the smallest of some cases that failed alike, and save it."""
         case, finding = min(failing, key=lambda pair: sum(t.size for t in pair[0].trials))
+        request, path, onnx = self.request, None, None
         with Runtime() as runtime:
             budget = _SHRINKING_BUDGET.get(finding.kind, 60)
-            oracle = Oracle(runtime._registry.reference())
+            oracle = Oracle(runtime._registry.reference(), request.float_tolerance)
             case, finding = shrink(case, finding, self.run, oracle, budget)
-        request, path = self.request, None
-        if request.reproducers is not None:
             saved = Reproducer(
                 backend=self.summary.backend,
                 options=request.own_options,
@@ -169,16 +158,17 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 case=case,
             )
             try:
-                path = saved.save(Path(request.reproducers))
+                if request.reproducers is not None:
+                    path = saved.save(Path(request.reproducers))
+                    onnx = save_as_onnx(case, oracle, path)
             except Error as error:  # The failure must be reported even if it cannot be saved.
                 finding = evolve(finding, message=f"{finding.message}\nnot saved: {error}")
         rules: tuple[str, ...] = ()
         with contextlib.suppress(WorkerError):  # The case may have damaged the process.
             names = self._ask("rules_in", case)
             rules = tuple(self.summary.subjects[name] or name for name in names)
-        return evolve(
-            failure_in(subject, finding, case), count=len(failing), rules=rules, reproducer=path
-        )
+        failure = evolve(failure_in(subject, finding, case), count=len(failing), rules=rules)
+        return evolve(failure, reproducer=path, onnx=onnx, replay_options=saved.library_options)
 
 
 def failure_in(subject: str, finding: Finding, case: Case | None = None) -> Failure:

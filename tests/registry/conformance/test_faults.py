@@ -10,7 +10,7 @@ import pytest
 
 from nnplug.conformance import check
 from support import blind_faults
-from support.faulty import FAULTS, ID, compilers, devices, rare, subtle, unusual
+from support.faulty import FAULTS, ID, compilers, devices, rare, real_sizes, subtle, unusual
 from support.faulty.parts import Fault, Make
 
 # These come to light only after much else has passed.
@@ -18,7 +18,11 @@ LATE = ("contract", "rule BatchMatMul", "rule Quantize", "rule Softmax")
 
 
 def _is_late(fault: Fault) -> bool:
-    return fault.subject.startswith(LATE) or fault in (*subtle.FAULTS, *rare.FAULTS)
+    return fault.subject.startswith(LATE) or fault in (
+        *subtle.FAULTS,
+        *rare.FAULTS,
+        *real_sizes.FAULTS,
+    )
 
 
 FLAWS = [

@@ -101,6 +101,8 @@ def test_subjects_have_the_names_that_users_keep_in_their_scripts():
             "contract shared constants",
             "contract the order of inputs and outputs",
             "contract many layers",
+            "contract similar layers in one network",
+            "contract large tensors",
             "contract tensors to and from another backend",
             "contract two networks at once",
             "contract threads",
@@ -115,7 +117,7 @@ def test_the_forms_of_a_long_fusion_are_sampled_and_not_enumerated():
     fusion = spec.Fusion("long", step, *[spec.Maybe(step)] * 40)
     plugin = declare(layer_support=[step], fusions=[fusion], create=Idle)
     service = CheckService(Request(ID, plugins=[plugin]), None)
-    lengths = [len(case.nodes) for case, _ in service.suite("fusion long", 0, Effort.QUICK).cases]
+    lengths = [len(each.case.nodes) for each in service.suite("fusion long", 0, Effort.QUICK).cases]
     service.close()
     assert lengths[0] == 41 and min(lengths) < 5 and len(lengths) < 100
 
@@ -175,7 +177,7 @@ def test_each_axis_of_a_rule_is_drawn_apart_and_up_to_its_own_edge():
     service = CheckService(Request(ID, plugins=[declare(layer_support=[rule], create=Idle)]), None)
     suite = service.suite("rule Pooling2d", 0, Effort.QUICK)
     service.close()
-    heights, widths = zip(*(case.nodes[0].layer.kernel for case, _ in suite.cases), strict=True)
+    heights, widths = zip(*(each.case.nodes[0].layer.kernel for each in suite.cases), strict=True)
     assert (min(heights), max(heights), set(widths), suite.untried) == (1, 9, {1, 9, 10}, [])
 
 

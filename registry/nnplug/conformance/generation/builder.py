@@ -1,6 +1,5 @@
 """Building a trial layer by layer, from rules and recipes, with scales that suit its data."""
 
-import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +15,10 @@ from nnplug.conformance.editing import with_quantization
 from nnplug.conformance.generation.data import Pattern, make_data
 from nnplug.conformance.generation.recipes import RECIPES
 from nnplug.conformance.generation.sampler import LayerSampler, info_of
+from nnplug.conformance.generation.sizes import Sizing
 from nnplug.conformance.generation.transformer_data import with_unseen_keys_poisoned
 from nnplug.conformance.tolerances import MOVEMENTS
+from nnplug.graphs.work import count_operations
 from nnplug.isolation.serving import heartbeat
 from nnplug_spec import Array, DataType, Graph, Layer, Node, Quantization, Tensor, TensorInfo
 from nnplug_spec.graph import infer_outputs
@@ -27,7 +28,7 @@ Rejection = Callable[[Node], str | None]
 """Returns why a node is unsuitable, or None if it suits."""
 
 _PARAMETERS: Final = ("weights", "recurrent_weights", "bias", "scale", "scales", "zero_points")
-_MOST_PRODUCTS: Final = 600_000
+_SUMS: Final = (spec.WindowLayer, spec.FullyConnected, spec.BatchMatMul, spec.Reduce)
 _MOST_INVALID: Final = 30
 _FIXED_RANGES: Final[Mapping[object, tuple[float, float]]] = {
     spec.Softmax: (0.0, 1.0),
@@ -45,6 +46,8 @@ class TrialBuilder:
         self.nodes: list[Node] = []
         self.rejections: Counter[str] = Counter()
         """Why valid layers were rejected."""
+        self.pattern = Pattern.ORDINARY
+        """What the last layer's constants are like, and the run that its scales suit."""
         self._oracle = tested.oracle
         self._rng = rng
         self._numbers = np.random.default_rng(rng.getrandbits(64))
@@ -82,9 +85,11 @@ class TrialBuilder:
             rejected += 1
         return None
 
-    def finish(self, outputs: Iterable[Tensor] = ()) -> Trial:
+    def finish(
+        self, outputs: Iterable[Tensor] = (), patterns: Iterable[Pattern] = Pattern
+    ) -> Trial:
         """Return the trial. What no layer reads is an output, besides those given."""
-        return make_trial(self.nodes, self._numbers, outputs)
+        return make_trial(self.nodes, self._numbers, outputs, patterns)
 
     def _draw(self, sampler: LayerSampler, after: Sequence[Tensor]) -> Node:
         layer, sampled = RECIPES[sampler.rule.layer](sampler)
@@ -99,7 +104,9 @@ class TrialBuilder:
                     layer = evolve(layer, padding=cast("int", self._rng.choice(constraint.values)))
         name = f"layer{len(self.nodes) + 1}"
         results = infer_outputs(name, layer, [Tensor("", info) for info in infos])
-        _require_small(sampler, layer, infos, results)
+        _require_size(sampler.sizing, layer, infos, results)
+        is_varied = sampler.varies_constants and isinstance(layer, _SUMS)
+        self.pattern = sampler.vary("constants", list(Pattern)) if is_varied else Pattern.ORDINARY
         inputs = self._inputs(sampler, name, layer, infos, after)
         for position, value in fixed.items():
             inputs[position] = evolve(inputs[position], value=value)
@@ -125,26 +132,52 @@ class TrialBuilder:
         if variable is None:
             variable = max(free or [0], key=lambda i: (roles[i] not in _PARAMETERS, infos[i].size))
             variable = 0 if roles[0] in ("input", "part0") else variable
+            variable = self._rng.choice(free) if roles[0] == "a" and free else variable
         parameters_vary = sampler.vary("variable parameters", (False, False, False, True))
-        spare, inputs = list(after[1:]), []
+        spare, inputs = list(after[1:]), list[Tensor]()
         for position, (role, info) in enumerate(zip(roles, infos, strict=True)):
             is_peer = position in free and info.dtype is sampler.dtype and role not in _PARAMETERS
             fitting = [t for t in spare if (t.shape, t.dtype) == (info.shape, info.dtype)]
+            twins = [t for t in inputs if (t.shape, t.dtype) == (info.shape, info.dtype)]
+            twins = [t for t in twins if not t.is_constant and role.startswith(("b", "part"))]
             if after and position == variable:
                 inputs.append(after[0])
             elif fitting and is_peer:
                 spare.remove(fitting[0])
                 inputs.append(fitting[0])
+            elif twins and is_peer and sampler.rarely("one tensor twice", 5):
+                inputs.append(twins[0])
             else:
                 if role in _PARAMETERS:
                     is_constant = not (parameters_vary and self._rng.random() < 0.8)
                 else:
-                    is_constant = sampler.vary("constant operand", (False, False, True))
+                    is_constant = sampler.vary("constant operand", (False, True))
                 is_constant = position != variable and (is_constant or position not in free)
-                value = make_data(layer, infos, position, Pattern.ORDINARY, self._numbers)
+                value = self._value(sampler, layer, infos, position, is_constant)
                 inputs.append(Tensor(f"{name}.{role}", info, value if is_constant else None))
                 self._values[inputs[-1]] = value
         return inputs
+
+    def _value(
+        self,
+        sampler: LayerSampler,
+        layer: Layer,
+        infos: Sequence[TensorInfo],
+        position: int,
+        is_constant: bool,
+    ) -> Array:
+        """A constant's value, or a variable's in the run that the scales are chosen for."""
+        info, pattern = infos[position], self.pattern
+        if (
+            is_constant
+            and isinstance(layer, spec.ElementwiseBinary)
+            and sampler.rarely("uniform", 2)
+        ):
+            # Dropping `x * 1` or `x + 0` is wrong where they broadcast or requantize.
+            return info.quantize(np.full(info.shape, sampler.choose("number", (0, 1, 1, 2))))
+        if not is_constant and pattern in (Pattern.EXTREME, Pattern.COARSE):
+            pattern = Pattern.ORDINARY
+        return make_data(layer, infos, position, pattern, self._numbers)
 
     def _calibrated(self, sampler: LayerSampler, node: Node) -> Node:
         """Give the outputs a range that most results fill, and that a few overflow."""
@@ -153,7 +186,9 @@ class TrialBuilder:
         is_selective = isinstance(layer, keeps) or node.layer.elementwise
         fixed_range = _FIXED_RANGES.get(getattr(layer, "function", type(layer)))
         is_usual = sampler.vary("usual output", (True, False, False))
-        if is_usual and fixed_range:
+        if sampler.one_scale and node.inputs[0].dtype is dtype and len(node.inputs) != 3:
+            code = sampler.quantization(dtype)
+        elif is_usual and fixed_range:
             code = _spanning(*fixed_range, dtype)
         elif is_usual and is_selective and (isinstance(layer, keeps) or sampler.is_usual()):
             return node
@@ -166,7 +201,9 @@ class TrialBuilder:
             reals = np.sort(reals[np.abs(reals) < 1e4])
             tail = reals.size // 40
             low, high = (reals[tail], reals[-1 - tail]) if reals.size else (0.0, 1.0)
-            margin = 0.5 if reals.size < 8 else 0.02
+            margin = (0.5 if reals.size < 8 else 0.02) / (
+                16 if self.pattern is Pattern.SMALL else 1
+            )
             code = _spanning(min(low, 0) - margin, max(high, 0) + margin, dtype)
         return evolve(node, outputs=[with_quantization(t, code) for t in node.outputs])
 
@@ -177,21 +214,22 @@ def _spanning(low: float, high: float, dtype: DataType) -> Quantization:
     return Quantization(scale, min(limits.min + round(-low / scale), limits.max))
 
 
-def _require_small(
-    sampler: LayerSampler, layer: Layer, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+def _require_size(
+    sizing: Sizing, layer: Layer, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> None:
     sizes = [info.size for info in (*inputs, *outputs)]
-    require(0 < min(sizes) <= max(sizes) <= sampler.most_elements, "it is empty or large")
-    require(max(sizes) >= sampler.least_elements, "it has no such length")
-    if {"weights", "bias"} <= set(layer.input_names or ()):
-        terms = inputs[1].size // inputs[-1].shape[-1]
-    else:
-        terms = math.prod(getattr(layer, "kernel", ()))
-    require(outputs[0].size * terms <= _MOST_PRODUCTS, "it is slow")
+    require(0 < min(sizes) <= max(sizes) <= sizing.most_elements, "it is empty or large")
+    require(max(sizes) >= min(sizing.long, default=0), "it has no such length")
+    tensors = [[Tensor("", info) for info in side] for side in (inputs, outputs)]
+    work = count_operations(Node("", layer, tensors[0], tensors[1]))
+    require(work <= sizing.most_operations, "it is slow")
 
 
 def make_trial(
-    nodes: Sequence[Node], rng: np.random.Generator, outputs: Iterable[Tensor] = ()
+    nodes: Sequence[Node],
+    rng: np.random.Generator,
+    outputs: Iterable[Tensor] = (),
+    patterns: Iterable[Pattern] = Pattern,
 ) -> Trial:
     """Make a graph of the nodes, with one run for each pattern of data."""
     written = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
@@ -211,7 +249,7 @@ def make_trial(
         return with_unseen_keys_poisoned(nodes, arrays)
 
     graph = Graph(nodes, inputs, {tensor.name: tensor for tensor in leaving})
-    return Trial(graph, tuple(map(feed, Pattern)))
+    return Trial(graph, tuple(map(feed, patterns)))
 
 
 def refusal(verdict: object) -> str | None:

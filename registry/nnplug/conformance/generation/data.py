@@ -20,7 +20,7 @@ _ACCUMULATING: Final = (
     spec.ReduceOperation.MEAN,
     spec.ReduceOperation.PROD,
 )
-_MASKS: Final = (-1e4, -1e9, -8e37)
+_MASKS: Final = (-1e4, -np.inf, -1e9, -8e37)
 """What attention puts in place of the scores that it hides."""
 
 
@@ -32,6 +32,10 @@ class Pattern(enum.Enum):
     NEGATIVE = "all below zero, which shows a maximum that starts from zero"
     COARSE = "on a grid of halves, so with zeros, repeats and ties"
     SMALL = "close to zero, which shows a misplaced epsilon or a dropped zero point"
+
+
+FEW_PATTERNS: Final = (Pattern.ORDINARY, Pattern.NEGATIVE)
+"""The runs of a large layer. Those of one sign make its long sums as large as they can be."""
 
 
 def make_data(
@@ -53,7 +57,7 @@ def make_data(
         bounds = {Pattern.EXTREME: (-length - 3, length + 3), Pattern.NEGATIVE: (-length, 0)}
         values = rng.integers(*bounds.get(pattern, (0, length)), info.shape)
     elif role not in ("input", "a", "b", "query", "key", "value", "cache", "update"):
-        values = _parameter(role, inputs, info, rng)
+        values = _parameter(layer, role, inputs, info, pattern, rng)
     elif info.dtype is DataType.BOOLEAN:
         share = {Pattern.SMALL: 0.03, Pattern.EXTREME: 0.97}.get(pattern, 0.5)
         values = rng.random(info.shape) < share
@@ -65,22 +69,51 @@ def make_data(
 
 
 def _parameter(
-    role: str, inputs: Sequence[TensorInfo], info: TensorInfo, rng: np.random.Generator
+    layer: Layer,
+    role: str,
+    inputs: Sequence[TensorInfo],
+    info: TensorInfo,
+    pattern: Pattern,
+    rng: np.random.Generator,
 ) -> Array:
+    if isinstance(layer, spec.Lstm):
+        pattern = Pattern.ORDINARY  # Other weights would feed back more than a step of error.
     if info.dtype is DataType.BOOLEAN:
         return np.asarray(rng.random(info.shape) < 0.5)
+    if role == "bias" and pattern is Pattern.EXTREME:
+        return np.zeros(info.shape)
     if info.dtype.is_integer:
         # A quantized bias, of about the size of the sum that it joins.
         terms = inputs[1].size / info.size
         bound = int(np.iinfo(inputs[0].dtype.numpy).max * 32 * math.sqrt(terms))
+        bound = 9 if pattern is Pattern.SMALL else bound
         return rng.integers(-bound, bound, info.shape)
     if "weights" not in role:
         return info.quantize(rng.uniform(-1.5, 1.5, info.shape))
-    if info.dtype.is_quantized:
-        limits = np.iinfo(info.dtype.numpy)
-        return rng.integers(limits.min + 1, limits.max, info.shape, endpoint=True)
-    filters = next(other.size for other in inputs[2:] if other.rank == 1)
-    return rng.standard_normal(info.shape) * math.sqrt(filters / info.size)
+    if info.quantization:
+        weights = _quantized_weights(info, info.quantization, pattern, rng)
+    else:
+        filters = next(other.size for other in inputs[2:] if other.rank == 1)
+        weights = rng.standard_normal(info.shape) * math.sqrt(filters / info.size)
+    if pattern is Pattern.COARSE:  # Pruned: half the weights are zero, and so is all of one filter.
+        kept = rng.random(info.shape) < 0.5
+        by_filter = np.moveaxis(kept, 3 if isinstance(layer, spec.DepthwiseConvolution2d) else 0, 0)
+        by_filter[rng.integers(len(by_filter))] = len(by_filter) == 1
+        weights = np.where(kept, weights, info.quantize(np.zeros(info.shape)))
+    return weights
+
+
+def _quantized_weights(
+    info: TensorInfo, code: spec.Quantization, pattern: Pattern, rng: np.random.Generator
+) -> Array:
+    limits = np.iinfo(info.dtype.numpy)
+    if pattern is Pattern.EXTREME:
+        # The lowest weight cannot be negated, and two products of such overflow 16 bits.
+        return rng.choice([limits.min, limits.max], info.shape)
+    if pattern is Pattern.SMALL:
+        return np.asarray(code.broadcast(info.rank)[1] + rng.integers(-2, 3, info.shape))
+    high = limits.min + 32 if pattern is Pattern.NEGATIVE else limits.max
+    return rng.integers(limits.min + 1, high, info.shape, endpoint=True)
 
 
 def _floats(
@@ -95,7 +128,7 @@ def _floats(
     if pattern is Pattern.EXTREME:
         x = x * (2 if is_moderate else 8 if info.dtype is DataType.FLOAT16 else 60)
         if isinstance(layer, spec.Softmax):
-            masks = _MASKS[: 1 if info.dtype is DataType.FLOAT16 else None]
+            masks = _MASKS[: 2 if info.dtype is DataType.FLOAT16 else None]
             x = np.where(rng.random(x.shape) < 0.15, rng.choice(masks, x.shape), x)
     elif pattern is Pattern.NEGATIVE:
         x = -np.abs(x) - 0.1

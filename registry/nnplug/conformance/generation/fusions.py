@@ -10,9 +10,10 @@ import numpy as np
 from nnplug.conformance.backend_under_test import rules_of
 from nnplug.conformance.cases import Case, Probe
 from nnplug.conformance.editing import reweighted
+from nnplug.conformance.generation import sizes
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial, refusal
 from nnplug.conformance.generation.claims import Claims
-from nnplug.conformance.generation.corners import CUBE
+from nnplug.conformance.generation.data import FEW_PATTERNS
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import ILL_CONDITIONED, operation_of
 from nnplug_spec import Fusion, Maybe, Node, Supports
@@ -40,7 +41,8 @@ class FusionCases:
         forms = [form for form in dict.fromkeys(drawn) if sum(form) > 1]
         for turn in range(max(count, min(len(forms), 2 * count))):
             rules = list(itertools.compress(rules_of(self._fusion), forms[turn % len(forms)]))
-            builders = (self._match(rules) for _ in range(6))
+            sizings = self._rng.choices((*sizes.IN_CHAINS, *sizes.FAST_PATHS), k=6)
+            builders = (self._match(rules, sizing) for sizing in sizings)
             if (builder := next(filter(None, builders), None)) is None:
                 continue
             trial = builder.finish()
@@ -54,18 +56,24 @@ class FusionCases:
                 if all(self._claims.name_for(node) for node in builder.nodes):
                     yield Case(Probe.DENSE, (builder.finish(builder.nodes[0].outputs),))
         yield from self._residual()
+        shortest = list(itertools.compress(rules_of(self._fusion), min(forms, key=sum)))
+        builders = (self._match(shortest, sizes.LARGE) for _ in range(3))
+        if builder := next(filter(None, builders), None):
+            yield Case(Probe.DENSE, (builder.finish(patterns=FEW_PATTERNS),))
 
     def _residual(self) -> Iterator[Case]:
         """A chain that reads its input again at a later step, as in `x + f(x)`."""
         steps = zip(self._fusion.steps, rules_of(self._fusion), strict=True)
         rules = [rule for step, rule in steps if _joins(rule) or not isinstance(step, Maybe)]
         for _ in range(_RESIDUAL_DRAWS if any(map(_joins, rules[1:])) else 0):
-            builder = self._match(rules, residual=True)
+            builder = self._match(rules, sizes.CUBE, residual=True)
             if builder and any(builder.nodes[0].inputs[0] in n.inputs for n in builder.nodes[1:]):
                 yield Case(Probe.DENSE, (builder.finish(),))
                 return
 
-    def _match(self, rules: Sequence[Supports], *, residual: bool = False) -> TrialBuilder | None:
+    def _match(
+        self, rules: Sequence[Supports], sizing: sizes.Sizing, *, residual: bool = False
+    ) -> TrialBuilder | None:
         tested = self._claims.tested
         builder = TrialBuilder(tested, self._rng)
         for rule in rules:
@@ -79,7 +87,7 @@ class FusionCases:
 
             after = [node.output for node in builder.nodes[-1:]]
             after += [node.inputs[0] for node in builder.nodes[:1] if residual]
-            self._sampler[rule].sizing = CUBE if residual else None
+            self._sampler[rule].sizing = sizing.following if after else sizing
             if not builder.add(self._sampler[rule], rejection, after=after):
                 return None
         return builder

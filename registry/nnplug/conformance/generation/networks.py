@@ -12,9 +12,11 @@ from attrs import evolve
 
 import nnplug_spec as spec
 from nnplug.conformance.cases import Case, Feed, Probe, Trial
-from nnplug.conformance.editing import reweighted, rewired, swapping
+from nnplug.conformance.editing import reweighted, rewired, swapping, variants
+from nnplug.conformance.generation import sizes
 from nnplug.conformance.generation.builder import TrialBuilder, make_trial
 from nnplug.conformance.generation.claims import Claims
+from nnplug.conformance.generation.data import FEW_PATTERNS
 from nnplug.conformance.generation.sampler import LayerSampler
 from nnplug.conformance.tolerances import ILL_CONDITIONED, operation_of
 from nnplug_spec import Error, Graph, Node, Supports, Tensor
@@ -39,12 +41,21 @@ class NetworkCases:
         self._sampler = functools.cache(lambda rule: LayerSampler(rule, rng))
         self._rules = [r for r in claims.rules.values() if r.layer is not spec.StandIn]
         self._order: list[Supports] = []
+        self._lives = 0
+        self._sizings: Sequence[sizes.Sizing] = sizes.IN_CHAINS
+        self._sizing = sizes.ORDINARY
         self._followed: Counter[tuple[Supports, str]] = Counter()
 
     def chains(self) -> Iterator[Case]:
         """Layers one after another, in the host's own memory plan and between guard bytes."""
         if builder := self._chain(self._rng.randint(2, 4)):
             yield from _guarded_and_planned(builder.finish())
+
+    def large_chains(self) -> Iterator[Case]:
+        """Layers whose tensors, between them, outgrow an on-chip memory."""
+        self._sizings = (sizes.LARGE,)
+        if builder := self._chain(3):
+            yield Case(Probe.DENSE, (builder.finish(patterns=FEW_PATTERNS),))
 
     def branches(self) -> Iterator[Case]:
         """A tensor with two readers, whose results may be joined again."""
@@ -99,6 +110,16 @@ class NetworkCases:
                 deep += rewired(builder.nodes, {x: deep[-1].output}, rename=f"{{}}.{n}".format)
             yield Case(Probe.NETWORKS, (make_trial(deep, self._numbers),))
 
+    def similar_layers(self) -> Iterator[Case]:
+        """Layers that differ in one respect, and share all the tensors that do not."""
+        if builder := self._chain(1, lambda node: _bytes(node) * _MANY_TENSORS < 2 * _MOST_BYTES):
+            nodes, own = list(builder.nodes), builder.nodes[0].inputs
+            for n, other in enumerate(variants(nodes[0], self._numbers)):
+                new = {t: evolve(t, name=f"{t.name}.{n}") for t in other.inputs if t not in own}
+                if self._claims.name_for(other):
+                    nodes += rewired([other], new, rename=f"{{}}.{n}".format)
+            yield Case(Probe.DENSE, (make_trial(nodes, self._numbers),))
+
     def neighbours(self) -> Iterator[Case]:
         """Layers that read from the reference backend, and that it reads from."""
         if builder := self._chain(self._rng.randint(1, 2)):
@@ -129,8 +150,9 @@ class NetworkCases:
             yield Case(Probe.THREADS, (builder.finish(),))
 
     def lifetime(self) -> Iterator[Case]:
-        """A chain, from its first load to the end of its runtime."""
-        if builder := self._chain(2) or self._chain(1):
+        """A chain that starts with each rule in turn, from its first load to its runtime's end."""
+        self._lives += 1
+        if self._lives <= len(self._rules) and (builder := self._chain(2) or self._chain(1)):
             yield Case(Probe.LIFETIME, (builder.finish(),))
 
     def dynamic_shapes(self) -> Iterator[Case]:
@@ -175,6 +197,7 @@ class NetworkCases:
             self._order = self._order or self._rng.sample(self._rules, len(self._rules))
             builder, rule = TrialBuilder(self._claims.tested, self._rng), self._order.pop()
             rejection = functools.partial(self._rejection, rule, suits, is_first=True)
+            self._sampler(rule).sizing = self._sizing = self._rng.choice(self._sizings)
             node = builder.add(self._sampler(rule), rejection)
             while node and len(builder.nodes) < length:
                 node = self._follow(builder, [node.output])
@@ -210,6 +233,7 @@ class NetworkCases:
         for rule in fitting[:6]:
             self._followed.update([(rule, leader), (rule, "")])
             rejection = functools.partial(self._rejection, rule, suits)
+            self._sampler(rule).sizing = self._sizing.following
             if node := builder.add(self._sampler(rule), rejection, after=after, attempts=15):
                 return node
         return None
@@ -223,7 +247,8 @@ class NetworkCases:
             return "unsuitable"
         if operation_of(node.layer) in ILL_CONDITIONED:
             return "it magnifies errors"
-        if node.output.info.size < 4 or _bytes(node) > _MOST_BYTES // 3:
+        is_large = _bytes(node) > _MOST_BYTES // 3 and not self._sizing.least_bytes
+        if node.output.info.size < 4 or is_large:
             return "it is tiny or large"
         if any(t.info.quantization and t.info.quantization.per_channel for t in node.outputs):
             return "no layer can follow it"
@@ -298,10 +323,12 @@ CONTRACT_CHECKS: Final[Mapping[str, tuple[Callable[[NetworkCases], Iterator[Case
     "shared constants": (NetworkCases.shared_constants, 4),
     "the order of inputs and outputs": (NetworkCases.many_inputs_and_outputs, 1),
     "many layers": (NetworkCases.many_layers, 2),
+    "similar layers in one network": (NetworkCases.similar_layers, 16),
+    "large tensors": (NetworkCases.large_chains, 4),
     "tensors to and from another backend": (NetworkCases.neighbours, 4),
     "two networks at once": (NetworkCases.two_networks, 2),
     "threads": (NetworkCases.threads, 2),
     "dynamic shapes": (NetworkCases.dynamic_shapes, 16),
-    "long life and teardown": (NetworkCases.lifetime, 1),
+    "long life and teardown": (NetworkCases.lifetime, 8),
 }
 """The parts of the contract that need whole graphs, each with its number of graphs."""

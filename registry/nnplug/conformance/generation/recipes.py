@@ -92,7 +92,8 @@ def _operands(sampler: LayerSampler) -> list[TensorInfo]:
 def _broadcastable(sampler: LayerSampler, shape: Shape) -> Shape:
     ones = tuple(sampler.rng.choice((1, n)) for n in shape)
     column = (*shape[:-1], 1)[: len(shape)]
-    shapes = (shape, shape, shape, shape[-1:], (), ones, ones[1:], column)
+    row = (1,) * (len(shape) - 1) + shape[-1:]
+    shapes = (shape, shape, shape, shape[-1:], (), ones, ones[1:], column, row)
     return shape if sampler.rule.equal_shapes else sampler.vary("broadcast", shapes)
 
 
@@ -141,6 +142,12 @@ def _parameters(sampler: LayerSampler, shape: Shape, axis: int = 0) -> list[Tens
         count = filters if _is_per_channel(sampler, (0, 0, 1) if unsigned else (0, 1, 1)) else 1
         step = math.sqrt(filters / math.prod(shape)) / 64
         scales = [step * sampler.rng.uniform(0.4, 1.6) for _ in range(count)]
+        if len(scales) > 3 and sampler.rule.layer is not spec.Lstm and sampler.rarely("dead", 3):
+            # Folding a batch normalization leaves some channels with scales that are nearly zero.
+            for channel, shift in zip(
+                sampler.rng.sample(range(filters), 3), (10, 20, 28), strict=True
+            ):
+                scales[channel] /= 2**shift
         middle = 128 if unsigned else 0
         shifted = [middle + sampler.rng.choice((-23, -6, 11, 19)) for _ in scales]
         zero_points = sampler.vary("weight zero point", ([middle], [middle], shifted[:1], shifted))
@@ -153,8 +160,11 @@ def _image(
     sampler: LayerSampler, sides: Sequence[int], channels: int
 ) -> tuple[spec.DataLayout, TensorInfo]:
     layout = sampler.field("data_layout", spec.DataLayout)
-    batch = sampler.field("batch", (1, 1, 2, 3))
-    x = sampler.input(lambda: layout.join(batch, sides[0], sides[1], channels))
+    batch = sampler.field("batch", (1, 1, 2, 1, 3, 1, 9))
+    stretch = tuple(layout.split((0, 1, 2, 3))[1:3])
+    x = sampler.input(lambda: layout.join(batch, sides[0], sides[1], channels), stretch=stretch)
+    if "input" in sampler.pinned:
+        x = x.with_shape(layout.join(*x.shape))
     require(x.rank == 4, "the input is not an image")
     return layout, x
 
@@ -163,10 +173,10 @@ def _window(
     sampler: LayerSampler, channels: int, *, spreads: bool = False
 ) -> tuple[dict[str, Any], TensorInfo, int]:
     """Return the fields of a `WindowLayer`, an image that fits them, and the image's channels."""
-    form = sampler.choose("form", ("any", "any", "any", "3x3", "1x1"))
-    kernel = sampler.pair("kernel", {"3x3": (3,), "1x1": (1,)}.get(form, (3, 1, 2, 3, 2, 4, 5, 7)))
-    stride = sampler.pair("stride", (1, 2, 1, 3, 2) if form == "any" else (1, 1, 2))
-    dilation = sampler.pair("dilation", (1, 2, 1, 3) if form == "any" else (1,))
+    usual = sampler.choose("usual kernel", (3, 3, 1))
+    kernel = sampler.pair("kernel", (usual, usual, 1, 2, 3, 2, 4, 5, 7, 11, 25))
+    stride = sampler.pair("stride", (sampler.choose("usual stride", (1, 1, 2)), 2, 1, 3, 1, 4, 9))
+    dilation = sampler.pair("dilation", (1, 2, 1, 3, 2, 1, 9))
     reach = [(k - 1) * d for k, d in zip(kernel, dilation, strict=True)]
     padding = sampler.choose("padding style", ("same", "none", "any", "any"))
     sides = [(n // 2, n - n // 2) if padding == "same" else (0, 0) for n in reach]
@@ -175,7 +185,7 @@ def _window(
         sides = [(draw(0, min(n + 1, 4)), draw(0, min(n, 4))) for n in reach]
     if isinstance(edge := sampler.pinned.get("padding"), int):
         sides = [(edge, edge), (edge, edge)]
-    size = [sampler.extent() for _ in reach]
+    size = [sampler.length() for _ in reach]
     if not spreads:
         size = [
             max(1, (n - 1) * step + 1 + span - sum(pad) + sampler.rng.randrange(step))
@@ -187,9 +197,9 @@ def _window(
 
 
 def _grouped(sampler: LayerSampler, *, spreads: bool) -> tuple[dict[str, Any], list[TensorInfo]]:
-    groups = sampler.field("groups", (1, 1, 2, 1, 3, 1, 4))
+    groups = sampler.field("groups", (1, 1, 2, 1, 3, 1, 4, 17))
     fields, x, channels = _window(sampler, groups * sampler.channels(), spreads=spreads)
-    shape = (groups * sampler.channels(), *fields["kernel"], max(channels // groups, 1))
+    shape = (groups * sampler.channels("filters"), *fields["kernel"], max(channels // groups, 1))
     return fields | {"groups": groups}, [x, *_parameters(sampler, shape)]
 
 
@@ -209,7 +219,7 @@ def _transpose_convolution(sampler: LayerSampler) -> Sample:
 
 @_recipe(spec.DepthwiseConvolution2d)
 def _depthwise(sampler: LayerSampler) -> Sample:
-    multiplier = sampler.field("multiplier", (1, 2, 1, 3))
+    multiplier = sampler.field("multiplier", (1, 2, 1, 3, 1, 9))
     fields, x, channels = _window(sampler, sampler.channels())
     parameters = _parameters(sampler, (1, *fields["kernel"], channels * multiplier), axis=3)
     return spec.DepthwiseConvolution2d(**fields, multiplier=multiplier), [x, *parameters]
@@ -219,7 +229,7 @@ def _depthwise(sampler: LayerSampler) -> Sample:
 def _pooling(sampler: LayerSampler) -> Sample:
     fields, x, _ = _window(sampler, sampler.channels())
     sides = fields["data_layout"].split(x.shape)[1:3]
-    if sampler.choose("global", (False, False, False, False, False, True)):
+    if sampler.choose("whole image", (False, False, False, False, False, True)):
         fields |= {"kernel": sides, "dilation": (1, 1), "padding": ((0, 0), (0, 0))}
     # A dilated window could otherwise step over the whole image, and see nothing but padding.
     require(all(d <= n for d, n in zip(fields["dilation"], sides, strict=True)), "an empty window")
@@ -231,7 +241,7 @@ def _pooling(sampler: LayerSampler) -> Sample:
 
 @_recipe(spec.Resize)
 def _resize(sampler: LayerSampler) -> Sample:
-    layout, x = _image(sampler, (sampler.extent(), sampler.extent()), sampler.channels())
+    layout, x = _image(sampler, (sampler.length(), sampler.length()), sampler.channels())
     sides = layout.split(x.shape)[1:3]
     size = [sampler.vary("size", (2 * n, sampler.length(), 2 * n + 1, (n + 1) // 2)) for n in sides]
     layer = spec.Resize(
@@ -246,24 +256,32 @@ def _resize(sampler: LayerSampler) -> Sample:
 @_recipe(spec.FullyConnected)
 def _fully_connected(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
-    return spec.FullyConnected(), [x, *_parameters(sampler, (sampler.channels(), x.shape[-1]))]
+    return spec.FullyConnected(), [
+        x,
+        *_parameters(sampler, (sampler.channels("filters"), x.shape[-1])),
+    ]
 
 
 @_recipe(spec.BatchMatMul)
 def _matrix_product(sampler: LayerSampler) -> Sample:
     a = sampler.input(least_rank=2)
     batch = _broadcastable(sampler, a.shape[:-2])
-    if sampler.vary("a broadcasts", (False, False, True)):
+    if "input" not in sampler.pinned and sampler.vary("a broadcasts", (False, False, True)):
         batch = tuple(n if n > 1 else 3 for n in a.shape[:-2]) or (2,)
-    return spec.BatchMatMul(), [a, sampler.tensor((*batch, a.shape[-1], sampler.channels()))]
+    return spec.BatchMatMul(), [
+        a,
+        sampler.tensor((*batch, a.shape[-1], sampler.channels("filters"))),
+    ]
 
 
 @_recipe(spec.Lstm)
 def _lstm(sampler: LayerSampler) -> Sample:
-    batch, time = sampler.field("batch", (1, 2, 3)), sampler.field("time", (3, 1, 2, 4))
-    x = sampler.input(lambda: (batch, time, sampler.channels()))
+    # In a quantized one, a step of error must not be fed back for long.
+    times = (3, 1, 2, 4) if sampler.dtype.is_quantized else (3, 1, 2, 4, 19)
+    batch, time = sampler.field("batch", (1, 2, 3, 9)), sampler.field("time", times)
+    x = sampler.input(lambda: (batch, time, sampler.channels()), stretch=(0,))
     require(x.rank == 3, "the input is not a sequence")
-    units = sampler.channels()
+    units = sampler.channels("filters")
     weights, bias = _parameters(sampler, (4 * units, x.shape[2]))
     recurrent, _ = _parameters(sampler, (4 * units, units))
     hidden = cell = x.with_shape((x.shape[0], units))
@@ -342,7 +360,7 @@ def _concat(sampler: LayerSampler) -> Sample:
     x = sampler.input(least_rank=1)
     axis, parts = sampler.axis(x.rank), [x]
     requantizes = sampler.vary("requantizes", (False, True))
-    for _ in range(sampler.vary("parts", (1, 2, 1, 4))):
+    for _ in range(sampler.vary("parts", (1, 2, 1, 4, 1, 18))):
         length = sampler.rng.choice((x.shape[axis], sampler.length()))
         shape = with_length(x.shape, axis, length)
         parts.append(sampler.tensor(shape) if requantizes else x.with_shape(shape))
@@ -359,7 +377,7 @@ def _splitter(sampler: LayerSampler) -> Sample:
         return spec.Splitter(spec.ViewsDescriptor(origins, sizes)), [x]
     axis = sampler.axis(x.rank)
     whole = x.shape[axis]
-    cuts = sampler.rng.sample(range(1, whole), min(whole - 1, sampler.rng.randint(1, 3)))
+    cuts = sampler.rng.sample(range(1, whole), min(whole - 1, sampler.vary("cuts", (1, 2, 3, 18))))
     lengths = np.diff([0, *sorted(cuts), whole]).tolist()
     return spec.Splitter(spec.ViewsDescriptor.along(x.shape, axis, lengths)), [x]
 

@@ -4,45 +4,28 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Final, Literal, TypeVar, cast
+from typing import Any, Final, TypeVar, cast
 
 import numpy as np
-from attrs import frozen
 
 import nnplug_spec as spec
+from nnplug.conformance.generation.sizes import ORDINARY
 from nnplug_spec import Array, DataType, OneOf, Quantization, Shape, Supports, TensorInfo
 from nnplug_spec.constraints import PerAxis
 from nnplug_spec.layers.base import require
 
 _T = TypeVar("_T")
 
-MOST_ELEMENTS: Final = 12_000
-"""Keeps a case within a small device's memory, and quick for kernels written as Python loops."""
-
-_SHORT: Final = (1, 2, 3, 3, 4, 5, 6, 7, 9)
-_CHANNELS: Final = (1, 2, 3, 4, 5, 8, 12, 17, 24, 33)
-_ALIGNED: Final = (16, 16, 32, 64)
-_LONG: Final = (67, 128, 131, 261, 1031)
-"""Mostly just past a power of two, where tiles, vectors and work-groups leave a remainder."""
 FURTHEST_EDGE: Final = 64
 
-
-@frozen
-class LongAxis:
-    """Makes one of a layer's lengths very long, and the others very short."""
-
-    kind: Literal["channels", "length"]
-    turn: int
-    """Which of the lengths of that kind, in the order that the recipe draws them."""
-    length: int
-
-
-@frozen
-class AxisSizes:
-    """Makes all of a layer's lengths fairly long at once, which is when kernels take fast paths."""
-
-    lengths: tuple[int, ...]
-    channels: tuple[int, ...]
+_LONG_TURNS: Final = (
+    ("channels", 1),
+    ("channels", 1),
+    ("channels", 2),
+    ("length", 1),
+    ("length", 2),
+)
+"""Which length is the long one, by its kind and its place in the order that a recipe draws them."""
 
 
 def info_of(x: TensorInfo | Array) -> TensorInfo:
@@ -66,12 +49,16 @@ class LayerSampler:
     Each named choice is sampled without replacement, so every option comes before any repeats.
     """
 
-    def __init__(self, rule: Supports, rng: random.Random) -> None:
+    def __init__(
+        self, rule: Supports, rng: random.Random, *, varies_constants: bool = False
+    ) -> None:
         self.rule = rule
         self.rng = rng
+        self.varies_constants = varies_constants
+        """Whether constants and scales may be far from ordinary, which no chain could follow."""
+        self.sizing = ORDINARY
         self._constraints = constraints_of(rule)
         self._remaining: dict[Hashable, list[int]] = {}
-        self.sizing: LongAxis | AxisSizes | None = None
         self.start(rule.dtypes[0], {}, None, 0)
 
     def start(
@@ -80,14 +67,19 @@ class LayerSampler:
         """Begin a layer. Later attempts make more usual choices, which predicates accept."""
         self.dtype, self.given, self.pinned = dtype, given, pinned
         rates = (0.0, 0.0, 0.0, 0.5) if attempt < 4 else (0.0, 0.6, 0.95)
-        self._default_rate = self.rng.choice(rates)
-        self._size_class = self.choose("size class", ("short", "short", "short", "long", "aligned"))
-        self._drawn: Counter[str] = Counter()
+        self._default_rate = max(self.rng.choice(rates), self.sizing.usual_share or 0)
+        self._turns: Counter[str] = Counter()
+        self._long_turn = self.choose("long axis", _LONG_TURNS) if self.sizing.long else None
         self.dyadic = False
         """Whether scales are powers of two, so that dequantizing is exact in any precision."""
+        self.one_scale = self.rarely("one scale", 5)
+        """Whether all tensors have one scale, so that only their zero points tell them apart."""
+        self._span = 0.0
 
     def choose(self, name: str, options: Sequence[_T]) -> _T:
         """Return an option that the choice of this name has not had since it last had them all."""
+        if name in self.pinned:
+            return cast("_T", self.pinned[name])
         require(options, f"the rule leaves no {name} that fits")
         remaining = self._remaining.setdefault((name, len(options)), [])
         if not remaining:
@@ -96,7 +88,12 @@ class LayerSampler:
 
     def vary(self, name: str, options: Sequence[_T]) -> _T:
         """Like `choose`, but returns the first option, the usual one, whenever `is_usual`."""
-        return options[0] if options and self.is_usual() else self.choose(name, options)
+        is_usual = options and name not in self.pinned and self.is_usual()
+        return options[0] if is_usual else self.choose(name, options)
+
+    def rarely(self, name: str, turns: int) -> bool:
+        """Whether to do something odd to constants or scales, which is once in so many turns."""
+        return self.varies_constants and self.vary(name, range(turns)) == 1
 
     def is_usual(self) -> bool:
         """Whether to make the usual choice this time."""
@@ -116,8 +113,6 @@ class LayerSampler:
 
     def field(self, name: str, usual: Iterable[_T]) -> _T:
         """Choose a field's value. The first of `usual` is the commonest."""
-        if name in self.pinned:
-            return cast("_T", self.pinned[name])
         return self.vary(name, self.options(name, list(usual)))
 
     def pair(self, name: str, usual: Sequence[int]) -> Any:
@@ -137,68 +132,58 @@ class LayerSampler:
         axes = [a for a in range(rank) if not rule or rule.allows(a) or rule.allows(a - rank)]
         return self.vary("axis", axes[::-1])
 
-    def length(self) -> int:
-        """Choose a short length."""
-        return self._sized("length") or self.rng.choice(_SHORT)
+    def length(self, name: str = "") -> int:
+        """Choose the length of an outer axis, unless one is pinned under this name."""
+        return self._sized("length", self.sizing.lengths, name)
 
-    def channels(self) -> int:
-        """Choose a length of the kind that kernels vectorise over."""
-        if length := self._sized("channels"):
-            return length
-        if self._size_class == "long" and self.rng.random() < 0.4:
-            return self.rng.choice(_LONG)
-        return self.rng.choice(_ALIGNED if self._size_class == "aligned" else _CHANNELS)
+    def channels(self, name: str = "") -> int:
+        """Like `length`, for an axis of the kind that kernels vectorise over."""
+        return self._sized("channels", self.sizing.channels, name)
 
-    def extent(self) -> int:
-        """Choose how far a window travels along a side of an image."""
-        usual = (1, 2, 18, 35, 67) if self._size_class == "long" else _SHORT
-        return self._sized("length") or self.rng.choice(usual)
-
-    @property
-    def least_elements(self) -> int:
-        """The size that a layer's largest tensor must reach."""
-        return self.sizing.length if isinstance(self.sizing, LongAxis) else 1
-
-    @property
-    def most_elements(self) -> int:
-        """The bound on the size of each tensor."""
-        return max(MOST_ELEMENTS, 4 * self.least_elements)
-
-    def _sized(self, kind: str) -> int | None:
-        if self.sizing is None:
-            return None
-        if isinstance(self.sizing, AxisSizes):
-            sizes = self.sizing.lengths if kind == "length" else self.sizing.channels
-            return self.rng.choice(sizes)
-        self._drawn[kind] += 1
-        is_due = (kind, self._drawn[kind]) == (self.sizing.kind, self.sizing.turn)
-        return self.sizing.length if is_due else self.rng.choice((1, 1, 2, 3))
+    def _sized(self, kind: str, usual: Sequence[int], name: str) -> int:
+        self._turns[kind] += 1
+        is_long = (kind, self._turns[kind]) == self._long_turn
+        return cast(
+            "int", self.pinned.get(name, self.rng.choice(self.sizing.long if is_long else usual))
+        )
 
     def shape(self, least_rank: int = 0) -> Shape:
         """Choose a shape of a rank that the rule allows."""
-        allowed = self.options("rank", (4, 2, 3, 1, 4, 2, 5, 3, 0))
-        ranks = [n for n in allowed if least_rank <= n < 9]
-        rank: Any = self.pinned["rank"] if "rank" in self.pinned else self.vary("rank", ranks)
+        allowed = self.options("rank", (4, 2, 3, 1, 4, 2, 5, 3, 0, 7))
+        rank = self.vary("rank", [n for n in allowed if least_rank <= n < 9])
         require(rank >= least_rank, "the layer needs more axes")
         lengths = [self.channels() if axis == 0 else self.length() for axis in range(rank)][::-1]
-        if self.sizing:
-            return tuple(lengths)
-        if rank and self._size_class == "long" and max(lengths) < _LONG[0]:
-            lengths[self.rng.randrange(rank)] = self.rng.choice(_LONG)
-        if rank > 1 and self.is_usual():
+        if rank > 1 and self.is_usual() and lengths[0] not in self.sizing.long:
             lengths[0] = 1
-        while math.prod(lengths) > MOST_ELEMENTS // 3:
+        while math.prod(lengths) > self.sizing.most_elements // 3:
             longest = lengths.index(max(lengths))
-            others = [axis for axis, n in enumerate(lengths) if n > 1 and axis != longest]
+            if not (
+                others := [axis for axis, n in enumerate(lengths) if n > 1 and axis != longest]
+            ):
+                break
             lengths[self.rng.choice(others)] //= 2
         return tuple(lengths)
 
-    def input(self, shape: Callable[[], Shape] | None = None, *, least_rank: int = 0) -> TensorInfo:
-        """Return the layer's data input: the tensor that it must follow, or else a new one."""
-        if self.given is None:
-            return self.tensor(shape() if shape else self.shape(least_rank))
-        require(self.given.rank >= least_rank, "the tensor to follow has too few axes")
-        return self.given
+    def input(
+        self, shape: Callable[[], Shape] | None = None, *, least_rank: int = 0, stretch: Shape = ()
+    ) -> TensorInfo:
+        """Return the layer's data input: the tensor that it must follow, or else a new one.
+
+        To make it large, the axes in `stretch` grow, or by default one or two of any.
+        """
+        if self.given is not None:
+            require(self.given.rank >= least_rank, "the tensor to follow has too few axes")
+            return self.given
+        if "input" in self.pinned:
+            return self.tensor(cast("Shape", self.pinned["input"]))
+        lengths = list(shape() if shape else self.shape(least_rank))
+        factor = self.sizing.least_bytes / self.dtype.numpy.itemsize / math.prod(lengths)
+        if factor > 1:
+            require(lengths, "a scalar cannot be large")
+            outer = range(max(len(lengths) - 1, 1))
+            for axis in (axes := stretch or {self.rng.choice(outer), outer[-1]}):
+                lengths[axis] = math.ceil(lengths[axis] * factor ** (1 / len(axes)))
+        return self.tensor(lengths)
 
     def tensor(self, shape: Sequence[int], dtype: DataType | None = None) -> TensorInfo:
         """Describe a tensor, by default of the data input's type."""
@@ -216,8 +201,10 @@ class LayerSampler:
             return None
         limits = np.iinfo(dtype.numpy)
         levels = limits.max - limits.min + 1
-        span = self.rng.choice((4, 8, 16)) * (1 if self.dyadic else self.rng.uniform(0.6, 1.1))
+        if not (self.one_scale and self._span):
+            jitter = 1 if self.dyadic else self.rng.uniform(0.6, 1.1)
+            self._span = self.rng.choice((4, 8, 16)) * jitter
         middle = limits.min + levels // 2
         shifts = [sign * self.rng.randint(3, 70) * levels // 256 for sign in (1, -1, 1, -1)]
         zero_points = [middle, limits.min, *(middle + shift for shift in shifts)]
-        return Quantization(span / levels, self.vary("zero point", zero_points))
+        return Quantization(self._span / levels, self.vary("zero point", zero_points))

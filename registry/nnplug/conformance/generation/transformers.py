@@ -5,6 +5,7 @@ from typing import Any, Final, TypeAlias
 
 import nnplug_spec as spec
 from nnplug.conformance.generation.sampler import LayerSampler
+from nnplug.graphs.shapes import with_length
 from nnplug_spec import DataType, Layer, TensorInfo
 from nnplug_spec.layers.base import require
 
@@ -20,12 +21,13 @@ def _attention(sampler: LayerSampler) -> _Sample:
     batch = sampler.field("batch", (1, 1, 2, 3))
     is_decoding = sampler.choose("one query", (False, False, True))
     query = sampler.input(
-        lambda: (batch, heads, 1 if is_decoding else sampler.extent(), sampler.channels())
+        lambda: (batch, heads, 1 if is_decoding else sampler.length(), sampler.channels())
     )
     require(query.rank == 4, "the input is not a set of heads")
     batch, heads, queries, depth = query.shape
     groups = sampler.field("groups", [n for n in range(heads, 0, -1) if heads % n == 0])
-    keys = sampler.extent() + sampler.vary("cached keys", (queries, queries - 1, 0))
+    keys = sampler.length() + sampler.vary("cached keys", (queries, queries - 1, 0))
+    keys = sampler.field("keys", [keys])
     width = sampler.vary("width", (depth, depth, sampler.channels()))
     masks = [(1, 1, 1, 1), (1, 1, queries, keys), (batch, 1, 1, keys), (1, heads, 1, keys)]
     masks += [(batch, 1, queries, keys), (batch, heads, queries, keys), (1, 1, queries, 1)]
@@ -56,7 +58,7 @@ def _cache_update(sampler: LayerSampler) -> _Sample:
     axis = sampler.axis(cache.rank)
     capacity = cache.shape[axis]
     count = sampler.vary("count", (1, sampler.rng.randint(1, capacity), capacity, capacity + 2))
-    update = cache.with_shape(count if i == axis else n for i, n in enumerate(cache.shape))
+    update = cache.with_shape(with_length(cache.shape, axis, count))
     start = _positions(sampler, "start", cache.shape[0] if axis else 1)
     return spec.CacheUpdate(axis), [cache, update, start]
 
@@ -71,8 +73,8 @@ def _blocks(sampler: LayerSampler, depth: int) -> tuple[dict[str, Any], list[Ten
     """Return the fields and the tensors of a packed matrix with about `depth` columns."""
     bits = sampler.field("bits", (4, 2, 8))
     size = sampler.field("block_size", (32, 16, 64, 128, 4, 8, 12))
-    rows, blocks = sampler.channels(), -(-depth // size)
-    if not (sampler.given or sampler.sizing):
+    rows, blocks = sampler.channels("filters"), -(-depth // size)
+    if not (sampler.given or sampler.pinned):
         blocks = max(blocks, sampler.vary("blocks", (2, 1, 3, 5)))
     scales = sampler.tensor((rows, blocks))
     zero_points = scales.with_shape(sampler.vary("zero points", ((1, 1), scales.shape)))
@@ -89,7 +91,7 @@ def _block_product(sampler: LayerSampler) -> _Sample:
 
 
 def _block_gather(sampler: LayerSampler) -> _Sample:
-    fields, matrix = _blocks(sampler, sampler.channels())
+    fields, matrix = _blocks(sampler, sampler.channels("depth"))
     return spec.BlockQuantizedGather(**fields), [*matrix, sampler.indices()]
 
 

@@ -19,8 +19,11 @@ _NEAR_A_TIE: Final = 0.1
 
 def compare(
     actual: Array, expected: Expectation, when: str = "", poison: int | None = None
-) -> None:
-    """Fail if any element is outside its tolerance. `poison` is the byte that the output held."""
+) -> float:
+    """Fail if any element is outside its tolerance, or return the largest share of one in use.
+
+    `poison` is the byte that the output held.
+    """
     stored, where = expected.stored, f'the output "{expected.tensor.name}" of {expected.node}'
     if (actual.shape, actual.dtype) != (stored.shape, stored.dtype):
         found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, stored))
@@ -28,11 +31,12 @@ def compare(
     if actual.dtype.kind == "b":
         actual, stored = actual.view(np.uint8), stored.view(np.uint8)
     with np.errstate(all="ignore"):
-        error = np.nan_to_num(_distance(actual, stored), nan=np.inf, posinf=np.inf)
+        error = np.asarray(np.nan_to_num(_distance(actual, stored), nan=np.inf, posinf=np.inf))
         excess = np.where(np.isinf(expected.allowed), 0, error - expected.allowed)
     wrong = excess > 0
     if not wrong.any():
-        return
+        counts = np.isfinite(expected.allowed) & (error > 0)
+        return float((error[counts] / expected.allowed[counts]).max(initial=0))
     index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
     got, wanted = (x[index].item() for x in (actual, stored))
     allowed = float(expected.allowed[index])

@@ -9,6 +9,7 @@ import numpy as np
 
 import nnplug_spec as spec
 from nnplug.conformance.cases import Probe
+from nnplug.conformance.running.allocations import require_blocks_are_reclaimed
 from nnplug.conformance.running.factory_under_test import FactoryUnderTest, require
 from nnplug.execution.handles import aligned_array, host_array
 from nnplug.planning.packing import validate
@@ -132,6 +133,7 @@ def _arena(tested: FactoryUnderTest) -> None:
     for handle, values in placed:
         problem = "tensors at different offsets, or in different blocks, overwrite each other"
         tested.require_holds(handle, values, problem)
+    require_blocks_are_reclaimed(factory.allocator, alignment)
     if factory.memory_strategy is not None:
         rng = np.random.default_rng(0)
         for count in (1, 2, 5, 12, 40):

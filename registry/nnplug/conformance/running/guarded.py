@@ -78,7 +78,9 @@ class GuardedContext(ExecutionContext):
         heartbeat()
         # The last resort is for the layers that the host adds to a backend's rewrite.
         reference, pins = tested.oracle.reference.backend, tested.pins(trial)
-        settings = Settings(preferred=(tested.backend,), last_resort=reference, pins=pins)
+        settings = Settings(
+            preferred=(tested.backend,), last_resort=reference, pins=pins, on_answer=tested.hear
+        )
         return cls(trial.graph, settings, probe)
 
     def __enter__(self) -> Self:

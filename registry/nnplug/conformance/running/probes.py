@@ -7,7 +7,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, Final
@@ -15,21 +15,33 @@ from typing import Any, Final
 import numpy as np
 
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, CaseFailedError, Feed, Kind, Probe, Trial
+from nnplug.conformance.cases import (
+    Case,
+    CaseFailedError,
+    Feed,
+    InapplicableError,
+    Kind,
+    Probe,
+    Trial,
+)
+from nnplug.conformance.generation.sizes import SMALL_OPERATIONS
 from nnplug.conformance.oracle import Expectation
+from nnplug.conformance.running.allocations import counting_blocks
 from nnplug.conformance.running.comparison import compare, compare_bias
 from nnplug.conformance.running.guarded import GUARD_BYTES, POISONS, GuardedContext
 from nnplug.conformance.running.prefixes import run_prefixes
 from nnplug.errors import InputError
+from nnplug.graphs.work import count_operations
 from nnplug.isolation.serving import heartbeat
 from nnplug.network import Network
-from nnplug_spec import Array, HostAllocator, Tensor, TensorInfo
+from nnplug_spec import Array, HostAllocator, Node, Tensor, TensorInfo
 
 _THREADS: Final = 3
 _PAUSES_IN_A_RUN: Final = 150
 _LONG_LIFE_RUNS: Final = 300
 _RELOADS: Final = 24
 _PAGE: Final = 4096
+_MOST_SECONDS: Final = 2
 
 _Run = tuple[int, Mapping[str, Array]]
 """The index of a feed, and its results."""
@@ -37,6 +49,7 @@ _Run = tuple[int, Mapping[str, Array]]
 
 def run_networks(tested: BackendUnderTest, case: Case) -> None:
     """Run a case's networks in the way that its probe names."""
+    _require_time_for(tested, case)
     if case.probe is Probe.NETWORKS:
         _run_side_by_side(tested, case.trials)
         return
@@ -50,11 +63,26 @@ def run_networks(tested: BackendUnderTest, case: Case) -> None:
         run(tested, trial)
 
 
+def _require_time_for(tested: BackendUnderTest, case: Case) -> None:
+    """A kernel that is only slow must not count as hung on a layer of a real model's size."""
+    for node in case.nodes:
+        operations = _operations(node)
+        seconds = tested.pace.get((node.type, node.output.dtype), 0) * operations
+        if seconds > _MOST_SECONDS and operations > SMALL_OPERATIONS:
+            reason = f"at its pace on small ones, a run would take over {_MOST_SECONDS} s"
+            raise InapplicableError(reason, is_too_large=True)
+
+
+def _operations(node: Node) -> int:
+    return max(count_operations(node), node.output.info.size, 1)
+
+
 class _Scorer:
     """Compares a trial's runs with the expected results: each alone, then all for bias."""
 
     def __init__(self, tested: BackendUnderTest, trial: Trial) -> None:
         self.trial = trial
+        self._tested = tested
         self._expected = [tested.expect(trial, feed) for feed in trial.feeds]
         self._seen: dict[Tensor, dict[int, tuple[Array, Expectation]]] = {}
 
@@ -72,7 +100,8 @@ class _Scorer:
         for tensor, expected in self._expected[run].items():
             if tensor in names:
                 actual = results[names[tensor]]
-                compare(actual, expected, when, poison)
+                error = compare(actual, expected, when, poison)
+                self._tested.largest_error = max(self._tested.largest_error, error)
                 self._seen.setdefault(tensor, {}).setdefault(run, (actual.copy(), expected))
 
     def score_bias(self) -> None:
@@ -89,7 +118,14 @@ def _run_guarded(tested: BackendUnderTest, trial: Trial, probe: Probe) -> None:
     with GuardedContext.of(tested, trial, probe) as guarded:
         for turn, run in enumerate([*range(len(trial.feeds)), 0]):
             feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
+            started = time.perf_counter()
             guarded.execute(feed, poison)
+            for node in trial.nodes:
+                key, pace = (
+                    (node.type, node.output.dtype),
+                    (time.perf_counter() - started) / _operations(node),
+                )
+                tested.pace[key] = min(tested.pace.get(key, pace), pace)
             history.append({n: guarded.read(guarded.plan.graph.outputs[n]) for n in outputs})
             guarded.inspect(feed, poison)
             for tensor, value in constants.items():
@@ -226,22 +262,35 @@ def _run_side_by_side(tested: BackendUnderTest, trials: Sequence[Trial]) -> None
 def _run_a_lifetime(tested: BackendUnderTest, trial: Trial) -> None:
     """Run many times, load many times, and close in every way that a program may."""
     scorer = _Scorer(tested, trial)
-    with tested.load(trial) as network:
-        first = scorer.run(network, 0, "")
-        for turn in range(1, _LONG_LIFE_RUNS):
-            scorer.run(network, turn, f" in run {turn + 1}")
-    for turn in range(_RELOADS):
-        network = tested.load(trial)
-        if turn % 4:
-            scorer.run(network, 0, f" after {turn + 2} loads")
-        if turn % 2:
-            network.close()
-    gc.collect()
+    with counting_blocks(tested.backend) as blocks_in_use:
+        with tested.load(trial) as network:
+            first = scorer.run(network, 0, "")
+            with _without_growth(blocks_in_use, _LONG_LIFE_RUNS, "runs"):
+                for turn in range(1, _LONG_LIFE_RUNS):
+                    scorer.run(network, turn, f" in run {turn + 1}")
+        with _without_growth(blocks_in_use, _RELOADS, "loads of one network"):
+            for turn in range(_RELOADS):
+                network = tested.load(trial)
+                if turn % 4:
+                    scorer.run(network, 0, f" after {turn + 2} loads")
+                if turn % 2:
+                    network.close()
     tested.reopen()
     with tested.load(trial) as network:
         last = scorer.run(network, 0, " in a second runtime, which finds the compile cache filled")
     scorer.score(*last, " once its network has closed")
     scorer.score(*first, " once its runtime has closed")
+
+
+@contextlib.contextmanager
+def _without_growth(blocks_in_use: Callable[[], int], turns: int, what: str) -> Iterator[None]:
+    """Fail if blocks pile up with the turns. A pool or a cache may keep a few."""
+    before = blocks_in_use()
+    yield
+    gc.collect()
+    if (kept := blocks_in_use() - before) >= turns // 2:
+        message = f"{turns} {what} took {kept} blocks from its allocator that were never freed"
+        raise CaseFailedError(Kind.LEAK, message)
 
 
 def _copied(feed: Feed, order: Any) -> dict[str, Array]:

@@ -36,10 +36,14 @@ def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
     except CaseFailedError as failed:
         return failed.finding
     except InapplicableError as reason:
-        return Skipped(str(reason))
+        return reason.outcome
     except BaseException as error:
         raise_if_interrupt(error)
         call = error.call if isinstance(error, BackendError) else None
+        if isinstance(error, PlanningError) and tested.backend.capabilities.may_decline:
+            return Skipped(
+                _trace(error).rpartition("it gave the layer back: ")[2], is_declined=True
+            )
         is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
         is_full = (call or "").startswith(("allocat", "storing a constant"))
         is_large = sum(trial.size for trial in case.trials) > _MIN_CAPACITY_BYTES

@@ -101,7 +101,7 @@ def _shorter(case: Case, _: Oracle) -> Iterator[Case]:
             axes = by_length[length]
             sizes = range(1, min(len(axes), 3) + 1) if len(axes) <= _MOST_LINKED_AXES else ()
             groups = [tuple(axes), *(g for n in sizes for g in itertools.combinations(axes, n))]
-            shorter = dict.fromkeys([1, (length + 1) // 2, *([length - 1] if length < 8 else [])])
+            shorter = dict.fromkeys([1, (length + 1) // 2, length - max(length // 4, 1)])
             for group, new in itertools.product(dict.fromkeys(groups), shorter):
                 with contextlib.suppress(Error):
                     yield evolve(case, trials=(_edited(trial, group, new, {}),))
