@@ -13,7 +13,6 @@ from nnplug.plugins.backend import Backend
 from nnplug.runtime import Runtime
 from nnplug_spec import (
     Accepted,
-    DataType,
     Fusion,
     Maybe,
     OptimizationViews,
@@ -39,8 +38,8 @@ class BackendUnderTest:
         self._float_tolerance = float_tolerance
         self.largest_error = 0.0
         """Of the results scored since it was last reset, as a share of the tolerance."""
-        self.pace: dict[tuple[str, DataType], float] = {}
-        """The fewest seconds that an operation has taken, by the layer's type and its data's."""
+        self.pace: dict[tuple[str, bool], float] = {}
+        """The fewest seconds that an operation has taken, by type of layer, quantized or not."""
         self._open()
 
     def _open(self) -> None:

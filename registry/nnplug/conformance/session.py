@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any, Final
@@ -46,7 +47,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
             command=command,
             fork=not all(isinstance(plugin, str) for plugin in request.plugins),
         )
-        self._failed: set[str] = set()
+        self._failed: set[tuple[str, str]] = set()
+        """Subjects, each with the type that it failed on, or with no name for any type."""
         self._startup_failure: Failure | None = None
 
     @functools.cached_property
@@ -104,7 +106,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
             return tally.into(evolve(result, failures=(failure_in(subject, _finding_of(error)),)))
         failures = tuple(self._shrink_and_save(subject, cases) for cases in tally.failing.values())
         if failures:
-            self._failed.add(subject)
+            self._failed |= {(subject, dtype) for _, dtype in tally.failing}
             self._worker.close()  # Whatever went wrong may have damaged the process.
         return tally.into(evolve(result, failures=failures, unexercised=tuple(suite.untried)))
 
@@ -136,7 +138,9 @@ class Session(contextlib.AbstractContextManager["Session"]):
         tally.drawn += suite.drawn
         for planned in suite.cases:
             # A layer that is wrong by itself would only be wrong again in a chain or in a thread.
-            if self._failed.intersection(planned.rules) or tally.would_fail_again(planned):
+            dtypes = {"", *(t.dtype.name for node in planned.case.nodes for t in node.inputs)}
+            has_failed = self._failed.intersection(itertools.product(planned.rules, dtypes))
+            if has_failed or tally.would_fail_again(planned):
                 tally.skip(planned.case)
             elif not tally.was_declined(planned.case):
                 tally.add(planned, self.run(planned.case))

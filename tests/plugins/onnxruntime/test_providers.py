@@ -5,7 +5,6 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
-from nnplug.conformance import check
 
 RELU = spec.Activation(spec.ActivationFunction.RELU)
 X = np.linspace(-2, 2, 64, dtype=np.float32)
@@ -90,8 +89,12 @@ def test_a_library_lists_the_devices_and_providers_that_it_has(openvino, options
 
 
 @pytest.mark.slow
-def test_what_a_provider_leaves_is_declined_and_not_run_on_the_cpu_provider(openvino):
+def test_what_a_provider_leaves_is_not_run_on_the_cpu_provider(openvino):
+    builder, outputs = spec.GraphBuilder(), [spec.TensorInfo([4])]
+    determinant = spec.StandIn(domain="ai.onnx", name="Det", version=11, outputs=outputs)
+    y = builder.add(determinant, builder.add(RELU, builder.input("x", (4, 4, 4))))
     options = {"OnnxRuntime": {"library": openvino.__name__}}
-    report = check("OnnxRuntime", options=options, only="rule StandIn", effort="quick")
-    assert "OpenVINOExecutionProvider" in report.device
-    assert report.passed and "fallback" in report.subjects[0].declines[0].message
+    with nnplug.load(builder.build({"y": y}), ["OnnxRuntime"], options=options) as net:
+        taken, left = net.plan.layers
+    assert (taken.backend, left.backend) == ("OnnxRuntime", "CpuRef")
+    assert "fallback to CPU EP has been explicitly disabled" in left.declined["OnnxRuntime"]

@@ -70,7 +70,7 @@ def test_a_backend_that_is_only_slow_is_spared_large_layers():
         sampler = LayerSampler(spec.Supports(spec.FullyConnected), rng := random.Random(0))
         sampler.sizing, outcomes = sizes.REAL, []
         for depth in (2, 100_000):
-            tested.pace["FullyConnected", spec.DataType.FLOAT32] = 1.0
+            tested.pace["FullyConnected", False] = 1.0
             builder = TrialBuilder(tested, rng)
             builder.add(sampler, lambda _: None, pinned={"input": (1, depth), "filters": 8})
             outcomes.append(run_case(tested, Case(Probe.DENSE, (builder.finish(),))))

@@ -139,7 +139,7 @@ def _chip(cell: Element, result: TypeResult) -> None:
     chip = add(cell, "span", class_=f"chip {_state(result.passed, result.failed)}")
     add(chip, "b", result.dtype).tail = "".join(f" {mark}{n}" for mark, n in counts if n)
     if result.passed:
-        add(chip, "small", f" {result.worst_error:.0%}")
+        add(chip, "small", f" · {result.worst_error:.0%}")
 
 
 def _failures(body: Element, report: CheckReport, plugin_folders: Sequence[Path]) -> None:

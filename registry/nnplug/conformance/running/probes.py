@@ -42,6 +42,8 @@ _LONG_LIFE_RUNS: Final = 300
 _RELOADS: Final = 24
 _PAGE: Final = 4096
 _MOST_SECONDS: Final = 2
+_FEWEST_TIMED: Final = 4000
+"""A run of fewer operations than this shows only the cost of a launch."""
 
 _Run = tuple[int, Mapping[str, Array]]
 """The index of a feed, and its results."""
@@ -67,14 +69,21 @@ def _require_time_for(tested: BackendUnderTest, case: Case) -> None:
     """A kernel that is only slow must not count as hung on a layer of a real model's size."""
     for node in case.nodes:
         operations = _operations(node)
-        seconds = tested.pace.get((node.type, node.output.dtype), 0) * operations
+        seconds = tested.pace.get((node.type, node.output.dtype.is_quantized), 0) * operations
         if seconds > _MOST_SECONDS and operations > SMALL_OPERATIONS:
             reason = f"at its pace on small ones, a run would take over {_MOST_SECONDS} s"
             raise InapplicableError(reason, is_too_large=True)
 
 
+def _note_pace(tested: BackendUnderTest, trial: Trial, seconds: float) -> None:
+    for node in trial.nodes:
+        if (operations := _operations(node)) >= _FEWEST_TIMED:
+            key, pace = (node.type, node.output.dtype.is_quantized), seconds / operations
+            tested.pace[key] = min(tested.pace.get(key, pace), pace)
+
+
 def _operations(node: Node) -> int:
-    return max(count_operations(node), node.output.info.size, 1)
+    return max(count_operations(node), node.output.info.size)
 
 
 class _Scorer:
@@ -120,12 +129,7 @@ def _run_guarded(tested: BackendUnderTest, trial: Trial, probe: Probe) -> None:
             feed, poison = trial.feeds[run], POISONS[turn % len(POISONS)]
             started = time.perf_counter()
             guarded.execute(feed, poison)
-            for node in trial.nodes:
-                key, pace = (
-                    (node.type, node.output.dtype),
-                    (time.perf_counter() - started) / _operations(node),
-                )
-                tested.pace[key] = min(tested.pace.get(key, pace), pace)
+            _note_pace(tested, trial, time.perf_counter() - started)
             history.append({n: guarded.read(guarded.plan.graph.outputs[n]) for n in outputs})
             guarded.inspect(feed, poison)
             for tensor, value in constants.items():

@@ -59,7 +59,7 @@ def test_the_page_shows_a_plugin_s_text_as_text_and_fetches_nothing(tmp_path):
         assert len(page.reported("Network.requestWillBeSent")) == 1
         assert page.texts("#facts dd")[0] == SHOWN
         assert page.texts("#totals dd") == ["3", "1", "3", "0", "99%"]
-        assert page.texts(".chip") == ["FLOAT32 2 ✗1 25%"]
+        assert page.texts(".chip") == ["FLOAT32 2 ✗1 · 25%"]
 
 
 def test_the_command_writes_both_files_with_the_way_to_reproduce_a_failure(tmp_path, monkeypatch):
