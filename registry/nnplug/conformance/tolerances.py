@@ -12,6 +12,7 @@
 - The error that a layer inherits is measured by running CpuRef on inputs moved by their tolerance.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final
@@ -61,6 +62,7 @@ _FUNCTION_FLOOR: Final = 0.05
 """A function's tail, such as a sigmoid's, has absolute accuracy only: 1e-6 in float32."""
 _INPUT_SHARE: Final = 1 / 16
 """The part of the tolerance, some ten roundings, that a layer may magnify by its conditioning."""
+_TILE: Final = 4
 _SHORT_SUM: Final = 1000
 _ERROR_PER_TERM: Final = 2e-8
 """A plain loop in float32 loses up to this much of a long sum for each term, where signs agree."""
@@ -108,7 +110,7 @@ def layer_tolerance(
     if isinstance(layer, _SUMS):
         terms = compute([np.asarray(np.abs(x)) for x in inputs]).astype(np.float64)
         terms = np.where(np.isfinite(terms), np.abs(terms), size)
-        size = (terms + _mean(terms)) / 2
+        size = (_within_a_tile(layer, terms) + _mean(terms)) / 2
     elif isinstance(layer, spec.LayerNormalization):
         x, scale, bias = (array.astype(np.float64) for array in inputs)
         # Taking the mean away loses the digits that the elements have in common.
@@ -153,6 +155,21 @@ def layer_tolerance(
     is_narrow = output.dtype is DataType.FLOAT16
     smallest = np.finfo(np.float16 if is_narrow else np.float32).smallest_normal
     return np.asarray((rate + drift) * size + float(smallest))
+
+
+def _within_a_tile(layer: Layer, terms: Array) -> Array:
+    """Winograd's method computes a tile at once, so a pixel's error follows its largest."""
+    if not isinstance(layer, spec.Convolution2d) or (layer.kernel, layer.stride) != (
+        (3, 3),
+        (1, 1),
+    ):
+        return terms
+    for axis in layer.data_layout.split((0, 1, 2, 3))[1:3]:
+        index, near = np.arange(terms.shape[axis]), range(1 - _TILE, _TILE)
+        terms = functools.reduce(
+            np.maximum, [terms.take(index + n, axis, mode="clip") for n in near]
+        )
+    return terms
 
 
 def _largest_scores(layer: spec.Attention, inputs: Sequence[Array]) -> Array:

@@ -12,7 +12,7 @@ import nnplug
 import nnplug_spec as spec
 from nnplug.conformance import check, replay
 from nnplug.conformance.backend_under_test import BackendUnderTest
-from nnplug.conformance.cases import Case, Probe
+from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.generation import sizes
 from nnplug.conformance.generation.builder import TrialBuilder
 from nnplug.conformance.generation.catalogue import CATALOGUE
@@ -21,7 +21,7 @@ from nnplug.conformance.pairs import covering, pairs_of
 from nnplug.conformance.reproducer import Reproducer
 from nnplug.conformance.running.runner import run_case
 from support.cli import onnx_file
-from support.faulty import FAULTS, ID
+from support.faulty import FAULTS, ID, unusual
 from support.faulty.parts import declare
 from support.reproducers import stand_in
 
@@ -75,6 +75,20 @@ def test_a_backend_that_is_only_slow_is_spared_large_layers():
             builder.add(sampler, lambda _: None, pinned={"input": (1, depth), "filters": 8})
             outcomes.append(run_case(tested, Case(Probe.DENSE, (builder.finish(),))))
     assert outcomes[0] is None and outcomes[1].is_too_large
+
+
+def test_winograd_s_error_may_spread_from_a_lone_pixel_over_its_tile():
+    builder, rng = spec.GraphBuilder(), np.random.default_rng(0)
+    weights, bias = rng.standard_normal((64, 3, 3, 1), "f"), np.zeros(64, "f")
+    layer = spec.Convolution2d(kernel=3, padding=((3, 2), (3, 2)))
+    graph = builder.build(
+        {"y": builder.add(layer, builder.input("x", (9, 1, 1, 1)), weights, bias)}
+    )
+    trial = Trial(graph, ({"x": rng.standard_normal((9, 1, 1, 1), "f")},))
+    with nnplug.Runtime(plugins=[unusual.winograd()]) as runtime:
+        assert (
+            run_case(BackendUnderTest(lambda: runtime, ID, {}), Case(Probe.DENSE, (trial,))) is None
+        )
 
 
 def test_a_model_s_own_layers_show_what_no_drawn_one_does(tmp_path):
