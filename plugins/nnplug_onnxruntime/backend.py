@@ -91,9 +91,7 @@ class OnnxRuntimeBackend(IBackendInternal):
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             return Declined(f"ONNX Runtime refused it: {' '.join(str(error).split())}")
         if provider.name not in session.get_providers():
-            return Declined(
-                f"{provider.name} did not start. Are its libraries installed?"
-            )
+            return Declined(f"{provider.name} did not start. Are its libraries installed?")
         return session
 
 
