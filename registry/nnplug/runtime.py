@@ -116,7 +116,8 @@ class Runtime:
         """Read a model and place it.
 
         Args:
-            model: A path to a TFLite or ONNX file, such a file's bytes, or a `Graph`.
+            model: A path to a TFLite or ONNX file, such a file's bytes, a `Graph`, or a
+                `torch.export.ExportedProgram`.
             backends: Ids, best first. By default `NNPLUG_BACKENDS`, else OpenCL if it has a device.
             shapes: Shapes for inputs with symbolic lengths, to plan at load. Runs may bring others.
                 A `*` in a name stands for any text.

@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from nnplug.errors import ModelError, within_memory
 from nnplug.graphs.file_arrays import LARGE_FILE_BYTES, WeightFile
@@ -13,7 +13,17 @@ from nnplug.graphs.model import GraphModel, Model
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Graph
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | Model
+
+@runtime_checkable
+class ExportedProgram(Protocol):
+    """What tells a `torch.export.ExportedProgram`, without importing torch."""
+
+    def run_decompositions(self) -> object: ...
+
+
+ModelSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | ExportedProgram | Model
+)
 
 _UNPACK = "Unpack it, and give the .tflite or .onnx file inside."
 _EXPORT = "Export it with torch.onnx.export."
@@ -58,7 +68,7 @@ _HEAD_BYTES = 512
 def read_model(
     source: ModelSource, signature: str | None = None, limits: Limits | None = None
 ) -> Model:
-    """Read a path, a file's bytes or a graph. The format is told from the content."""
+    """Read a path, a file's bytes, a graph or a program. The format is told from the content."""
     limits = limits or Limits()
     if isinstance(source, Model):
         return source
@@ -66,6 +76,12 @@ def read_model(
         return GraphModel(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return _reader(bytes(source), None, signature, limits)()
+    if isinstance(source, ExportedProgram):
+        if signature is not None:
+            raise ModelError("an exported program has no signatures. Leave the signature out.")
+        from nnplug.readers import exported
+
+        return exported.read(source, limits)
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes or a Graph, not {type(source).__name__}")
     path = Path(source)
