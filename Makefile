@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-intel decoders lint docs clean
+.PHONY: demo test test-slow test-intel test-torch decoders lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
@@ -19,6 +19,11 @@ INTEL := $(CURDIR)/.venv/intel
 test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
 		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
+
+# The PyTorch front end, in an environment of its own, so that the other tests stay without torch.
+TORCH := .venv/torch
+test-torch: $(TORCH)/.has-torch
+	$(subst $(BIN),$(TORCH)/bin,$(PYTEST)) tests/registry/pytorch
 
 # Tiny decoders of many families, for the slow tests, which find them by NNPLUG_DECODERS. The builder
 # of onnxruntime-genai needs a later transformers than Optimum does, so it has a folder of its own.
@@ -54,6 +59,11 @@ $(EXPORTERS)/.has-exporters: | .venv/.has-product
 	$(EXPORTERS)/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 "transformers==4.57.*" \
 		onnxruntime onnxscript
 	$(EXPORTERS)/bin/pip install --quiet --target $(EXPORTERS)/genai onnxruntime-genai==0.18.0 "transformers==5.*"
+	touch $@
+
+$(TORCH)/.has-torch: pyproject.toml | .venv/.has-product
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --no-compile torch==2.13.0 --editable ".[pocl,torch]" pytest pytest-xdist
 	touch $@
 
 $(INTEL)/vendors/intel.icd: | .venv/.has-product

@@ -56,6 +56,7 @@ nav:
       - tflite.md
       - onnx.md
       - onnx-ml.md
+      - pytorch.md
       - opencl.md
       - opencl-gpu.md
       - onnxruntime.md
