@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import SupportsIndex, TypeAlias, TypedDict
+from typing import Final, Literal, SupportsIndex, TypeAlias, TypedDict, get_args
 
 from nnplug.isolation.entries import Isolate
 from nnplug.limits import Limits
@@ -11,6 +11,9 @@ from nnplug_spec import Error
 from nnplug_spec.errors import did_you_mean
 
 Options: TypeAlias = Mapping[str, Mapping[str, object]]
+Placement: TypeAlias = Literal["preference", "measured"]
+
+PLACEMENTS: Final = get_args(Placement)
 
 
 class LoadArguments(TypedDict, total=False):
@@ -29,6 +32,7 @@ class LoadArguments(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
     isolate: Isolate | None
     timeout: float | None
+    placement: Placement
 
 
 def require_load_arguments(arguments: Mapping[str, object]) -> None:

@@ -23,8 +23,10 @@ from nnplug.passes.splitting import SPLITTABLE
 from nnplug.passes.tidying import TIDYING
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.capacity import restrict
-from nnplug.planning.placement import Restrictions, place
+from nnplug.planning.measured import measured_restrictions
+from nnplug.planning.placement import place
 from nnplug.planning.planner import lay_out
+from nnplug.planning.restrictions import Restrictions
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend, release_resources
 from nnplug.readers.specialize import specialize, trace
@@ -51,7 +53,10 @@ def make_plan(graph: Graph, settings: Settings) -> tuple[Blueprint, list[Backend
     """Give each layer a backend, then each tensor its memory. Also return the backends used."""
     operations = sum(demand(node).operations for node in graph.nodes)
     require_within(settings.limits, "operations", operations, "a run")
-    return _fitting_plan(graph, settings, Restrictions())
+    restrictions = Restrictions()
+    if settings.stopwatch:
+        restrictions = measured_restrictions(graph, settings, settings.stopwatch, _fitting_plan)
+    return _fitting_plan(graph, settings, restrictions)
 
 
 def plan_model(

@@ -10,8 +10,10 @@ from typing import ClassVar, Self, SupportsIndex, Unpack
 from attrs import evolve
 
 from nnplug.arguments import (
+    PLACEMENTS,
     LoadArguments,
     Options,
+    Placement,
     backend_ids,
     require_kind,
     require_load_arguments,
@@ -19,6 +21,7 @@ from nnplug.arguments import (
 )
 from nnplug.execution.activity import Activity
 from nnplug.execution.loaded import LoadedModel
+from nnplug.execution.stopwatch import Stopwatch
 from nnplug.graphs.signature import known_shapes
 from nnplug.isolation.entries import Isolate, IsolatedEntries
 from nnplug.limits import Limits
@@ -71,6 +74,7 @@ class Runtime:
         self._registry = BackendRegistry(discover(folders), cache, reference)
         self._isolation = IsolatedEntries(self._registry, folders, cache.folder)
         self._activity = Activity()
+        self._stopwatch = Stopwatch(cache)
         self._neighbours = Neighbours()
         self._models: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
         self._finalizer = weakref.finalize(
@@ -112,6 +116,7 @@ class Runtime:
         progress: Callable[[int, int], None] | None = None,
         isolate: Isolate | None = None,
         timeout: float | None = None,
+        placement: Placement = "preference",
     ) -> Network:
         """Read a model and place it.
 
@@ -131,14 +136,18 @@ class Runtime:
             max_plans: How many plans to keep, one for each set of input shapes. The least recently
                 used goes first.
             max_contexts: How many runs of one plan may be in progress. By default, one a core.
-            progress: Called with the steps done and their total, while workloads are made.
+            progress: Called with the steps done and their total, while workloads are made or
+                backends are timed.
             isolate: Ids of backends to run in worker processes. A mapping gives the command that
                 starts Python for each, such as `{"Acme": "ssh board python3"}`.
             timeout: The seconds after which a call to one of those counts as hung. By default 60.
+            placement: `"measured"` times the backends, and places by the least time.
         """
         self._registry.require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
             raise Error("max_plans and max_contexts must be at least 1.")
+        if placement not in PLACEMENTS:
+            raise Error(f'placement is "preference" or "measured", not {placement!r:.60}.')
         require_names("shapes", shapes, '{"INPUT": (1, 3, 224, 224)}')
         require_names("pins", pins, '{"LAYER_OR_TYPE": "ID"}', str)
         require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
@@ -154,6 +163,7 @@ class Runtime:
             max_plans=max_plans,
             max_contexts=max_contexts or max(os.cpu_count() or 1, 2),
             progress=progress,
+            stopwatch=self._stopwatch if placement == "measured" else None,
             neighbours=self._neighbours,
         )
         read = read_model(model, signature, settings.limits)

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from attrs import evolve
 
+from nnplug.arguments import Placement
 from nnplug.blame.judge import Judge
 from nnplug.blame.report import DiffReport
 from nnplug.conformance.tolerances import require_float_tolerance
@@ -44,6 +45,7 @@ def diff(
     limits: Limits | None = None,
     isolate: Isolate | None = None,
     timeout: float | None = None,
+    placement: Placement = "preference",
     plugins: Iterable[object] = (),
     plugin_folders: Iterable[str | os.PathLike[str]] = (),
     float_tolerance: float | None = None,
@@ -82,7 +84,7 @@ def diff(
     with Runtime(
         plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout
     ) as runtime:
-        network = runtime.load(model, backends, pins=pins, **arguments)
+        network = runtime.load(model, backends, pins=pins, placement=placement, **arguments)
         for id, reason in network._loaded.settings.unavailable.items():
             raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         judge = Judge(runtime, network, float_tolerance)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import attrs
 import click
 
+from nnplug.arguments import PLACEMENTS
 from nnplug.cli.feeds.feed import Preparation
 from nnplug.cli.values import PATH, timeout_option
 from nnplug.limits import Limits
@@ -38,6 +39,7 @@ class ModelOptions:
     optimizations: Optimizations = attrs.field(factory=Optimizations)
     isolate: Mapping[str, str | None] = attrs.field(factory=dict)
     timeout: float | None = None
+    placement: str = "preference"
 
     def load(self, runtime: Runtime, model: Path, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
@@ -198,6 +200,12 @@ _MODEL_FLAGS = [
         metavar="A,B",
         callback=_switches,
         help=f"Switch off optimizations: {', '.join(_SWITCHES)}, or all.",
+    ),
+    click.option(
+        "--placement",
+        type=click.Choice(PLACEMENTS, case_sensitive=False),
+        default="preference",
+        help="Place layers by the order of --backends, or by their measured time.",
     ),
     isolate_option,
     timeout_option(help="When an isolated backend counts as hung. By default after 60 s."),

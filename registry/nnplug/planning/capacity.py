@@ -17,7 +17,8 @@ from nnplug.plan.arenas import Budget, MemoryPlan
 from nnplug.plan.blueprint import Blueprint
 from nnplug.plan.steps import Execute
 from nnplug.planning.packing import round_up
-from nnplug.planning.placement import Placement, Restrictions, members
+from nnplug.planning.placement import Placement, members
+from nnplug.planning.restrictions import Restrictions
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug.plugins.version_gate import member_of
 from nnplug_spec import FactoryId, Node, Tensor

@@ -11,6 +11,7 @@ from nnplug.passes.lowering import lower
 from nnplug.passes.splitting import SPLITTABLE, rounds_between_parts, split
 from nnplug.passes.widen import widened
 from nnplug.planning.pins import Pins
+from nnplug.planning.restrictions import Restrictions
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend
 from nnplug_spec import (
@@ -65,14 +66,13 @@ class Chooser:
     A layer that arrived after API 1.0 is tried in all three ways on one backend before the next.
     """
 
-    def __init__(
-        self, graph: Graph, settings: Settings, excluded: Mapping[str, Mapping[str, str]]
-    ) -> None:
+    def __init__(self, graph: Graph, settings: Settings, restrictions: Restrictions) -> None:
         self.graph = graph
         """The graph as it has been rewritten so far."""
         self._settings = settings
         self._pins = Pins(graph, settings.pins)
-        self._excluded = {name: dict(reasons) for name, reasons in excluded.items()}
+        self._excluded = {name: dict(reasons) for name, reasons in restrictions.excluded.items()}
+        self._favoured = restrictions.favoured
         self._choices: dict[Node, Choice] = {}
 
     def pin(self, node: Node) -> Backend | None:
@@ -97,7 +97,7 @@ class Chooser:
             return False
         if pinned := self.pin(node):
             return pinned is backend
-        chosen, preferred = self.choose(node).backend, self._settings.preferred
+        chosen, preferred = self.choose(node).backend, self._ranking(node)
         if chosen is backend or backend not in preferred:
             return chosen is backend
         return chosen not in preferred[: preferred.index(backend)]
@@ -116,7 +116,7 @@ class Chooser:
             ):
                 return Choice(backend=None, widen=True)
             return Choice(backend=None, parts=parts)
-        first = (pinned,) if pinned else self._settings.preferred
+        first = (pinned,) if pinned else self._ranking(node)
         declined = dict(self._settings.unavailable)
         if pinned:
             others = [backend.id for backend in self._settings.preferred if backend is not pinned]
@@ -125,14 +125,23 @@ class Chooser:
         last_resort = self._settings.last_resort
         if choice is None and not pinned and last_resort and last_resort not in first:
             choice = self._among((last_resort,), node, declined)
+        favourite, slower = self._favoured.get(node.origin, (None, {}))
+        if choice and not pinned and choice.backend is favourite:
+            choice = evolve(choice, declined={**slower, **choice.declined})
         return self._turned_for_fusion(node, choice or Choice(backend=None, declined=declined))
+
+    def _ranking(self, node: Node) -> tuple[Backend, ...]:
+        """The preferred backends, after the one that was measured to suit the node's operator."""
+        if node.origin not in self._favoured:
+            return self._settings.preferred
+        return tuple(dict.fromkeys([self._favoured[node.origin][0], *self._settings.preferred]))
 
     def _turned_for_fusion(self, node: Node, choice: Choice) -> Choice:
         """Ask for the layout in which a better backend's fusion could take the layer."""
         layer, chosen = node.layer, choice.backend
         if not isinstance(layer, SpatialLayer) or choice.widen or choice.parts or self.pin(node):
             return choice
-        for backend in itertools.takewhile(lambda b: b is not chosen, self._settings.preferred):
+        for backend in itertools.takewhile(lambda b: b is not chosen, self._ranking(node)):
             for layout in DataLayout if backend.fusions else ():
                 turned = with_layout(node, layout)
                 if _may_fuse(backend, turned) and (

@@ -8,7 +8,7 @@ One that is given back goes through the next round, without that backend.
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from attrs import field, frozen
+from attrs import frozen
 
 from nnplug.errors import PlanningError
 from nnplug.passes.layout import adapt_layouts
@@ -17,6 +17,7 @@ from nnplug.passes.widen import widen
 from nnplug.planning.choice import Chooser
 from nnplug.planning.fusion import Fuser
 from nnplug.planning.partition import partitions, runs
+from nnplug.planning.restrictions import Restrictions
 from nnplug.planning.settings import Settings
 from nnplug.planning.substitution import offer
 from nnplug.plugins.backend import Backend
@@ -60,25 +61,6 @@ class Placement:
         return list(dict.fromkeys(self.backends[node] for node in self.graph.nodes))
 
 
-@frozen
-class Restrictions:
-    """What earlier placements of the same graph have shown to be too large or too slow."""
-
-    excluded: dict[str, dict[str, str]] = field(factory=dict)
-    """By layer name: the ids of the backends that may not have it, with the reasons."""
-    cuts: set[str] = field(factory=set)
-    """The layers, by name, at which a partition must end and another begin."""
-
-    @property
-    def count(self) -> int:
-        """How many there are."""
-        return len(self.cuts) + sum(map(len, self.excluded.values()))
-
-    def exclude(self, layer: str, backend: Backend, reason: str) -> None:
-        """Keep a layer off a backend."""
-        self.excluded.setdefault(layer, {}).setdefault(backend.id, reason)
-
-
 def members(node: Node) -> Iterator[Node]:
     """The model's layers that a node runs: itself, unless it is a substitute for several."""
     if isinstance(node.layer, Fused | PreCompiled):
@@ -100,7 +82,7 @@ class _Placer:
         self._owner = owner
         self._graph = graph
         self._settings = settings
-        self._chooser = Chooser(graph, settings, restrictions.excluded)
+        self._chooser = Chooser(graph, settings, restrictions)
         self._answers: list[tuple[Backend, SubgraphView, OptimizationViews]] = []
         self._cuts = restrictions.cuts
         self._sources: dict[Node, tuple[Node, ...]] = {}

@@ -1,15 +1,18 @@
 """What the caller decides about a plan."""
 
+import abc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from attrs import evolve, field, frozen
 
 from nnplug.limits import Limits
+from nnplug.plan.blueprint import Blueprint
+from nnplug.planning.assignment import Link
 from nnplug.plugins.backend import Backend
-from nnplug_spec import Accepted, Node, OptimizationViews, SubgraphView
+from nnplug_spec import Accepted, Node, OptimizationViews, SubgraphView, TensorInfo
 
 
 @frozen(kw_only=True)
@@ -32,6 +35,24 @@ class Optimizations:
     """Let tensors that are never live together share bytes of an arena."""
     padding: bool = True
     """Plan lengths that vary at a few capacities, and not each one exactly."""
+
+
+class IStopwatch(abc.ABC):
+    """Runs things for the planner, which cannot. All times are in seconds."""
+
+    @abc.abstractmethod
+    def time(
+        self, plan: Blueprint, backends: Sequence[Backend], settings: "Settings"
+    ) -> tuple[float, dict[Node, float]]:
+        """Return the time of a run and of each workload, and release the plan."""
+
+    @abc.abstractmethod
+    def link(self, backend: Backend, infos: Sequence[TensorInfo]) -> Link:
+        """Time copies to and from the backend's memory, of tensors such as these."""
+
+    @abc.abstractmethod
+    def cached(self, key: object, backends: Sequence[Backend], measure: Callable[[], Any]) -> Any:
+        """Return the plain data that `measure` gives, or gave for this key on these devices."""
 
 
 class Neighbours:
@@ -70,6 +91,8 @@ class Settings:
     progress: Callable[[int, int], None] | None = None
     announcer: Callable[[Node], Callable[[], None]] | None = None
     """Gives the call to make before a node's workload is made, and each time before it runs."""
+    stopwatch: IStopwatch | None = None
+    """Given one, placement goes by measured time."""
     neighbours: Neighbours = field(factory=Neighbours)
     resident: Mapping[str, str | None] = field(factory=dict)
     """Inputs that stay in a context's own memory, each with the output that may overwrite it."""

@@ -104,6 +104,12 @@ class Backend:
                 IBackendContext() if context is None else context, IBackendContext
             )
 
+    @property
+    def identity(self) -> str | None:
+        """The plugin's code, its options and its device. None if it has no version to go by."""
+        kind = type(self.instance).__qualname__  # An isolated backend is another class.
+        return f"{self.id} {kind} {self._cache_identity(self.source)}" if self.source else None
+
     def guard(self, call: str, node: Node | None = None) -> Guard:
         """Return the guard for a call into this backend."""
         return Guard(self.id, self.provider, call, node)

@@ -1,0 +1,199 @@
+"""Placement by measured time. It ends in restrictions, under which the usual placement runs.
+
+Each backend is timed step by step on all that it takes. Those times predict a mixed assignment.
+That, and each backend's own, are then timed as whole plans against the preferred one.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Final, TypeAlias
+
+import attrs
+from attrs import evolve
+
+from nnplug.errors import PlanningError
+from nnplug.graphs.work import count_operations
+from nnplug.plan.blueprint import Blueprint
+from nnplug.planning.assignment import Assignment, Costs, Flow, Link, quickest, with_caller
+from nnplug.planning.placement import members
+from nnplug.planning.restrictions import Restrictions
+from nnplug.planning.settings import IStopwatch, Settings
+from nnplug.plugins.backend import Backend
+from nnplug_spec import Graph, Node, PreCompiled
+
+Planner: TypeAlias = Callable[[Graph, Settings, Restrictions], tuple[Blueprint, list[Backend]]]
+
+_NOISE: Final = 0.02
+"""Another plan must be quicker by this share to replace the preferred one."""
+_PIECES: Final = 12
+"""A compiled partition has one time, so it is also timed in about this many pieces."""
+
+
+def measured_restrictions(
+    graph: Graph, settings: Settings, stopwatch: IStopwatch, plan: Planner
+) -> Restrictions:
+    """Return the backends to favour over the preferred ones, because the model is then quicker."""
+    return _Trials(graph, settings, stopwatch, plan).choose()
+
+
+class _Trials:
+    def __init__(
+        self, graph: Graph, settings: Settings, stopwatch: IStopwatch, plan: Planner
+    ) -> None:
+        self._graph, self._stopwatch, self._plan = graph, stopwatch, plan
+        self._settings = evolve(settings, on_answer=None, progress=None)
+        self._progress = settings.progress or (lambda done, total: None)
+        ranked = (*settings.preferred, settings.last_resort)
+        self._ranked = {backend.id: backend for backend in ranked if backend}
+        self._key = _describe(graph, settings)
+
+    def choose(self) -> Restrictions:
+        if len(self._ranked) < 2 or not self._graph.nodes:
+            return Restrictions()
+        total, surveys = len(self._ranked) + 1, {}
+        for done, backend in enumerate(self._ranked.values()):
+            self._progress(done, total)
+            surveys[backend.id] = self._cached(backend.id, self._survey, backend)
+        self._progress(total - 1, total)
+        preferred, *others = surveys.values()
+        if preferred is None:
+            return Restrictions()  # Placing it again gives the error.
+        costs = self._costs({id: survey for id, survey in surveys.items() if survey})
+        start = {name: preferred["homes"][name] for name in costs.operators}
+        singles = [{n: s["homes"].get(n, b) for n, b in start.items()} for s in others if s]
+        timed: list[tuple[float, Assignment]] = [(preferred["total"] * (1 - _NOISE), start)]
+        timed += zip((survey["total"] for survey in others if survey), singles, strict=True)
+        mixed = quickest(costs, min([start, *singles], key=costs.predict))
+        if mixed not in [start, *singles] and (
+            seconds := self._cached(mixed, self._time, mixed, costs)
+        ):
+            timed.append((seconds, mixed))
+        self._progress(total, total)
+        best = min(timed, key=lambda pair: pair[0])[1]
+        return Restrictions() if best is start else self._restrictions(best, costs)
+
+    def _cached(self, key: object, measure: Callable[..., Any], *arguments: object) -> Any:
+        """Return a measurement, or None if its plan is impossible, as under a pin or `strict`."""
+
+        def attempt() -> Any:
+            with contextlib.suppress(PlanningError):
+                return measure(*arguments)
+            return None
+
+        return self._stopwatch.cached((self._key, key), self._settings.backends, attempt)
+
+    def _survey(self, backend: Backend) -> dict[str, Any]:
+        """Time the plan that prefers this backend: as a whole, by operator, and its transfers."""
+        preferred = tuple(dict.fromkeys([backend, *self._settings.preferred]))
+        settings = evolve(self._settings, preferred=preferred)
+        plan, backends = self._plan(self._graph, settings, Restrictions())
+        total, steps = self._stopwatch.time(plan, backends, settings)
+        compiled = [n.layer for n in plan.graph.nodes if isinstance(n.layer, PreCompiled)]
+        layers = [node.name for whole in compiled for node in whole.subgraph.nodes[1:]]
+        if cuts := set(layers[len(layers) // _PIECES // 2 :: len(layers) // _PIECES + 1]):
+            with contextlib.suppress(PlanningError):
+                plan, backends = self._plan(self._graph, settings, Restrictions(cuts=cuts))
+                steps = self._stopwatch.time(plan, backends, settings)[1]
+        # Waiting after each step takes longer than the whole. That is the price of a crossing.
+        apart = sum(steps.values())
+        latency, scale = max(apart - total, 0) / max(len(steps), 1), min(total / (apart or 1), 1)
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for node, taken in steps.items():
+            for layer, share in _shares(node):
+                seconds[layer.origin] += taken * share * scale
+        own = [layer for layer in plan.layers if layer.backend == backend.id]
+        homes = {
+            layer.node.origin: layer.backend for layer in plan.layers if not layer.is_conversion
+        }
+        homes |= {layer.node.origin: backend.id for layer in own if not layer.is_conversion}
+        infos = [tensor.info for layer in own for tensor in layer.runs_as.outputs]
+        link = self._stopwatch.link(backend, infos)
+        return {
+            "total": total,
+            "homes": homes,
+            "seconds": {name: seconds[name] for name in homes},
+            "link": [link.latency + latency / 2, link.per_byte],
+        }
+
+    def _time(self, assignment: Assignment, costs: Costs) -> float:
+        planned = self._plan(self._graph, self._settings, self._restrictions(assignment, costs))
+        return self._stopwatch.time(*planned, self._settings)[0]
+
+    def _costs(self, surveys: Mapping[str, Any]) -> Costs:
+        operators: dict[str, dict[str, float]] = {
+            n: {} for n in next(iter(surveys.values()))["homes"]
+        }
+        for surveyed, survey in surveys.items():
+            for name, home in survey["homes"].items():
+                if name in operators and (home == surveyed or home not in operators[name]):
+                    operators[name][home] = survey["seconds"][name]
+        links = {backend.id: Link() for backend in self._settings.backends}
+        links |= {id: Link(*survey["link"]) for id, survey in surveys.items()}
+        known = {None, *operators}
+        flows = [f for f in _flows(self._graph) if {f.source, f.target} <= known]
+        return Costs(operators, flows, links)
+
+    def _restrictions(self, assignment: Assignment, costs: Costs) -> Restrictions:
+        """Put each operator's backend ahead of the others. Those that move alike share a reason."""
+        ranks, moves = list(self._ranked), dict[tuple[str, str], set[str]]()
+        for name, chosen in assignment.items():
+            for passed in ranks[: ranks.index(chosen)] if chosen in ranks else ():
+                if passed in costs.operators[name]:
+                    moves.setdefault((passed, chosen), set()).add(name)
+        restrictions = Restrictions()
+        for (passed, chosen), names in moves.items():
+            work, instead = (sum(costs.operators[n][id] for n in names) for id in (passed, chosen))
+            there = with_caller({**assignment, **dict.fromkeys(names, passed)})
+            copies = sum(
+                costs.links[passed].seconds(flow)
+                for flow in costs.flows
+                if there[flow.source] != there[flow.target] and names & {flow.source, flow.target}
+            )
+            reason = (
+                f"{passed} would take {_ms(work)}, and its copies {_ms(copies)}; "
+                f"{chosen} takes {_ms(instead)}"
+            )
+            for name in names:
+                restrictions.favoured.setdefault(name, (self._ranked[chosen], {}))[1][passed] = (
+                    reason
+                )
+        return restrictions
+
+
+def _shares(node: Node) -> Iterator[tuple[Node, float]]:
+    """Divide a workload's time among its layers by their arithmetic."""
+    weights = {layer: count_operations(layer) + 1 for layer in members(node)}
+    total = sum(weights.values())
+    return ((layer, weight / total) for layer, weight in weights.items())
+
+
+def _flows(graph: Graph) -> Iterator[Flow]:
+    for tensor in [*graph.inputs, *(t for node in graph.nodes for t in node.outputs)]:
+        source = producer.origin if (producer := graph.producer(tensor)) else None
+        targets = [node.origin for node in graph.consumers(tensor)]
+        for target in dict.fromkeys([*targets, *[None] * graph.is_output(tensor)]):
+            if target != source:
+                yield Flow(source, target, tensor.info.nbytes)
+
+
+def _describe(graph: Graph, settings: Settings) -> Sequence[object]:
+    """What the timings depend on, besides the backends. Weights' values are left out."""
+    nodes = [
+        (n.name, n.origin, n.layer, [(t.name, t.info, t.is_constant) for t in n.inputs + n.outputs])
+        for n in graph.nodes
+    ]
+    pins = {key: backend.id for key, backend in settings.pins.items()}
+    ranks = len(settings.preferred), settings.last_resort is None
+    return (
+        nodes,
+        list(graph.outputs),
+        pins,
+        ranks,
+        settings.resident,
+        attrs.astuple(settings.optimizations),
+    )
+
+
+def _ms(seconds: float) -> str:
+    return f"{float(f'{1e3 * seconds:.2g}'):,g} ms" if seconds >= 1e-6 else "0 ms"
