@@ -220,18 +220,20 @@ class _Connection:
 
     def _next(self, timeout: float) -> Any:
         """Return the next answer, or None if the process has ended."""
-        pid = self._process.pid
-        start, starved = time.monotonic(), _starved_seconds(pid)
-        allowed = timeout
-        while time.monotonic() - start < allowed:
+        tasks = self._process.pid, self._thread.native_id
+        start, starved = time.monotonic(), sum(map(_starved_seconds, tasks))
+        allowed, most = timeout, _MAX_TIMEOUTS_WHILE_STARVED * timeout
+        # Linux counts a wait for a core only once it is over, so the thread's state matters too.
+        while (waited := time.monotonic() - start) < allowed or (
+            waited < most and (_is_runnable(self._thread.native_id) or not self._inbox.empty())
+        ):
             has_ended = self._process.poll() is not None
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=_POLL_SECONDS)
             if has_ended:
                 return None
-            # On a busy machine, time that the worker spent waiting for a core does not count.
-            extra = max(_starved_seconds(pid) - starved, 0)
-            allowed = min(timeout + extra, _MAX_TIMEOUTS_WHILE_STARVED * timeout)
+            # On a busy machine, time that either side spent waiting for a core does not count.
+            allowed = min(timeout + max(sum(map(_starved_seconds, tasks)) - starved, 0), most)
         if not self._is_indirect:  # Else the signal would end a command such as ssh.
             self._process.send_signal(signal.SIGTERM)  # The worker then prints its stack, and ends.
             self._thread.join(1)
@@ -308,9 +310,16 @@ def _describe_exit(status: int) -> str:
     return f"ended the process with status {status}"
 
 
-def _starved_seconds(pid: int) -> float:
-    """How long a process has been ready to run with no core free. Only Linux says."""
+def _is_runnable(task: int | None) -> bool:
     try:
-        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) * 1e-9
+        return Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()[0] == "R"
+    except (OSError, IndexError):
+        return False
+
+
+def _starved_seconds(task: int | None) -> float:
+    """How long a thread has been ready to run with no core free. Only Linux says."""
+    try:
+        return int(Path(f"/proc/{task}/schedstat").read_text().split()[1]) * 1e-9
     except (OSError, IndexError, ValueError):
         return 0.0

@@ -59,14 +59,16 @@ def test_the_host_never_imports_the_plugin_and_outlives_its_crash():
 def test_crashes_and_hangs_name_the_layer_and_leak_nothing():
     """NNPLUG_INJECTED_FAULTS asks for more than the usual number."""
     count = int(os.environ.get("NNPLUG_INJECTED_FAULTS", "24"))
-    runtime, network = forked(model(), timeout=0.25)
+    runtime, network = forked(model(), timeout=1)
     with runtime:
         assert_runs(network)
         gc.collect()
         before, workers = isolated.holdings(), set()
         for index in range(count):
             workers.add(isolated.pid_of(network))
-            assert_survives(network, list(FAULTS)[index % len(FAULTS)])
+            # A hang costs the timeout, so there is one in every twelve.
+            crashes = [fault for fault in FAULTS if fault != isolated.HANG]
+            assert_survives(network, crashes[index % len(crashes)] if index % 12 else isolated.HANG)
         gc.collect()
         assert len(workers) == count
         assert isolated.eventually(lambda: not isolated.members_of(workers))
