@@ -78,16 +78,16 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
 
     def _build(self, workloads: Sequence[QueuedWorkload]) -> None:
         self.stream.transfers.awaits_uploads = False  # Constants come by another stream.
-        chained: list[_Workload] = []
+        runs: list[list[_Workload]] = []
         alone: list[QueuedWorkload] = []
         for is_brief, neighbours in itertools.groupby(workloads, self._is_brief):
             run = list(neighbours)
             if is_brief and len(run) >= _FEWEST_WORKLOADS:
-                chained += [workload for workload in run if isinstance(workload, _Workload)]
+                runs.append([workload for workload in run if isinstance(workload, _Workload)])
             else:
                 alone += run
-        shares = list(self._shares(chained))
-        with ThreadPoolExecutor(_MOST_PROGRAMS, "nnplug-build") as threads:
+        shares = list(self._shares(runs))
+        with ThreadPoolExecutor(thread_name_prefix="nnplug-build") as threads:
             joins = [threads.submit(self._join, share, share is shares[0]) for share in shares]
             super()._build(alone)
         for join in joins:
@@ -115,23 +115,26 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
             )
         )
 
-    def _shares(self, workloads: Sequence[_Workload]) -> Iterator[list[_Workload]]:
+    def _shares(self, runs: Sequence[Sequence[_Workload]]) -> Iterator[list[_Workload]]:
         """Share the workloads out among chains, each of which takes so many buffers and kernels."""
         device = self.stream.context.devices[0]
         most_buffers = min(device.max_parameter_size, _MOST_PARAMETER_BYTES) // 8 - OWN_PARAMETERS
+        workloads, starts = [each for run in runs for each in run], {run[0] for run in runs}
         count = len({launch.source.name for each in workloads for launch in each.launches})
         programs = min(max(count // _KERNELS_WORTH_A_PROGRAM, 1), _MOST_PROGRAMS)
         share: list[_Workload] = []
         known: set[Hashable] = set()
         seen: set[str] = set()
-        cuts = 0
+        earlier = 0
         for workload in workloads:
             own = set().union(*map(owners, workload.launches))
             names = {launch.source.name for launch in workload.launches}
-            has_enough = not names <= seen and len(seen) * programs >= count * (cuts + 1)
+            # A cut between two runs costs no launch.
+            enough = _KERNELS_WORTH_A_PROGRAM / 2 if workload in starts else count / programs
+            has_enough = not names <= seen and len(seen) - earlier >= enough
             if share and (has_enough or len(known | own) > most_buffers):
                 yield share
-                share, known, cuts = [], set(), cuts + 1
+                share, known, earlier = [], set(), len(seen)
             share.append(workload)
             known |= own
             seen |= names

@@ -104,9 +104,9 @@ def test_a_chain_of_many_buffers_launches_its_first_steps_ahead(launched, monkey
 
 
 def test_many_kinds_of_kernel_are_shared_among_a_few_chains(launched, monkeypatch):
-    monkeypatch.setattr(chained, "_KERNELS_WORTH_A_PROGRAM", 1)
+    monkeypatch.setattr(chained, "_KERNELS_WORTH_A_PROGRAM", 2)
     assert_runs_agree(block(), launched)
-    assert launched == ["run"] * 3
+    assert launched == ["run", "run"]
 
 
 def test_a_long_layer_is_launched_between_those_around_it(launched, monkeypatch):
