@@ -210,7 +210,7 @@ ROWS = (
     _gpu_goal("encoder", (1, 256), 1.3, half=True),
     *(_gpu_goal("encoder_base", (1, n), 1.3, half=True) for n in (200, 512, 1500)),
     _gpu_goal("encoder", (16, 128), 0.9, half=False),
-    _gpu_goal("encoder_base", (8, 200), 0.9, half=False),
+    _gpu_goal("encoder_base_tanh", (8, 200), 0.9, half=False),
     *map(_gpu_llama, llamas.SHAPES),
     *(_gpu(model, (n, *one), is_tuned=False) for model, one in _WIDE.items() for n in (1, 13)),
     *map(_reference, ("resnet8_f32", "vww_f32", "mobilenet_v2_int8")),

@@ -1,11 +1,12 @@
-"""An attention's operands and rules as macros, for the direct kernel and the CPU's."""
+"""An attention's and a cache update's operands and rules as macros, for all their kernels."""
 
+import math
 from collections.abc import Callable
 
 from nnplug_opencl.codegen.indexing import broadcast_strides, offset
 from nnplug_opencl.codegen.kernel import Argument
 from nnplug_opencl.codegen.scalars import float_literal, from_real, to_real
-from nnplug_spec import Attention, Node, Shape, Tensor
+from nnplug_spec import Attention, CacheUpdate, Node, Shape, Tensor
 
 _AXES = "(batch)", "(head)", "(i)", "(j)"
 
@@ -14,6 +15,20 @@ def attention_arguments(node: Node) -> dict[str, Argument]:
     """Return the tensors under the names that the macros use."""
     names = "queries", "keys", "values", "mask", "lengths", "starts"
     return {**dict(zip(names, node.inputs, strict=True)), "y": node.output}
+
+
+def cache_sizes(node: Node) -> dict[str, int]:
+    """Return a cache update's sizes, with the cache seen as `[OUTER, CAPACITY, INNER]`."""
+    layer, (cache, update, starts) = node.layer, node.inputs
+    assert isinstance(layer, CacheUpdate)
+    outer = math.prod(cache.shape[: layer.axis])
+    return {
+        "OUTER": outer,
+        "OUTER_PER_START": outer // starts.info.size,
+        "CAPACITY": cache.shape[layer.axis],
+        "COUNT": update.shape[layer.axis],
+        "INNER": math.prod(cache.shape[layer.axis + 1 :]),
+    }
 
 
 def attention_defines(node: Node, strides: Callable[[Tensor], Shape]) -> dict[str, int | str]:

@@ -3,12 +3,14 @@
 - `product.cl`: every dense or grouped convolution and matrix product. It gathers patches as it
   goes, and fetches several steps ahead into local memory (`cp.async`). Bias, requantization, a
   residual sum and an activation are part of its store.
-- `scalar_core.cl`, `tensor_core.cl`: its inner loop, in float32 or integers (`dp4a` for signed
-  bytes), or in TF32 (`mma.sync`).
+- `scalar_core.cl`, `tensor_core.cl`: its inner loop, on ordinary arithmetic units (`dp4a` for
+  signed bytes), or on tensor cores (`mma.sync`).
+- `matrix_vector.cl`: products of a few rows, with the norm before and the gate or rotation after.
+- `attention.cl`: attention in one pass, on tensor cores. `views.py` finds its heads.
 - `winograd.cl`: the two transforms of F(4 x 4, 3 x 3).
 - `depthwise.cl`: four channels of up to 4 x 2 pixels for each work item.
 - `chain.cl`: many brief layers in one launch.
-- `instructions.cl`: the PTX instructions, each beside its portable form.
+- `instructions.cl`, `warps.cl`: the PTX instructions, each beside its portable form.
 
 Loads and stores are 128 bits wide where a layer's tensors start on 16 bytes, as those in the arena
 do. Softmax, layer normalization and reductions along a row give each row 8 to 128 work items, by

@@ -1,9 +1,9 @@
 """The cache update, which has little to do when the output is the cache's own bytes."""
 
-from nnplug_opencl.codegen.indexing import dense
+from nnplug_opencl.codegen.attention import cache_sizes
 from nnplug_opencl.codegen.kernel import Kernel, ceil_div
 from nnplug_opencl.target import Target
-from nnplug_spec import CacheUpdate, Node
+from nnplug_spec import Node
 
 _COPIES_PER_ITEM = 32
 
@@ -24,24 +24,14 @@ if (y != cache) EACH(at, OUTER * CAPACITY * INNER) {
 
 def update_cache(node: Node, target: Target) -> Kernel:
     """Launch few enough work items for the update alone, which loop if they must also copy."""
-    layer, (cache, update, starts) = node.layer, node.inputs
-    assert isinstance(layer, CacheUpdate)
-    capacity, inner = cache.shape[layer.axis], dense(cache.shape)[layer.axis]
-    outer, group = cache.info.size // (capacity * inner), target.group_size
+    (cache, update, starts), group = node.inputs, target.group_size
     copying = min(cache.info.size // _COPIES_PER_ITEM, target.items_to_fill // 2)
     items = ceil_div(max(update.info.size, copying), group) * group
     return Kernel(
         kind="cache_update",
         body=_BODY,
         arguments={"cache": cache, "update": update, "starts": starts, "y": node.output},
-        defines={
-            "ITEMS": items,
-            "OUTER": outer,
-            "OUTER_PER_START": outer // starts.info.size,
-            "CAPACITY": capacity,
-            "COUNT": update.shape[layer.axis],
-            "INNER": inner,
-        },
+        defines={**cache_sizes(node), "ITEMS": items},
         global_size=(items,),
         local_size=(group,),
     )

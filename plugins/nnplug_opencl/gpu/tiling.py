@@ -30,7 +30,7 @@ class Core(enum.Enum):
     HALF = enum.auto()
     TF32 = enum.auto()
     COMPENSATED = enum.auto()
-    """Three products in TF32, which together are as accurate as one in float32."""
+    """Three products in TF32, which together are nearly as accurate as one in float32."""
 
 
 @frozen
@@ -91,7 +91,7 @@ class Tiling:
 
 @frozen(kw_only=True)
 class _Costs:
-    """A compute unit's cycles for each kind of work: a least-squares fit to timings on an H200."""
+    """A compute unit's cycles for each kind of work: least-squares fits to timings on Hopper."""
 
     term: float
     """One multiply-add."""

@@ -1,6 +1,6 @@
 """The cache update, a run of elements at a time. A GPU has a kernel of its own."""
 
-from nnplug_opencl.codegen.indexing import dense
+from nnplug_opencl.codegen.attention import cache_sizes
 from nnplug_opencl.codegen.kernel import Kernel, ceil_div
 from nnplug_opencl.codegen.loops import share, vector_width
 from nnplug_opencl.layers.job import Job
@@ -23,22 +23,14 @@ NO_UNROLL for (int outer = id0 * EACH; outer < MIN((id0 + 1) * EACH, OUTER); out
 def cache_update(layer: CacheUpdate, job: Job) -> list[Kernel]:
     """Write the update, and the rest of the cache only if the output lies elsewhere."""
     (cache, update, starts), target = job.node.inputs, job.target
-    capacity, inner = cache.shape[layer.axis], dense(cache.shape)[layer.axis]
-    outer = cache.info.size // (capacity * inner)
-    each = share(target, outer, capacity * inner)
+    sizes = cache_sizes(job.node)
+    outer = sizes["OUTER"]
+    each = share(target, outer, cache.info.size // outer)
     kernel = Kernel(
         kind="cache_update",
         body=_BODY,
         arguments={"cache": cache, "update": update, "starts": starts, "y": job.node.output},
-        defines={
-            "EACH": each,
-            "OUTER": outer,
-            "OUTER_PER_START": outer // starts.info.size,
-            "CAPACITY": capacity,
-            "COUNT": update.shape[layer.axis],
-            "INNER": inner,
-            "WIDTH": vector_width(target, update.info.size // outer),
-        },
+        defines={**sizes, "EACH": each, "WIDTH": vector_width(target, update.info.size // outer)},
         global_size=(ceil_div(outer, each),),
         local_size=(1,),
     )

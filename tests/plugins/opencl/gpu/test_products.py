@@ -80,7 +80,7 @@ def test_tensor_cores_round_both_operands_to_the_nearest(monkeypatch):
     np.testing.assert_array_equal(actual, rounded * rounded.T)
 
 
-def test_compensated_tensor_cores_are_as_accurate_as_float32(monkeypatch):
+def test_compensated_tensor_cores_keep_six_digits_of_a_long_sum(monkeypatch):
     use(monkeypatch, evolve(TILINGS["sliced"], core=Core.COMPENSATED))
     draft = Draft()
     x, weights = (np.abs(draft.draw(shape, F32)) for shape in ((9, 2000), (33, 2000)))
