@@ -39,8 +39,9 @@ def median_ms(networks, seconds=0.2, rounds=5):
 
 def here_and_isolated(runtime, model, backend, **timing):
     networks = [runtime.load(model, [backend], isolate=ids) for ids in ([], [backend])]
+    times = median_ms(networks, **timing)
     assert len(networks[1].plan.graph.nodes) == 1, "the model must be one partition"
-    return median_ms(networks, **timing)
+    return times
 
 
 def round_trip(runtime):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import platform
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Final
@@ -26,13 +27,13 @@ from nnplug.services.cache import CompileCache
 from nnplug.services.digest import digest
 from nnplug_spec import Array, Node, TensorInfo
 
-_SECONDS: Final = 0.1
+_SECONDS: Final = 0.2
 _FEWEST_CALLS: Final = 3
-_FORMAT: Final = 1
+_FORMAT: Final = 2
 
 
 class Stopwatch(IStopwatch):
-    """Takes the least of several times, which other work on the machine disturbs least."""
+    """Takes medians. The least time would flatter a plan whose backends compete for cores."""
 
     def __init__(self, cache: CompileCache) -> None:
         self._cache = cache
@@ -61,9 +62,9 @@ class Stopwatch(IStopwatch):
                     None if e.is_resident else x for e, x in zip(plan.inputs, inputs, strict=True)
                 ]
                 run = functools.partial(context.run, later, {})
-                total, steps = _least(run, _SECONDS), _clock_steps(context)
-                _least(run, _SECONDS)
-        return total, steps
+                total, steps = _median(run, _SECONDS), _clock_steps(context)
+                _median(run, _SECONDS)
+        return total, {node: statistics.median(times) for node, times in steps.items()}
 
     def link(self, backend: Backend, infos: Sequence[TensorInfo]) -> Link:
         try:
@@ -93,14 +94,14 @@ class Stopwatch(IStopwatch):
                     functools.partial(copy, array)
                     for copy in (handle.copy_in_from, handle.copy_out_to)
                 )
-                seconds.append(sum(_least(copy, _SECONDS / 20) for copy in copies) / 2)
+                seconds.append(sum(_median(copy, _SECONDS / 20) for copy in copies) / 2)
         growth = static[-1].nbytes - static[0].nbytes
         return Link(seconds[0], max(seconds[1] - seconds[0], 0) / growth if growth else 0)
 
 
-def _clock_steps(context: ExecutionContext) -> dict[Node, float]:
-    """Have each later run wait for each workload, and lower its time in the result."""
-    least: dict[Node, float] = {}
+def _clock_steps(context: ExecutionContext) -> dict[Node, list[float]]:
+    """Have each later run wait for each workload, and add its time to the result."""
+    times: dict[Node, list[float]] = {}
     bound = list(zip(context.steps, context.calls, strict=True))
     waits = {step.backend: call for step, call in bound if isinstance(step, Wait)}
 
@@ -109,22 +110,21 @@ def _clock_steps(context: ExecutionContext) -> dict[Node, float]:
         execute()
         if step.backend in waits:
             waits[step.backend]()
-        seconds = time.perf_counter() - start
-        least[step.node] = min(seconds, least.get(step.node, seconds))
+        times.setdefault(step.node, []).append(time.perf_counter() - start)
 
     context.calls[:] = [
         functools.partial(clocked, s, call) if isinstance(s, Execute) else call for s, call in bound
     ]
-    return least
+    return times
 
 
-def _least(call: Call, seconds: float) -> float:
+def _median(call: Call, seconds: float) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < _FEWEST_CALLS:
         call()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return statistics.median(times)
 
 
 def _sample(info: TensorInfo) -> Array:

@@ -68,7 +68,7 @@ class _Trials:
         if mixed not in [start, *singles] and (
             seconds := self._cached(mixed, self._time, mixed, costs)
         ):
-            timed.append((seconds, mixed))
+            timed.append((seconds * (1 + _NOISE), mixed))  # In a tie, one backend is safer.
         self._progress(total, total)
         best = min(timed, key=lambda pair: pair[0])[1]
         return Restrictions() if best is start else self._restrictions(best, costs)
