@@ -5,6 +5,8 @@ from pathlib import Path
 
 from attrs import frozen
 
+from nnplug_spec import API_VERSION
+
 _METADATA = ("pyproject.toml", "setup.py")
 _PLAIN = '[project]\nname = "{0}"\nversion = "1"\n[project.entry-points."nnplug.api.1.0"]\n'
 
@@ -32,6 +34,7 @@ class Stranger:
 
 def _read():
     text = Path(__file__).with_suffix(".txt").read_text("utf-8")
+    text = text.replace("{host}", API_VERSION.dotted)
     _, *parts = re.split(r"(?m)^=== (\w+): (.*)\n", text)
     return {parts[i]: Stranger(*parts[i : i + 3]) for i in range(0, len(parts), 3)}
 
