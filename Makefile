@@ -3,20 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-intel test-torch decoders lint docs clean
+.PHONY: demo test test-slow test-intel test-torch decoders bytecode lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
 
-test: .venv/.has-tools
+test: bytecode
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/.has-tools
+test-slow: bytecode
 	$(PYTEST) -m slow
 
 # The OpenCL backend on a second driver: Intel's runtime for x86-64 CPUs, in an environment of its own.
 INTEL := $(CURDIR)/.venv/intel
-test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
+test-intel: bytecode $(INTEL)/vendors/intel.icd
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
 		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
 
@@ -32,6 +32,10 @@ decoders: export NNPLUG_DECODERS ?= $(CURDIR)/.venv/decoders
 decoders: $(EXPORTERS)/.has-exporters
 	$(EXPORTERS)/bin/python -P tests/support/exports.py optimum torch
 	PYTHONPATH=$(EXPORTERS)/genai $(EXPORTERS)/bin/python -P tests/support/exports.py genai
+
+# The tests start many processes. Where Python may not write bytecode, each would compile the source.
+bytecode: .venv/.has-tools
+	$(BIN)/python -m compileall -q spec registry plugins
 
 lint: .venv/.has-tools
 	$(BIN)/ruff check .

@@ -94,12 +94,8 @@ class Decoding:
         """Return the padded plan that a session uses for the step, or None if it plans exactly."""
         varying, carry = self._network._loaded.session_lengths, frozenset(self.pairs.items())
         with self._network._loaded.activity:
-            for trace, symbols in varying.traces(varying.numbers(inputs), inputs):
-                if len(trace.stages) > 1:
-                    break
-                if run := varying.plan(trace, trace.stages[0], symbols, carry, bind=bind):
-                    return run
-        return None
+            found = varying.step(varying.numbers(inputs), inputs, carry, bind=bind)
+        return found[1] if found else None
 
     def plan(self, inputs: Inputs) -> Plan:
         """Return the plan that a session uses for the step."""

@@ -79,7 +79,10 @@ class Network:
             return self._loaded.current_plan()
 
     def plan_for(self, inputs: Mapping[str, Any]) -> Plan:
-        """Return the plan that a run on these inputs would use, and run nothing."""
+        """Return the plan for exactly these inputs, with their true shapes, and run nothing.
+
+        Once a length varies, a run may use a padded plan instead, which `plan` then shows.
+        """
         with self._loaded.activity:
             return self._loaded.plan_for(gather_inputs(self.inputs, inputs))
 

@@ -145,12 +145,9 @@ class Session:
     def _step(self, arrays: dict[str, Array]) -> Outputs:
         loaded, carried = self._loaded, self._carried
         varying = loaded.session_lengths
-        numbers = varying.numbers(arrays, carried.shapes)
-        for trace, symbols in varying.traces(numbers, arrays):
-            if len(trace.stages) > 1:
-                break
-            if run := varying.plan(trace, trace.stages[0], symbols, self._carry):
-                return carried.step(run, arrays, functools.partial(self._check, trace))
+        if found := varying.step(varying.numbers(arrays, carried.shapes), arrays, self._carry):
+            trace, run = found
+            return carried.step(run, arrays, functools.partial(self._check, trace))
         everything = {**carried.to_host(), **arrays}
         buffers = [everything[spec.name] for spec in loaded.inputs]
         state = [everything[state.input] for state in loaded.states]

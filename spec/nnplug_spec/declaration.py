@@ -129,7 +129,7 @@ class BackendDeclaration:
         if self.api_version is API_VERSION:
             raise DeclarationError(
                 "it declares API_VERSION, which is the host's and will change. Write "
-                f"BackendVersion({API_VERSION.major}, {API_VERSION.minor})."
+                "BackendVersion(1, 0), or whichever version its entry point names."
             )
         if not callable(self.create):
             raise DeclarationError("create must be the backend's class, not an instance of it.")

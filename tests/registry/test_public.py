@@ -83,7 +83,7 @@ def test_asking_for_another_plan_leaves_the_networks_own():
     small, large = ({"x": np.ones((batch, 8), np.float32)} for batch in (1, 5))
     with nnplug.load(AnyBatch(), ["CpuRef"]) as network:
         network.run(small)
-        assert network.plan_for(large).graph.inputs[0].shape == (8, 8)  # 5 is padded.
+        assert network.plan_for(large).graph.inputs[0].shape == (5, 8)
         assert network.plan.graph.inputs[0].shape == (1, 8)
 
 

@@ -78,13 +78,7 @@ class LoadedModel:
         return pool
 
     def plan_for(self, buffers: Sequence[Buffer]) -> Plan:
-        """The plan that a run on these inputs would use. For one in stages, it is the exact one."""
-        if (arrays := self._to_pad(buffers)) is not None:
-            for trace, symbols in self._varying.traces(self._varying.numbers(arrays), arrays):
-                if len(trace.stages) > 1:
-                    break
-                if run := self._varying.plan(trace, trace.stages[0], symbols, bind=False):
-                    return run.pool.plan
+        """The exact plan for these inputs."""
         return self._exact_pool(buffers, bind=False).plan
 
     def survey_lengths(self, inputs: Mapping[str, Any]) -> dict[str, str | None]:

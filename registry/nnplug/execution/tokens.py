@@ -1,16 +1,15 @@
 """The inputs that say where a decoder's new tokens stand, which a session's feed may leave out."""
 
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 from attrs import evolve, frozen
 
 from nnplug.errors import InputError
+from nnplug.graphs.decoder import BRANCH, POSITIONS, SLOTS, TOKENS, mask_name
 from nnplug.graphs.signature import TensorSpec
 from nnplug_spec import Array
-
-_TOKENS: Final = ("input_ids", "decoder_input_ids", "inputs_embeds")
 
 
 @frozen(eq=False)
@@ -33,7 +32,7 @@ class Tokens:
         `held` is the length of the cache. If that is not the number of tokens, as in a sliding
         window, the mask and the positions cannot be guessed, and are left to the caller.
         """
-        new = next((arrays[name] for name in _TOKENS if name in arrays), None)
+        new = next((arrays[name] for name in TOKENS if name in arrays), None)
         if new is None or new.ndim < 2:
             return self
         (batch, added), past = new.shape[:2], self.count
@@ -43,12 +42,10 @@ class Tokens:
             if name in self.specs and name not in arrays:
                 arrays[name] = np.asarray(value, self.specs[name].dtype.numpy)
 
-        supply("use_cache_branch", [held > 0])
+        supply(BRANCH, [held > 0])
         if held != past:
             return evolve(self, batch=batch, count=past + added, mask=None)
-        # Beside an encoder's keys, `attention_mask` is the encoder's.
-        is_pair = any(".encoder." in name for name in self.specs)
-        name = "decoder_attention_mask" if is_pair else "attention_mask"
+        name = mask_name(self.specs)
         mask = np.ones((batch, past + added), np.int64)
         if self.mask is not None:
             mask[:, :past] = self.mask
@@ -60,8 +57,8 @@ class Tokens:
                 )
             mask[...] = given
         supply(name, mask)
-        supply("position_ids", np.maximum(mask.cumsum(1) - 1, 0)[:, past:])
-        supply("cache_position", np.arange(past, past + added))
+        supply(POSITIONS, np.maximum(mask.cumsum(1) - 1, 0)[:, past:])
+        supply(SLOTS, np.arange(past, past + added))
         return evolve(self, batch=batch, count=past + added, mask=mask)
 
     def _require_room(self, batch: int, added: int) -> None:

@@ -160,6 +160,17 @@ class VaryingLengths:
         values = trace.symbols.space.resolve(symbols)
         return None if values is None else PaddedRun(stage, pool, Evaluator(values))
 
+    def step(
+        self, numbers: Numbers, arrays: Mapping[str, Array], carry: Carry, *, bind: bool = True
+    ) -> tuple[Trace, PaddedRun] | None:
+        """Return the plan for a session's step, which must be of one stage, and its trace."""
+        for trace, symbols in self.traces(numbers, arrays):
+            if len(trace.stages) > 1:
+                break
+            if run := self.plan(trace, trace.stages[0], symbols, carry, bind=bind):
+                return trace, run
+        return None
+
     def _capacities(self, stage: Stage, symbols: list[int], carry: Carry) -> tuple[int, ...]:
         """Once the network holds all the plans that it may, prefer a roomier one to a new one."""
         most = stage.ladder.capacities(symbols)

@@ -1,7 +1,7 @@
 """The parts that a decoder's inputs play, told from the names that exporters give them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, Self
 
 import numpy as np
@@ -10,10 +10,10 @@ from attrs import frozen
 from nnplug.graphs.signature import TensorSpec
 from nnplug_spec import Array, Shape
 
-_TOKENS: Final = ("input_ids", "decoder_input_ids", "inputs_embeds")
+TOKENS: Final = ("input_ids", "decoder_input_ids", "inputs_embeds")
 POSITIONS: Final = "position_ids"
-_SLOTS: Final = "cache_position"
-_BRANCH: Final = "use_cache_branch"
+SLOTS: Final = "cache_position"
+BRANCH: Final = "use_cache_branch"
 _PAST_LENGTH: Final = re.compile(r"\w*past\w*", re.IGNORECASE)
 
 
@@ -32,18 +32,16 @@ class Decoder:
     def of(cls, inputs: Sequence[TensorSpec]) -> Self | None:
         """Return None for any other model."""
         specs = {spec.name: spec for spec in inputs}
-        tokens = next((n for n in _TOKENS if n in specs and len(specs[n].shape or ()) > 1), None)
+        tokens = next((n for n in TOKENS if n in specs and len(specs[n].shape or ()) > 1), None)
         caches = {spec.name: axis for spec in inputs if (axis := _growing_axis(spec))}
         if tokens is None or not caches:
             return None
-        # Beside an encoder's keys, `attention_mask` is the encoder's.
-        has_encoder = any(".encoder." in name for name in specs)
-        return cls(specs, tokens, caches, "decoder_" * has_encoder + "attention_mask")
+        return cls(specs, tokens, caches, mask_name(specs))
 
     @property
     def per_step(self) -> tuple[str, ...]:
         """The inputs, if the model has them, that say where a step's tokens stand."""
-        return self.mask, POSITIONS, _SLOTS, _BRANCH
+        return self.mask, POSITIONS, SLOTS, BRANCH
 
     def past(self, shapes: Mapping[str, Shape]) -> int | None:
         """Return how many tokens the cache holds, if any of these shapes is a cache's."""
@@ -64,7 +62,7 @@ class Decoder:
         if past is None:
             past = 0 if total is None else max(total - count, 0)
         lengths = {self.tokens: {1: count}, self.mask: {-1: past + count}}
-        lengths |= {name: {-1: count} for name in (POSITIONS, _SLOTS)}
+        lengths |= {name: {-1: count} for name in (POSITIONS, SLOTS)}
         if self.mask in self.specs and len(self.specs[self.mask].shape or ()) > 2:
             lengths[self.mask][-2] = count
         for name, axis in self.caches.items():
@@ -76,8 +74,8 @@ class Decoder:
     def implied(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
         """Return the inputs whose values follow from all the shapes, if no token is masked out."""
         past = self.past(shapes) or 0
-        values: dict[str, Array | bool] = {_BRANCH: past > 0}
-        values[POSITIONS] = values[_SLOTS] = past + np.arange(shapes[self.tokens][1])
+        values: dict[str, Array | bool] = {BRANCH: past > 0}
+        values[POSITIONS] = values[SLOTS] = past + np.arange(shapes[self.tokens][1])
         for name, spec in self.specs.items():
             if name.endswith("attention_mask"):
                 # A mask of floats with an axis for the queries is added to the scores.
@@ -89,6 +87,11 @@ class Decoder:
             for name, value in values.items()
             if name in self.specs
         }
+
+
+def mask_name(inputs: Iterable[str]) -> str:
+    """Name the decoder's own mask. Beside an encoder's keys, `attention_mask` is the encoder's."""
+    return "decoder_" * any(".encoder." in name for name in inputs) + "attention_mask"
 
 
 def _growing_axis(spec: TensorSpec) -> int | None:

@@ -16,7 +16,7 @@ def test_broken_plugins_are_listed_with_the_rest(tmp_path):
         plugin_project(tmp_path, backend_id, prologue)
     plugin_project(tmp_path, "Future", "raise SystemExit", api="2.0")
     result = nnplug("backends", "--plugin-folder", tmp_path, "--json", "--timeout=120")
-    assert (result.status, result.json["api_version"]) == (0, "1.0")
+    assert (result.status, result.json["api_version"]) == (0, "1.1")
     found = {report["id"]: report for report in result.json["backends"]}
     for backend_id, (_, reason) in FAULTS.items():
         assert found[backend_id]["status"] == "broken"

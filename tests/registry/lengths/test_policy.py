@@ -81,10 +81,12 @@ def test_a_buffer_is_imported_at_the_true_shape_of_the_last_run(runtime):
     assert_same(results, pair.peer.run({"x": x}))
 
 
-def test_plan_for_gives_the_plan_that_the_run_then_uses(runtime):
+def test_plan_for_gives_true_shapes_though_runs_are_padded(runtime):
     pair = Pair(runtime, SOFTMAX)
     for n in (3, 6, 7, 12):
-        assert pair.network.plan_for({"x": noise(n, 4)}) is pair.check(n=n)
+        pair.check(n=n)
+        assert pair.network.plan_for({"x": noise(n, 4)}).graph.inputs[0].shape == (n, 4)
+    assert pair.network.plan.capacities
 
 
 @pytest.mark.parametrize("options", [{"strict": True}, {"pins": {"y": "Npu"}}])

@@ -90,7 +90,7 @@ def test_an_incompatible_plugin_is_refused_with_none_of_its_code_run(project, tm
     module = project("raise AssertionError", groups=[f'"nnplug.api.{version}"'])
     [status] = statuses(tmp_path)
     assert status.status == "incompatible"
-    assert f"API [{version}], and this host offers [1.0]" in status.reason
+    assert f"API [{version}], and this host offers [1.1]" in status.reason
     with pytest.raises(nnplug.BackendError, match=f"{module} 0.3.*incompatible"):
         nnplug.load(chain(RELU), ["Acme"], plugin_folders=[tmp_path])
 
@@ -143,7 +143,7 @@ def test_a_mistyped_group_shows_as_broken(project, tmp_path, group):
     project(SHORT, groups=[group])
     [status] = statuses(tmp_path)
     assert status.status == "broken"
-    assert '[project.entry-points."nnplug.api.1.0"]' in status.reason
+    assert '[project.entry-points."nnplug.api.1.1"]' in status.reason
 
 
 def test_an_unavailable_backend_is_passed_over_with_a_warning_unless_strict(project, tmp_path):
@@ -180,6 +180,7 @@ def test_a_plugin_cannot_oust_a_bundled_backend(project, tmp_path):
 @pytest.mark.parametrize("case", armnn_cases("dynamic_backend_loading"))
 def test_plugins_are_registered_or_refused_as_in_armnn(project, tmp_path, case):
     id, (major, minor) = "Nameless" if case["id"] is None else case["id"], case["version"]
+    minor += spec.API_VERSION.minor * (major == 1)  # Arm NN's host is at 1.0.
     project(full(id=case["id"], version=(major, minor)), id, [f'"nnplug.api.{major}.{minor}"'])
     [status] = statuses(tmp_path, id)
     assert (status.status == "ready") == (case["outcome"] == "registered")

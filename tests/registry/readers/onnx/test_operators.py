@@ -191,7 +191,7 @@ def test_a_product_with_constant_weights_is_fully_connected():
 def test_the_table_says_how_each_operator_is_read():
     table = supported_operators()
     assert table["Conv"] == table["com.microsoft.QLinearAdd"] == "layers"
-    assert (table["Celu"], table["TopK"]) == ("function body", "stand-in")
+    assert (table["Selu"], table["TopK"]) == ("function body", "stand-in")
     assert not {"Multinomial", "StringConcat"} & set(table)
 
 
