@@ -20,7 +20,7 @@ from nnplug.versioning.compat.targets import find_plugins
 from nnplug.versioning.compat.verdict import Verdict, judge
 from nnplug_spec import API_VERSION, BackendVersion
 
-_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "yellow", Severity.UNSEEN: "cyan"}
+_STYLES = dict(zip(Severity, ("bold red", "yellow", "cyan", "green"), strict=True))
 
 
 @subcommand("compat")
@@ -63,7 +63,7 @@ def command(
     versions = sorted(asked.union(catalogue.versions if matrix else ()))
     folders = with_plugin_path(cli.plugin_folders)
     plugins = find_plugins(targets, folders, cli.resources, whole=importing)
-    rows = judge(plugins, versions, catalogue)
+    rows = judge(plugins, versions, catalogue, as_declared=not apis)
     if importing and API_VERSION not in versions:
         cli.note(f"--import can test only this host's version, {API_VERSION.dotted}.")
     elif importing:
@@ -106,8 +106,9 @@ def _document(verdict: Verdict) -> dict[str, Any]:
         "required": _dotted(verdict.required),
         "compatible": verdict.compatible,
         "imported": verdict.imported,
-        "problems": [f for f in findings if f["severity"] is not Severity.UNSEEN],
+        "problems": [f for f in findings if f["severity"] in (Severity.ERROR, Severity.WARNING)],
         "unseen": [f for f in findings if f["severity"] is Severity.UNSEEN],
+        "notes": [f for f in findings if f["severity"] is Severity.NOTE],
     }
 
 

@@ -1,5 +1,6 @@
 """The available snapshots, and which of them to use for a version."""
 
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,12 @@ def as_version(text: str) -> BackendVersion | None:
     return BackendVersion.parse(text) if re.fullmatch(r"[0-9]+\.[0-9]+", text) else None
 
 
+@functools.lru_cache
+def _read(path: Path, contents: bytes) -> Snapshot:
+    """Decode a file once for as long as it has these contents."""
+    return Snapshot.read(path)
+
+
 class Catalogue:
     """Snapshots by version."""
 
@@ -33,7 +40,7 @@ class Catalogue:
     @classmethod
     def shipped(cls, folder: Path = SNAPSHOTS) -> Self:
         """The snapshots that come with the contract."""
-        return cls(map(Snapshot.read, sorted(folder.glob("*.json"))))
+        return cls(_read(path, path.read_bytes()) for path in sorted(folder.glob("*.json")))
 
     @property
     def versions(self) -> list[BackendVersion]:

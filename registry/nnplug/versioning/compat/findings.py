@@ -12,6 +12,8 @@ class Severity(enum.StrEnum):
     WARNING = "warning"
     UNSEEN = "unseen"
     """Something that static analysis cannot decide. It does not fail the plugin."""
+    NOTE = "note"
+    """Something that a later version offers the plugin."""
 
 
 @frozen

@@ -70,16 +70,27 @@ def _gc_disabled() -> Iterator[None]:
 
 @_gc_disabled()
 def judge(
-    plugins: Iterable[Plugin], versions: Iterable[BackendVersion], catalogue: Catalogue
+    plugins: Iterable[Plugin],
+    versions: Iterable[BackendVersion],
+    catalogue: Catalogue,
+    *,
+    as_declared: bool = False,
 ) -> list[list[Verdict]]:
-    """Return a row for each plugin, with a verdict for each version."""
+    """Return a row for each plugin, with a verdict for each version.
+
+    A verdict says what a host of that version does. What fails only on an older host that would
+    also load the plugin is a warning, or with `as_declared` an error.
+    """
     candidates: dict[tuple[object, ...], list[_Candidate]] = {}
     known, wanted = catalogue.versions, list(versions)
     for plugin in plugins:
         key = plugin.source.id.lower(), plugin.source.project, str(plugin.source.folder)
         candidates.setdefault(key, []).append(_Candidate(plugin, catalogue, known))
     return [
-        [max(candidates[key], key=lambda c: c.rank(api)).verdict(api) for api in wanted]
+        [
+            max(candidates[key], key=lambda c: c.rank(api)).verdict(api, as_declared)
+            for api in wanted
+        ]
         for key in sorted(candidates)
     ]
 
@@ -107,16 +118,19 @@ class _Candidate:
         """As in the registry, the highest version that the host can take wins."""
         return self._plugin.loads_on(api), self._declared or BackendVersion()
 
-    def verdict(self, api: BackendVersion) -> Verdict:
-        findings = [*self._of_version(api), *self._against(api)]
+    def verdict(self, api: BackendVersion, as_declared: bool) -> Verdict:
+        findings = [*self._of_version(api), *map(self._with_remedy, self._against(api))]
         if self._declared and self._declared != api and self._plugin.loads_on(api):
             # Check the declared version too: a host that old would load the plugin, then fail.
             seen = set(map(_identity, _errors(findings)))
+            severity = Severity.ERROR if as_declared else Severity.WARNING
             findings += [
-                f for f in _errors(self._against(self._declared)) if _identity(f) not in seen
+                evolve(self._with_remedy(f), severity=severity)
+                for f in _errors(self._against(self._declared))
+                if _identity(f) not in seen
             ]
         ordered = sorted(
-            map(self._with_remedy, findings),
+            findings,
             key=lambda f: (list(Severity).index(f.severity), f.file or "", f.line or 0),
         )
         return Verdict(self._plugin, api, self._required, tuple(ordered))

@@ -43,11 +43,18 @@ def test_the_lowest_version_needed_follows_from_the_code(code, minors_on, tmp_pa
     assert plugin["required"] == (version(minors_on) if minors_on else "1.0")
 
 
-def test_a_claim_that_is_too_low_fails_even_on_a_host_that_has_the_name(tmp_path):
-    plugin = verdict(project(tmp_path, "spec.Swish"), "--api", snapshot(version(2)))
+@pytest.mark.parametrize(
+    ("flags", "severity"),
+    [([], "error"), (["--api", "1.0"], "error"), (["--api", "1.1"], "warning")],
+)
+def test_a_claim_that_is_too_low_passes_only_for_a_host_that_has_the_name(
+    flags, severity, tmp_path
+):
+    plugin = verdict(project(tmp_path, "spec.precompile"), *flags)
     (problem,) = plugin["problems"]
-    assert (plugin["compatible"], problem["message"]) == (False, "Swish is not in API 1.0")
-    assert f'declare "nnplug.api.{version(1)}"' in problem["fix"]
+    assert (problem["severity"], problem["message"]) == (severity, "precompile is not in API 1.0")
+    assert plugin["compatible"] == (severity == "warning")
+    assert 'declare "nnplug.api.1.1"' in problem["fix"]
 
 
 def test_a_method_named_like_a_later_optional_one_is_only_a_warning(tmp_path):
