@@ -22,6 +22,8 @@ def leaky_relu(flaw: str | None) -> object:
         _stumble(flaw, x)
         if flaw == "strides_ignored":
             x = as_strided(x, strides=dense_strides(x.shape, x.itemsize))
+        if flaw == "first_stride_derived" and x.ndim > 3:
+            x = as_strided(x, strides=(x.shape[1] * x.strides[1], *x.strides[1:]))
         if flaw == "result_kept_from_the_first_run":
             x = info.shared("x", x.copy)
         if flaw == "workspace_shared_by_threads":
@@ -65,6 +67,7 @@ FAULTS = faults(
     leaky_relu,
     "rule Activation",
     strides_ignored="wrong",
+    first_stride_derived="wrong",
     result_kept_from_the_first_run="wrong",
     workspace_shared_by_threads="wrong",
     reads_an_input_it_wrote_over="wrong",

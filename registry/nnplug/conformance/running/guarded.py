@@ -182,12 +182,11 @@ class GuardedContext(ExecutionContext):
             factory, info = self._registry.get(slot.factory), slot.tensor.info
             if not (factory and info.rank and (factory.allocator or is_copyable(factory))):
                 continue
+            origin = tuple(int(axis == 0 or gaps) for axis in range(info.rank))
             # Each tensor gets strides of its own, in case a kernel applies one's to another.
-            origin = tuple(
-                int(axis == 0 or (gaps and axis >= info.rank - 2)) for axis in range(info.rank)
-            )
             outer = tuple(
-                n + at * (1 + index % 3) for n, at in zip(info.shape, origin, strict=True)
+                n + at * (1 if 0 < axis < info.rank - 2 else 1 + index % 3)
+                for axis, (n, at) in enumerate(zip(info.shape, origin, strict=True))
             )
             if info.quantization and info.quantization.per_channel:
                 continue
