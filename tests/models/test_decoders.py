@@ -54,14 +54,6 @@ def test_an_encoder_and_both_branches_of_its_decoder(name):
         "encoder_hidden_states": OnnxRuntime(encoder).run(feed)["last_hidden_state"],
         "encoder_attention_mask": mask,
     }
-    cache, feeds = decoders.empty_cache(decoder, 2), []
-    for step in range(2):
-        given |= cache | {
-            "input_ids": np.int64([[3 + step], [9]]),
-            "cache_position": np.int64([step]),
-            "use_cache_branch": np.bool_([step]),
-        }
-        feeds.append({port.name: given[port.name] for port in decoder.graph.input})
-        results = OnnxRuntime(decoder).run(feeds[-1])
-        cache = {key: results[key.replace("past_key_values", "present")] for key in cache}
+    peer, cache = OnnxRuntime(decoder), decoders.empty_cache(decoder, 2)
+    feeds = [feed for feed, _ in decoders.decode_merged(peer, given, cache, [[3], [9]], 2)]
     assert_recognised(assert_matches(decoder, *feeds), 4)

@@ -75,6 +75,20 @@ def decode(run, names, cache, chunks, padding=0):
         cache = {name: results[name.replace("past_key_values", "present")] for name in cache}
 
 
+def decode_merged(peer, given, cache, tokens, count):
+    """Yield the feed and the results of each greedy step of a decoder that follows an encoder."""
+    for step in range(count):
+        known = given | cache
+        known["input_ids"], known["cache_position"] = np.int64(tokens), np.int64([step])
+        known["use_cache_branch"] = np.bool_([step])
+        feed = {name: known[name] for name in peer.inputs}
+        results = peer.run(feed)
+        yield feed, results
+        tokens = results["logits"][:, -1:].argmax(-1)
+        grown = [name for name in cache if not step or ".decoder." in name]
+        cache = cache | {n: results[n.replace("past_key_values", "present")] for n in grown}
+
+
 def layer_counts(plan):
     """How many layers of each type a plan has."""
     return collections.Counter(layer.type for layer in plan.layers)

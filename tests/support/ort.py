@@ -85,6 +85,7 @@ class OnnxRuntime:
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(_exact(model), options)
+        self.inputs = [port.name for port in self._session.get_inputs()]
 
     def run(self, inputs):
         names = [output.name for output in self._session.get_outputs()]

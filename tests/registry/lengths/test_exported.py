@@ -69,19 +69,8 @@ def paired_steps(name, count):
     given = {"input_ids": 7 * mask, "attention_mask": mask, "input_features": noise(2, 80, 40)}
     encoded = OnnxRuntime(encoder).run({x.name: given[x.name] for x in encoder.graph.input})
     given = {"encoder_hidden_states": encoded["last_hidden_state"], "encoder_attention_mask": mask}
-    peer, cache, steps = OnnxRuntime(decoder), decoders.empty_cache(decoder, 2), []
-    for step in range(count):
-        given |= cache | {
-            "input_ids": np.int64([[3 + step % 100], [9]]),
-            "cache_position": np.int64([step]),
-            "use_cache_branch": np.bool_([step]),
-        }
-        feed = {port.name: given[port.name] for port in decoder.graph.input}
-        steps.append((feed, results := peer.run(feed)))
-        for key in cache:
-            if not step or ".decoder." in key:
-                cache[key] = results[key.replace("past_key_values", "present")]
-    return decoder, steps
+    peer, cache = OnnxRuntime(decoder), decoders.empty_cache(decoder, 2)
+    return decoder, list(decoders.decode_merged(peer, given, cache, [[3], [9]], count))
 
 
 def for_session(feed):
