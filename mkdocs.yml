@@ -52,6 +52,7 @@ nav:
   - Run models:
       - running.md
       - lengths.md
+      - bundles.md
       - cli.md
       - tflite.md
       - onnx.md

@@ -49,7 +49,9 @@ class ClBackend(IBackendInternal):
         device = self.device
         # Mali's driver version stays the same across updates. Its device version has the release.
         versions = f"{device.version.strip()}, driver {device.driver_version}"
-        return f"{device.name.strip()} ({device.platform.name}, {versions})"
+        # Kernels are shaped by the number of cores, which a virtual machine may limit.
+        units = f"{self.target.compute_units} compute units"
+        return f"{device.name.strip()} ({device.platform.name}, {versions}, {units})"
 
     @property
     def layer_support(self) -> ILayerSupport:

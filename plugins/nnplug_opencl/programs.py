@@ -1,4 +1,4 @@
-"""Building kernels: many to a program, each only once, through the host's cache."""
+"""Building kernels: many to a program, and each program only once, through the host's cache."""
 
 import logging
 import threading
@@ -31,17 +31,23 @@ class Programs:
         else:
             self._options += " -DINEXACT_DIVISION"
         self._by_kernel: dict[str, Program] = {}
+        self._built: set[tuple[str, ...]] = set()
         self._batches: dict[tuple[str, ...], Program] = {}
         self._standalone: dict[str, Program] = {}
         self._lock = threading.Lock()
 
     def build(self, sources: Iterable[KernelSource]) -> None:
-        """Build, as one program, those of the kernels that are new."""
+        """Build the kernels as one program.
+
+        Those that an earlier program has are not left out. Its key would then depend on the order
+        in which plans are made, and a bundle would not have it.
+        """
+        named = {source.name: source for source in sources}
         with self._lock:
-            new = {source.name: source for source in sources if source.name not in self._by_kernel}
-            if new:
-                program = self._program(program_text(list(new.values())))
-                self._by_kernel.update(dict.fromkeys(new, program))
+            if named and (names := tuple(named)) not in self._built:
+                program = self._program(program_text(list(named.values())))
+                self._by_kernel.update(dict.fromkeys(names, program))
+                self._built.add(names)
 
     def kernel(self, name: str) -> cl.Kernel:
         """Return a kernel object for one caller alone, since it holds its arguments."""

@@ -10,6 +10,7 @@ __all__ = [
     "BackendStatus",
     "BackendUnavailableError",
     "BackendUnavailableWarning",
+    "BundleWarning",
     "Edge",
     "Error",
     "ImportedBuffer",
@@ -30,13 +31,16 @@ __all__ = [
     "TensorHandleFactoryRegistry",
     "TensorSpec",
     "Transfer",
+    "compile",
     "load",
 ]
 
 if TYPE_CHECKING:
+    from nnplug.compiling import compile
     from nnplug.errors import (
         BackendError,
         BackendUnavailableWarning,
+        BundleWarning,
         InputError,
         ModelError,
         PlanningError,
@@ -60,9 +64,11 @@ if TYPE_CHECKING:
 else:
     # Every pytest run beside nnplug imports this package for its plugin, so names load on use.
     _HOMES = {
+        ".compiling": ("compile",),
         ".errors": (
             "BackendError",
             "BackendUnavailableWarning",
+            "BundleWarning",
             "InputError",
             "ModelError",
             "PlanningError",

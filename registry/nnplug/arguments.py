@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Final, Literal, SupportsIndex, TypeAlias, TypedDict, get_args
+from typing import Final, Literal, Self, SupportsIndex, TypeAlias, TypedDict, get_args
+
+from attrs import frozen
 
 from nnplug.isolation.entries import Isolate
 from nnplug.limits import Limits
@@ -32,7 +34,43 @@ class LoadArguments(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
     isolate: Isolate | None
     timeout: float | None
-    placement: Placement
+    placement: Placement | None
+    trust: bool
+    compile: bool
+
+
+@frozen
+class Request:
+    """The arguments of `load` for which a bundle has defaults. None stands for one left out."""
+
+    backends: list[str] | None
+    pins: Mapping[str, str]
+    strict: bool
+    options: Options
+    signature: str | None
+    optimizations: Optimizations
+    placement: Placement | None
+
+    @classmethod
+    def of(
+        cls,
+        backends: Iterable[str] | str | None = None,
+        pins: Mapping[str, str] | None = None,
+        strict: bool = False,
+        options: Options | None = None,
+        signature: str | None = None,
+        optimizations: Optimizations | None = None,
+        placement: Placement | None = None,
+    ) -> Self:
+        """Check what a caller has given."""
+        if placement is not None and placement not in PLACEMENTS:
+            raise Error(f'placement is "preference" or "measured", not {placement!r:.60}.')
+        require_names("pins", pins, '{"LAYER_OR_TYPE": "ID"}', str)
+        require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
+        require_kind("optimizations", optimizations, Optimizations)
+        ids = None if backends is None else backend_ids(backends)
+        switches = optimizations or Optimizations()
+        return cls(ids, pins or {}, bool(strict), options or {}, signature, switches, placement)
 
 
 def require_load_arguments(arguments: Mapping[str, object]) -> None:

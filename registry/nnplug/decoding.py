@@ -73,13 +73,19 @@ class Decoding:
             raise InputError(f"steps are counted from 0, so there is no step {step}.")
         if not step:
             return first
+        tokens = first[self.decoder.tokens]
+        held = self.decoder.past({name: array.shape for name, array in first.items()}) or 0
+        return self.after(first, held + tokens.shape[1] + step - 1, tokens[:, -1:])
+
+    def after(self, first: Inputs, past: int, tokens: Array) -> dict[str, Array]:
+        """Return inputs for a later step that gives these tokens, with `past` zeros cached."""
         cache = self.blank_results(first)
         for output, name in self.pairs.items():
             if (axis := self.decoder.caches.get(name)) is not None:
                 shape = list(cache[output].shape)
-                shape[axis] += step - 1
+                shape[axis] = past
                 cache[output] = np.broadcast_to(cache[output].dtype.type(0), shape)
-        return self.following(first, cache, first[self.decoder.tokens][:, -1:])
+        return self.following(first, cache, tokens)
 
     def blank_results(self, inputs: Inputs) -> dict[str, Array]:
         """Return zeros in the shapes of the cache that a step would give."""

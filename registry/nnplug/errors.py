@@ -21,6 +21,10 @@ class BackendUnavailableWarning(UserWarning):
     """A backend that was asked for, or the default one, cannot work. Its layers run elsewhere."""
 
 
+class BundleWarning(UserWarning):
+    """A bundle lacks a compiled part, or has one that does not fit or is not trusted."""
+
+
 class ReplanningWarning(UserWarning):
     """A length varies and cannot be padded, so each new value of it costs a plan."""
 

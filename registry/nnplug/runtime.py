@@ -10,15 +10,18 @@ from typing import ClassVar, Self, SupportsIndex, Unpack
 from attrs import evolve
 
 from nnplug.arguments import (
-    PLACEMENTS,
     LoadArguments,
     Options,
     Placement,
+    Request,
     backend_ids,
     require_kind,
     require_load_arguments,
     require_names,
 )
+from nnplug.bundles.bundle import Bundle, open_bundle
+from nnplug.bundles.fit import Fit
+from nnplug.bundles.overlays import Supply
 from nnplug.execution.activity import Activity
 from nnplug.execution.loaded import LoadedModel
 from nnplug.execution.stopwatch import Stopwatch
@@ -100,7 +103,7 @@ class Runtime:
 
     def load(
         self,
-        model: ModelSource,
+        model: ModelSource | Bundle,
         backends: Iterable[str] | str | None = None,
         *,
         shapes: Mapping[str, Iterable[SupportsIndex]] | None = None,
@@ -116,13 +119,16 @@ class Runtime:
         progress: Callable[[int, int], None] | None = None,
         isolate: Isolate | None = None,
         timeout: float | None = None,
-        placement: Placement = "preference",
+        placement: Placement | None = None,
+        trust: bool = False,
+        compile: bool = True,
     ) -> Network:
         """Read a model and place it.
 
         Args:
-            model: A path to a TFLite or ONNX file, such a file's bytes, a `Graph`, or a
-                `torch.export.ExportedProgram`.
+            model: A path to a TFLite or ONNX file or to a bundle, such a file's bytes, a `Graph`,
+                or a `torch.export.ExportedProgram`. A bundle's settings stand in for arguments
+                that are left out.
             backends: Ids, best first. By default `NNPLUG_BACKENDS`, else OpenCL if it has a device.
             shapes: Shapes for inputs with symbolic lengths, to plan at load. Runs may bring others.
                 A `*` in a name stands for any text.
@@ -141,36 +147,50 @@ class Runtime:
             isolate: Ids of backends to run in worker processes. A mapping gives the command that
                 starts Python for each, such as `{"Acme": "ssh board python3"}`.
             timeout: The seconds after which a call to one of those counts as hung. By default 60.
-            placement: `"measured"` times the backends, and places by the least time.
+            placement: `"measured"` times the backends, and places by the least time. The default
+                is `"preference"`.
+            trust: Use a bundle's compiled parts, which are native code.
+            compile: False makes it an error if a bundle does not supply every compiled part.
         """
         self._registry.require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
             raise Error("max_plans and max_contexts must be at least 1.")
-        if placement not in PLACEMENTS:
-            raise Error(f'placement is "preference" or "measured", not {placement!r:.60}.')
+        request = Request.of(backends, pins, strict, options, signature, optimizations, placement)
         require_names("shapes", shapes, '{"INPUT": (1, 3, 224, 224)}')
-        require_names("pins", pins, '{"LAYER_OR_TYPE": "ID"}', str)
-        require_names("options", options, '{"ID": {"KEY": VALUE}}', Mapping)
-        require_kind("optimizations", optimizations, Optimizations)
+        require_kind("trust", trust, bool)  # The text "false" must not count as trust.
         require_kind("limits", limits, Limits)
-        choice = BackendChoice(
-            self._registry, options or {}, self._isolation.entries(isolate, timeout)
-        )
+        limits, isolated = limits or Limits(), self._isolation.entries(isolate, timeout)
+        supply = None
+        model = open_bundle(model, limits) or model
+        if isinstance(model, Bundle):
+            fit, models = Fit(model, request, self._registry, isolated), self._models
+            supply = Supply(fit, trust, compile, self._activity, lambda: len(models) == 1)
+            request = fit.request
+        elif not compile:
+            raise Error("compiling can be forbidden only for a bundle. `nnplug compile` makes one.")
+        choice = BackendChoice(self._registry, request.options, isolated)
         settings = evolve(
-            choice.settings(backend_ids(backends), pins or {}, strict),
-            optimizations=optimizations or Optimizations(),
-            limits=limits or Limits(),
+            choice.settings(backend_ids(request.backends), request.pins, request.strict),
+            optimizations=request.optimizations,
+            limits=limits,
             max_plans=max_plans,
             max_contexts=max_contexts or max(os.cpu_count() or 1, 2),
             progress=progress,
-            stopwatch=self._stopwatch if placement == "measured" else None,
+            stopwatch=self._stopwatch if request.placement == "measured" else None,
             neighbours=self._neighbours,
         )
-        read = read_model(model, signature, settings.limits)
+        if isinstance(model, Bundle):
+            read = model.read_model(request.signature, limits)
+        else:
+            read = read_model(model, signature, limits)
         known = known_shapes(read.inputs, shapes or {})
-        loaded = LoadedModel(read, known, settings, choice.reference, self._activity)
+        activity = supply.activity if supply else self._activity
+        loaded = LoadedModel(read, known, settings, choice.reference, activity)
         del read  # So that `loaded` can free the file's weights once it needs no further plan.
         self._models.add(loaded)
+        if supply:
+            loaded.configure(supply.mount(settings, loaded.inputs))
+            loaded.on_close = supply.close
         network = Network(loaded, self, self.close if self._closes_with_network else loaded.close)
         if not lazy:
             with _closing_on_error(network):

@@ -53,6 +53,12 @@ class BackendSetup:
     """A value for each declared `Option`: the user's, or else the default."""
     cache: ICompileCache
     onnx: IOnnxExporter
+    offline: bool = False
+    """True while a bundle is compiled. The backend may then go on without its device.
+
+    It describes the device from its options, makes workloads as usual, and raises
+    `BackendUnavailableError` when one is executed or a run's tensor is copied.
+    """
 
 
 class IBackendContext:

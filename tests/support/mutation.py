@@ -153,21 +153,29 @@ def _too_slow(*_):
 
 
 def main(first, count, backend="CpuRef"):
+    return try_seeds(
+        range(int(first), int(first) + int(count)),
+        lambda runtime, seed: try_model(runtime, mutant(seed)[1], backend),
+        lambda seed: mutant(seed)[0],
+    )
+
+
+def try_seeds(seeds, attempt, name_of, **arguments):
+    """Call `attempt(runtime, seed)` under the caps, print what it raises, and count the rest."""
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     signal.signal(signal.SIGPROF, _too_slow)
     outcomes = Counter()
-    with nnplug.Runtime() as runtime:
-        for seed in range(int(first), int(first) + int(count)):
-            name, data = mutant(seed)
+    with nnplug.Runtime(**arguments) as runtime:
+        for seed in seeds:
             try:
                 signal.setitimer(signal.ITIMER_PROF, SECONDS_CAP)
-                outcomes[try_model(runtime, data, backend)] += 1
+                outcomes[attempt(runtime, seed)] += 1
             except (Exception, TooSlow) as error:
                 outcomes["findings"] += 1
                 where = traceback.extract_tb((error.__cause__ or error).__traceback__)
                 ours = [frame for frame in where if "nnplug" in frame.filename] or where
                 place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno}"
-                print(f"seed {seed} {name} {place} {error!r:.200}", flush=True)
+                print(f"seed {seed} {name_of(seed)} {place} {error!r:.200}", flush=True)
             finally:
                 signal.setitimer(signal.ITIMER_PROF, 0)
     print(json.dumps(outcomes))

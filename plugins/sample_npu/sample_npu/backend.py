@@ -40,6 +40,8 @@ class NpuBackend(IBackendInternal):
         if not 1 <= (memory_kib := setup.options["memory_kib"]) <= 1 << 20:
             raise Error(f"the option memory_kib takes 1 to {1 << 20}, not {memory_kib}")
         self.device = Device(self._sram_kib * 1024, memory_kib * 1024)
+        if not setup.offline:  # To compile a bundle, the options say enough about the NPU.
+            self.device.require_attached()
 
     @property
     def device_identity(self) -> str:

@@ -13,6 +13,7 @@ from nnplug_spec import (
     Array,
     DepthwiseConvolution2d,
     ElementwiseBinary,
+    Error,
     Layer,
     Node,
     Pooling2d,
@@ -37,6 +38,7 @@ from sample_npu.simulator.commands import (
     Program,
     Window,
 )
+from sample_npu.simulator.device import is_installed
 from sample_npu.sram import Stage, stages
 
 ACTIVATIONS: Final[dict[ActivationFunction, Callable[[Activation, Array], Array]]] = {
@@ -55,6 +57,8 @@ _SATURATING_FACTOR: Final = 2.0**16
 
 def compile_part(part: SubgraphView, sram_bytes: int) -> bytes:
     """Compile a part that fits. The stream knows inputs and outputs by position, not by name."""
+    if not is_installed("compiler"):
+        raise Error("its compiler is not installed. Load a bundle that was compiled elsewhere")
     ports = {tensor: FIRST_PORT + i for i, tensor in enumerate(part.inputs + part.outputs)}
     commands: list[Command] = []
     constants = bytearray()

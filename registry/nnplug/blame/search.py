@@ -45,7 +45,9 @@ def diff(
     limits: Limits | None = None,
     isolate: Isolate | None = None,
     timeout: float | None = None,
-    placement: Placement = "preference",
+    placement: Placement | None = None,
+    trust: bool = False,
+    compile: bool = True,
     plugins: Iterable[object] = (),
     plugin_folders: Iterable[str | os.PathLike[str]] = (),
     float_tolerance: float | None = None,
@@ -80,6 +82,8 @@ def diff(
         "optimizations": optimizations,
         "limits": limits,
         "lazy": True,
+        "trust": trust,
+        "compile": compile,
     }
     with Runtime(
         plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout

@@ -22,6 +22,7 @@ _SECTIONS = {
         "generate": "Stream text from an exported language model.",
         "explain": "Show where each layer runs, why, and what is copied.",
         "bench": "Time a model, whole and per layer.",
+        "compile": "Write a bundle: a model and what its backends compile, in one file.",
         "cache": "Show or clear the compile cache.",
     },
     "Write a backend": {
@@ -30,7 +31,7 @@ _SECTIONS = {
         "diff": "Find the first layer that departs from the reference.",
         "replay": "Run a saved failing case again.",
         "coverage": "Show how much of some models a backend takes.",
-        "compat": "Judge plugins against the API version, without running them.",
+        "compat": "Judge plugins against the API version, or a bundle against this machine.",
         "api": "Write the backend API as data, or compare two versions of it.",
     },
 }

@@ -8,9 +8,15 @@ import attrs
 import click
 from rich.text import Text
 
+from nnplug.arguments import Request
+from nnplug.bundles import fit
+from nnplug.bundles.bundle import SUFFIX, is_bundle, open_bundle
 from nnplug.cli.invocation import NEGATIVE_VERDICT, Invocation, subcommand
+from nnplug.cli.options import backend_option, isolate_option
 from nnplug.cli.terminal import table
 from nnplug.cli.values import timeout_option
+from nnplug.errors import ModelError
+from nnplug.limits import Limits
 from nnplug.output.wording import printable
 from nnplug.plugins.discovery import with_plugin_path
 from nnplug.versioning.catalogue import Catalogue
@@ -41,6 +47,8 @@ _STYLES = dict(zip(Severity, ("bold red", "yellow", "cyan", "green"), strict=Tru
     help="Also import each plugin in a child process. This runs its code.",
 )
 @timeout_option(default=20.0, help="How long an import may take.")
+@backend_option
+@isolate_option
 def command(
     cli: Invocation,
     targets: tuple[str, ...],
@@ -49,14 +57,26 @@ def command(
     markdown: bool,
     importing: bool,
     timeout: float,
+    options: dict[str, dict[str, str]],
+    isolate: dict[str, str | None],
 ) -> int | None:
     """Judge plugins against the backend API, without running their code.
 
     A TARGET is an installed id, a wheel, an sdist or a source folder. With none, it is everything
     installed. The exit status is 1 if a plugin is incompatible with a version asked for.
+
+    A TARGET may instead be one bundle. Its backends are then created, with any --option and
+    --isolate, and the exit status is 1 unless all of them fit.
     """
     if markdown and cli.json:
         raise click.UsageError("Give --markdown or --json, not both.")
+    if any(is_bundle(target) or target.lower().endswith(SUFFIX) for target in targets):
+        if len(targets) > 1 or apis or matrix or importing:
+            raise click.UsageError("Give a bundle alone, without --api, --matrix or --import.")
+        cli.isolate = isolate
+        return _judge_bundle(cli, targets[0], Request.of(options=options), markdown)
+    if options or isolate:
+        raise click.UsageError("--option and --isolate are for a bundle.")
     catalogue = Catalogue.shipped()
     words = [word for api in apis for word in ([api] if Path(api).is_file() else api.split(","))]
     asked = {catalogue.add(word.strip()) for word in words} or {API_VERSION}
@@ -87,6 +107,25 @@ def command(
         }
     )
     return None if all(verdict.compatible for verdict in chosen) else NEGATIVE_VERDICT
+
+
+def _judge_bundle(cli: Invocation, path: str, request: Request, markdown: bool) -> int | None:
+    if (bundle := open_bundle(path, Limits())) is None:
+        raise ModelError(f"{path}: there is no such file, or it cannot be read. Check the path.")
+    verdicts = fit.Fit(bundle, request, cli.runtime._registry, {}).verdicts()
+    headers = ["backend", "verdict", "reason"]
+    cells = [[each.id, each.verdict, each.reason] for each in verdicts]
+    if markdown:
+        cli.terminal.stdout.write("".join(f"{line}\n" for line in _markdown_table(headers, cells)))
+    else:
+        rows = table(*headers)
+        for id, verdict, reason in cells:
+            style = "green" if verdict == fit.Verdict.FITS else "yellow"
+            rows.add_row(Text(printable(id)), Text(verdict, style), Text(printable(reason)))
+        cli.print(rows)
+    backends = list(map(attrs.asdict, verdicts))
+    cli.emit({"path": path, "nnplug": bundle.manifest.nnplug, "backends": backends})
+    return None if all(each.verdict is fit.Verdict.FITS for each in verdicts) else NEGATIVE_VERDICT
 
 
 def _dotted(version: BackendVersion | None) -> str | None:
@@ -148,17 +187,22 @@ def _show(
                 cli.print(Text(f"    {printable(f.fix)}", "dim"))
 
 
+def _escaped(text: str) -> str:
+    return printable(text).replace("|", r"\|").replace("<", "&lt;")
+
+
+def _markdown_table(headers: list[str], cells: list[list[str]]) -> Iterable[str]:
+    for line in (headers, ["---"] * len(headers), *cells):
+        yield f"| {' | '.join(map(_escaped, line))} |"
+
+
 def _markdown(
     headers: list[str], cells: list[list[str]], rows: list[list[Verdict]]
 ) -> Iterable[str]:
-    def escaped(text: str) -> str:
-        return printable(text).replace("|", r"\|").replace("<", "&lt;")
-
-    for line in (headers, ["---"] * len(headers), *cells):
-        yield f"| {' | '.join(map(escaped, line))} |"
+    yield from _markdown_table(headers, cells)
     for line, row in zip(cells, rows, strict=True):
         if findings := _findings(row):
-            yield f"\n**{escaped(line[0])}**\n"
+            yield f"\n**{_escaped(line[0])}**\n"
         for f in findings:
             place = f"`{f.place}` " if f.place else ""
-            yield escaped(f"- {place}{f.severity}: {f.message}. {f.fix}".rstrip())
+            yield _escaped(f"- {place}{f.severity}: {f.message}. {f.fix}".rstrip())

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from nnplug.cli.feeds.feed import grouped
 from nnplug.cli.invocation import Invocation, subcommand
-from nnplug.cli.loading import load_network
+from nnplug.cli.loading import load_network, read_inputs
 from nnplug.cli.options import InputOptions, ModelOptions, input_options, model_options
 from nnplug.cli.terminal import heading, table
 from nnplug.cli.values import PATH
@@ -15,7 +15,6 @@ from nnplug.coverage import CoverageReport, measure_plans
 from nnplug.graphs.signature import matching
 from nnplug.output.wording import counted, printable
 from nnplug.plan import Plan
-from nnplug.readers import read_model
 from nnplug_spec import Error
 
 _MOST_GAPS = 10
@@ -90,8 +89,7 @@ def _input_names(
     """Read the models an extra time only if there are flags to share out among them."""
     if len(models) == 1 or not (options.shapes or inputs.given):
         return {}
-    read = ((model, read_model(model, options.signature, options.limits)) for model in models)
-    return {model: {spec.name for spec in content.inputs} for model, content in read}
+    return {model: {spec.name for spec in read_inputs(model, options)} for model in models}
 
 
 def _show_models(cli: Invocation, report: CoverageReport) -> None:

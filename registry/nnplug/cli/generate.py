@@ -2,15 +2,17 @@
 
 import math
 import re
+import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from nnplug.bundles.bundle import open_bundle
 from nnplug.cli.invocation import Invocation, subcommand
 from nnplug.cli.options import ModelOptions, model_argument, model_options
-from nnplug.cli.text.folder import ModelFolder, read_folder
+from nnplug.cli.text.folder import ModelFolder, read_folder, unpack_folder
 from nnplug.cli.text.generator import Generator, Stopwatch, sampler
 from nnplug.errors import InputError
 from nnplug.output.wording import counted, printable
@@ -59,13 +61,17 @@ def command(
 ) -> None:
     """Stream text from MODEL, a folder that Optimum or onnxruntime-genai has exported.
 
-    MODEL may also be one decoder's .onnx file in such a folder.
+    MODEL may also be one decoder's .onnx file in such a folder, or a bundle of it.
     """
     if not math.isfinite(temperature):
         raise click.BadParameter("it must be a finite number.", param_hint="--temperature")
     if options.shapes:
         raise click.BadParameter("the prompt decides the shapes here.", param_hint="--shape")
-    folder = read_folder(model)
+    if bundle := open_bundle(model, options.limits):
+        scratch = cli.resources.enter_context(tempfile.TemporaryDirectory(prefix="nnplug-"))
+        folder = unpack_folder(bundle, Path(scratch))
+    else:
+        folder = read_folder(model)
     tokenizer = _open_tokenizer(folder)
     given = _encode(tokenizer, folder, prompt, chat=not raw)
     first = folder.start_tokens if folder.encoder else given
@@ -74,7 +80,7 @@ def command(
 
     with cli.terminal.progress(f"Loading {model.name}"):
         start, loading = time.perf_counter(), Stopwatch()
-        network = options.load(cli.runtime, folder.decoder, lazy=True)
+        network = options.load(cli.runtime, bundle or folder.decoder, lazy=True)
         encoder = folder.encoder and options.load(cli.runtime, folder.encoder, lazy=True)
         loading.add(start)
         session = cli.resources.enter_context(network.session())

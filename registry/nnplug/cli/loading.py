@@ -6,13 +6,16 @@ from pathlib import Path
 
 from attrs import frozen
 
+from nnplug.bundles.bundle import open_bundle
 from nnplug.cli.feeds.feed import Feed, grouped
 from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
 from nnplug.errors import ModelError
+from nnplug.graphs.signature import TensorSpec
 from nnplug.network import Network
 from nnplug.plan import Plan
+from nnplug.readers import read_model
 from nnplug_spec import Array, Error, LayerValidationError
 
 
@@ -50,7 +53,7 @@ def load_network(
         report: Say on stderr where each input came from, and what was done to it.
     """
     inputs = inputs or InputOptions()
-    with cli.terminal.progress(f"Loading {model.name}") as progress, _hinting_at_limit_flag():
+    with cli.terminal.progress(f"Loading {model.name}") as progress, hinting_at_limit_flag():
         # The shapes reach the network through its inputs.
         network = options.load(cli.runtime, model, shapes={}, lazy=True, progress=progress)
         feeds = gather_feeds(
@@ -64,7 +67,7 @@ def load_network(
         arrays = {feed.name: feed.array for feed in feeds}
         with _noting_assumptions(network, feeds):
             plan = network.plan_for(arrays)
-        if bind:
+        if bind and not plan.capacities:  # A bundle's may be padded from the first run.
             with network._loaded.borrow_context(arrays, profiled=False):
                 pass
     used = {id.lower() for id in plan.backends}.union(
@@ -83,8 +86,17 @@ def load_network(
     return Loaded(network, feeds, plan)
 
 
+def read_inputs(model: Path, options: ModelOptions) -> tuple[TensorSpec, ...]:
+    """Return the inputs of a model or a bundle, and create no backend."""
+    if bundle := open_bundle(model, options.limits):
+        signature = options.signature or bundle.manifest.settings.signature
+        return bundle.read_model(signature, options.limits).inputs
+    return read_model(model, options.signature, options.limits).inputs
+
+
 @contextlib.contextmanager
-def _hinting_at_limit_flag() -> Iterator[None]:
+def hinting_at_limit_flag() -> Iterator[None]:
+    """Tell the flag to a user who has met a limit."""
     try:
         yield
     except Error as error:

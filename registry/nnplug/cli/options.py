@@ -11,6 +11,7 @@ import attrs
 import click
 
 from nnplug.arguments import PLACEMENTS
+from nnplug.bundles.bundle import Bundle
 from nnplug.cli.feeds.feed import Preparation
 from nnplug.cli.values import PATH, timeout_option
 from nnplug.limits import Limits
@@ -39,9 +40,11 @@ class ModelOptions:
     optimizations: Optimizations = attrs.field(factory=Optimizations)
     isolate: Mapping[str, str | None] = attrs.field(factory=dict)
     timeout: float | None = None
-    placement: str = "preference"
+    placement: str | None = None
+    trust: bool = False
+    compile: bool = True
 
-    def load(self, runtime: Runtime, model: Path, **more: Any) -> Network:
+    def load(self, runtime: Runtime, model: Path | Bundle, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
         return runtime.load(model, **(attrs.asdict(self, recurse=False) | more))
 
@@ -75,14 +78,35 @@ def _pins(_: click.Context, flag: click.Parameter, values: Iterable[str]) -> dic
     return dict(_pairs(flag, values))
 
 
+def _lengths(text: str, what: str = "a shape such as 1,3,224,224") -> Shape:
+    lengths = [word for word in re.split(r"[\s,x]+", text.strip("[]() ")) if word]
+    if not all(word.isdecimal() for word in lengths):
+        raise click.BadParameter(f'"{text}" is not {what}.')
+    return tuple(map(int, lengths))
+
+
 def _shapes(_: click.Context, flag: click.Parameter, values: Iterable[str]) -> dict[str, Shape]:
-    shapes = {}
+    return {name: _lengths(text) for name, text in _pairs(flag, values)}
+
+
+def _shape_sets(
+    _: click.Context, flag: click.Parameter, values: Iterable[str]
+) -> list[dict[str, Shape]]:
+    """An input's first shape goes in the first set, and so on. Its last serves for the rest."""
+    given: dict[str, list[Shape]] = {}
     for name, text in _pairs(flag, values):
-        lengths = [word for word in re.split(r"[\s,x]+", text.strip("[]() ")) if word]
-        if not all(word.isdecimal() for word in lengths):
-            raise click.BadParameter(f'"{text}" is not a shape such as 1,3,224,224.')
-        shapes[name] = tuple(map(int, lengths))
-    return shapes
+        given.setdefault(name, []).append(_lengths(text))
+    return [
+        {name: shapes[min(index, len(shapes) - 1)] for name, shapes in given.items()}
+        for index in range(max(map(len, given.values()), default=0))
+    ]
+
+
+def _capacities(_: click.Context, flag: click.Parameter, values: Iterable[str]) -> dict[str, Shape]:
+    capacities: dict[str, Shape] = {}
+    for name, text in _pairs(flag, values):
+        capacities[name] = capacities.get(name, ()) + _lengths(text, "a list such as 32,128")
+    return capacities
 
 
 def parse_backend_options(
@@ -157,6 +181,22 @@ isolate_option = _repeated(
     help="Run a backend in a worker process. COMMAND starts its Python: `ssh board python3`.",
 )
 
+backend_option = _repeated(
+    "--option",
+    "options",
+    metavar="ID.KEY=VALUE",
+    callback=parse_backend_options,
+    help="Set one of a backend's options.",
+)
+
+_shape_option = _repeated(
+    "--shape",
+    "shapes",
+    metavar="NAME=1,3,224,224",
+    callback=_shapes,
+    help="The shape of an input with symbolic lengths. A * in NAME stands for any text.",
+)
+
 _MODEL_FLAGS = [
     _repeated(
         "--backends",
@@ -171,20 +211,8 @@ _MODEL_FLAGS = [
         callback=_pins,
         help="Put a layer, or every layer of a type, on a backend.",
     ),
-    _repeated(
-        "--shape",
-        "shapes",
-        metavar="NAME=1,3,224,224",
-        callback=_shapes,
-        help="The shape of an input with symbolic lengths. A * in NAME stands for any text.",
-    ),
-    _repeated(
-        "--option",
-        "options",
-        metavar="ID.KEY=VALUE",
-        callback=parse_backend_options,
-        help="Set one of a backend's options.",
-    ),
+    _shape_option,
+    backend_option,
     click.option("--strict", is_flag=True, help="Fail rather than fall back to CpuRef."),
     click.option("--signature", metavar="NAME", help="Which TFLite signature to load."),
     _repeated(
@@ -204,11 +232,44 @@ _MODEL_FLAGS = [
     click.option(
         "--placement",
         type=click.Choice(PLACEMENTS, case_sensitive=False),
-        default="preference",
-        help="Place layers by the order of --backends, or by their measured time.",
+        help="Place layers by the order of --backends, the default, or by their measured time.",
     ),
     isolate_option,
     timeout_option(help="When an isolated backend counts as hung. By default after 60 s."),
+]
+
+_BUNDLE_FLAGS = [
+    click.option(
+        "--trust", is_flag=True, help="Use a bundle's compiled parts, which are native code."
+    ),
+    click.option(
+        "--no-compile",
+        "compile",
+        flag_value=False,
+        default=True,
+        help="Fail if a bundle does not supply every compiled part.",
+    ),
+]
+
+_COMPILE_FLAGS = [
+    _repeated(
+        "--shape",
+        "shape_sets",
+        metavar="NAME=1,3,224,224",
+        callback=_shape_sets,
+        help="The shape of an input with symbolic lengths. Repeat a NAME to compile several.",
+    ),
+    _repeated(
+        "--capacity",
+        "capacities",
+        metavar="LENGTH=32,128",
+        callback=_capacities,
+        help="Capacities to pad a length to, by the model's name for it.",
+    ),
+    click.option(
+        "--trust", is_flag=True, help="No effect: an earlier bundle's parts are not used."
+    ),
+    *(flag for flag in _MODEL_FLAGS if flag is not _shape_option),
 ]
 
 _INPUT_FLAGS = [
@@ -258,7 +319,15 @@ model_argument = click.argument("model", type=PATH)
 
 def model_options(function: Function) -> Function:
     """Add the flags about loading, and pass them as the argument `options`, a `ModelOptions`."""
+    return _with_flags(_gathering_options(function), _MODEL_FLAGS + _BUNDLE_FLAGS)
 
+
+def compile_options(function: Function) -> Function:
+    """Do the same for `compile`, which also gets the arguments `shape_sets` and `capacities`."""
+    return _with_flags(_gathering_options(function), _COMPILE_FLAGS)
+
+
+def _gathering_options(function: Function) -> Function:
     @functools.wraps(function)
     def gathered(*arguments: Any, **flags: Any) -> Any:
         options = ModelOptions(**_take(flags, attrs.fields_dict(ModelOptions)))
@@ -266,7 +335,7 @@ def model_options(function: Function) -> Function:
         cli.isolate, cli.timeout = options.isolate, options.timeout
         return function(*arguments, options=options, **flags)
 
-    return _with_flags(gathered, _MODEL_FLAGS)
+    return gathered
 
 
 def input_options(function: Function) -> Function:
@@ -282,7 +351,7 @@ def input_options(function: Function) -> Function:
 
 
 def _take(flags: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: flags.pop(name) for name in names}
+    return {name: flags.pop(name) for name in names if name in flags}
 
 
 def _with_flags(function: Function, flags: list[Any]) -> Function:

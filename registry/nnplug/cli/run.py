@@ -62,7 +62,7 @@ def command(
     top: int | None,
     options: ModelOptions,
 ) -> None:
-    """Run a TFLite or ONNX model once. Without --input, its inputs are seeded random values."""
+    """Run a model or a bundle once. Without --input, its inputs are seeded random values."""
     names = read_labels(labels) if labels else None
     loaded = load_network(cli, model, options, inputs)
     with cli.terminal.progress("Running"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class LoadedModel:
         self.session_lengths = VaryingLengths(model, self._exact, self.plans, for_sessions=True)
         self.fixed: ContextPool | None = None
         """The only pool that there can be, once it is bound."""
+        self.on_close: Callable[[], None] = lambda: None
         self._names = [spec.name for spec in model.inputs]
         self._shapes = self._last_shapes = shapes
         self._has_run = False
@@ -59,6 +60,14 @@ class LoadedModel:
     def deciding(self) -> tuple[str, ...]:
         """The inputs whose values have been found to decide the structure."""
         return self._exact.deciding
+
+    def configure(self, settings: Settings) -> None:
+        """Replace the settings, before any plan is made. Lengths with capacities vary at once."""
+        self._exact.settings = settings
+        if settings.capacities:
+            lengths = self._varying.open_lengths
+            self._varying.declare({s for s in lengths if lengths[s] in settings.capacities}, set())
+            self._has_run = True
 
     def prepare(self) -> None:
         """Plan and bind now if the shapes are known, so that faults and compiling come at load."""
@@ -78,7 +87,11 @@ class LoadedModel:
         return pool
 
     def plan_for(self, buffers: Sequence[Buffer]) -> Plan:
-        """The exact plan for these inputs."""
+        """The exact plan for these inputs, unless a bundle has capacities for them."""
+        if self.settings.capacities and (arrays := self._to_pad(buffers)) is not None:
+            numbers = self._varying.numbers(arrays)
+            if found := self._varying.step(numbers, arrays, frozenset(), bind=False):
+                return found[1].pool.plan
         return self._exact_pool(buffers, bind=False).plan
 
     def survey_lengths(self, inputs: Mapping[str, Any]) -> dict[str, str | None]:
@@ -134,6 +147,7 @@ class LoadedModel:
             self.plans.close()
         finally:
             self._let_go_of_model()
+            self.on_close()
 
     def _run(
         self, buffers: Sequence[Buffer], state: Sequence[Array], outputs: Mapping[str, Any] | None
@@ -158,6 +172,7 @@ class LoadedModel:
             self._has_run = True
             return None
         is_declared = shapes == self._shapes and not self.deciding
+        is_declared = is_declared or shapes in self.settings.exact_shapes
         return None if is_declared or self._exact.holds(shapes, arrays) else arrays
 
     def _exact_pool(

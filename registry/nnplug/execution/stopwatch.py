@@ -29,7 +29,7 @@ from nnplug_spec import Array, Node, TensorInfo
 
 _SECONDS: Final = 0.2
 _FEWEST_CALLS: Final = 3
-_FORMAT: Final = 2
+FORMAT: Final = 2
 
 
 class Stopwatch(IStopwatch):
@@ -43,7 +43,7 @@ class Stopwatch(IStopwatch):
         def build() -> bytes:
             return json.dumps(measure()).encode()
 
-        name = digest(_FORMAT, platform.node(), key, [backend.identity for backend in backends])
+        name = digest(FORMAT, platform.node(), key, [backend.identity for backend in backends])
         if all(backend.identity for backend in backends):
             return json.loads(self._cache.fetch("timings", name, build))
         if (local := (name, *backends)) not in self._known:

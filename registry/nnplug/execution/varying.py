@@ -21,7 +21,7 @@ from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ValueNeededError
 from nnplug.graphs.tracer import Tracer
 from nnplug.lengths.stages import Stage
-from nnplug.lengths.tracing import UNNAMED, Evaluator, Numbers, Slot, Source, Symbols, Trace
+from nnplug.lengths.tracing import Evaluator, Numbers, Slot, Source, Symbols, Trace, label_of
 from nnplug_spec import Array, Error, LayerValidationError, Shape
 
 Carry: TypeAlias = frozenset[tuple[str, str]]
@@ -55,6 +55,11 @@ class VaryingLengths:
         """Why the padded plan of the latest run failed."""
         self._lock = threading.RLock()
 
+    @property
+    def open_lengths(self) -> dict[Slot, str]:
+        """The axes that the model leaves open, each with its label."""
+        return {slot: label_of(slot, name) for slot, name in self._variation.names.items()}
+
     def numbers(
         self, arrays: Mapping[str, Array], held: Mapping[str, Shape] | None = None
     ) -> Numbers:
@@ -84,14 +89,15 @@ class VaryingLengths:
         """Name each open length, with why it would not be padded if it varied, or else None."""
         model, arrays = self._exact.model, dict(arrays)
         names = {
-            (source, axis): f"{source.name}[{axis}]" if name == UNNAMED else name
-            for (source, axis), name in self._variation.names.items()
-            if arrays[source.name].size
+            slot: name for slot, name in self.open_lengths.items() if arrays[slot[0].name].size
         }
         if model is None or not names:
             return {}
-        if not self._exact.settings.optimizations.padding:
+        settings = self._exact.settings
+        if not settings.optimizations.padding:
             return dict.fromkeys(names.values(), "padding is switched off")
+        if settings.exact_shapes or settings.capacities:  # A trial would compile beyond the bundle.
+            return dict.fromkeys(name for name in names.values() if name in settings.capacities)
         for source, axis in names:
             if arrays[source.name].shape[axis] == 1:  # A length of 1 is never padded.
                 arrays[source.name] = arrays[source.name].repeat(2, axis)
@@ -173,7 +179,7 @@ class VaryingLengths:
 
     def _capacities(self, stage: Stage, symbols: list[int], carry: Carry) -> tuple[int, ...]:
         """Once the network holds all the plans that it may, prefer a roomier one to a new one."""
-        most = stage.ladder.capacities(symbols)
+        most = stage.ladder.capacities(symbols, self._exact.settings.capacities)
         if not self._plans.is_full or _Key(stage, most, carry) in self._plans:
             return most
         held = (key for key in self._plans if isinstance(key, _Key))
@@ -229,7 +235,9 @@ class VaryingLengths:
             self._deciding |= {s.name for s in varying if s.name in self._exact.deciding}
         while model and not self._variation.obstacle(None):
             used = {s: n for s, n in numbers.items() if not s.is_value or s.name in self._deciding}
-            symbols = Symbols.assign(used, self._variation.symbolic(used) if pads else {})
+            named = self._variation.symbolic(used) if pads else {}
+            # A chance sum, as of 7 new tokens after 6, would lead to a plan that no bundle has.
+            symbols = Symbols.assign(used, named, independent=settings.capacities)
             if not (symbols.slots or self._for_sessions or (pads and model.needs_probe)):
                 break
             tracer = functools.partial(Tracer, symbols.space, self._deciders, arrays, reference.run)

@@ -1,9 +1,11 @@
 """Weights that stay in their file until a translation asks for them."""
 
+import math
+import mmap
 import os
 import weakref
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from attrs import frozen
@@ -20,7 +22,7 @@ class WeightFile:
     """An open file, which may be renamed, replaced or removed, but not rewritten."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self.stream = path.open("rb")
         weakref.finalize(self, self.stream.close)
         self._state = self._current_state()
@@ -29,23 +31,59 @@ class WeightFile:
     def require_unchanged(self) -> None:
         """Raise if someone has written to the file since it was opened."""
         if self._current_state() != self._state:
-            raise ModelError(f"{self._path} has changed since it was loaded. Load the model again.")
+            raise ModelError(f"{self.path} has changed since it was loaded. Load the model again.")
+
+    def read(self, span: range) -> bytes:
+        """Return some of the file's bytes."""
+        self.stream.seek(span.start)
+        return self.stream.read(len(span))
+
+    def map(self) -> mmap.mmap:
+        """Map the whole file, for reading."""
+        return mmap.mmap(self.stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def array(self, offset: int, dtype: np.dtype[Any], shape: Shape) -> Array:
+        """Return a copy, which is aligned and which nothing that happens to the file can reach."""
+        self.require_unchanged()
+        return np.array(np.memmap(self.stream, dtype, "r", offset, shape))
 
     def _current_state(self) -> tuple[int, int]:
         status = os.fstat(self.stream.fileno())
         return status.st_size, status.st_mtime_ns
 
 
+@frozen(eq=False)
+class MappedFile:
+    """A file that lies in memory already, as a member of a bundle does."""
+
+    data: memoryview
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return len(self.data)
+
+    def read(self, span: range) -> bytes:
+        """Return some of the file's bytes."""
+        return self.data[span.start : span.stop].tobytes()
+
+    def array(self, offset: int, dtype: np.dtype[Any], shape: Shape) -> Array:
+        """Return a view. A tensor copies it only if it is not aligned to its elements."""
+        return np.frombuffer(self.data, dtype, math.prod(shape), offset).reshape(shape)
+
+
+StoredFile: TypeAlias = WeightFile | MappedFile
+
+
 @frozen
 class FileArray:
     """Where an array lies in a file."""
 
-    file: WeightFile
+    file: StoredFile
     offset: int
     dtype: np.dtype[Any]
     shape: Shape
 
     def read(self) -> Array:
-        """Return a copy, which is aligned and which nothing that happens to the file can reach."""
-        self.file.require_unchanged()
-        return np.array(np.memmap(self.file.stream, self.dtype, "r", self.offset, self.shape))
+        """Return its elements."""
+        return self.file.array(self.offset, self.dtype, self.shape)

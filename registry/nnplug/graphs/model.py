@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.sharing import SharedConstants
@@ -16,6 +17,8 @@ class Model(abc.ABC):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     states: tuple[State, ...] = ()
+    external_files: Mapping[str, Path] = {}
+    """The other files that it was read from, by the names that the model gives them."""
     needs_probe = False
     """Whether a translation has shown that its data decides lengths which layers must know."""
 

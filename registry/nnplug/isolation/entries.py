@@ -128,4 +128,4 @@ class _Launcher:
 
     def _create(self, declared: Declared, setup: BackendSetup) -> ProxyBackend:
         worker, self._spare = self._spare or self._make_worker(), None
-        return ProxyBackend(setup, Remote(worker, declared, setup.options))
+        return ProxyBackend(setup, Remote(worker, declared, setup))

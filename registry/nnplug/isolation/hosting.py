@@ -18,8 +18,9 @@ from nnplug.limits import Limits
 from nnplug.pipeline import make_plan
 from nnplug.planning.settings import Settings
 from nnplug.plugins.discovery import discover, with_plugin_path
+from nnplug.plugins.importing import Code, describe_code
 from nnplug.plugins.registry import BackendRegistry
-from nnplug.services.cache import CompileCache
+from nnplug.services.cache import CompileCache, IOverlay
 from nnplug_spec import (
     Accepted,
     Array,
@@ -67,11 +68,21 @@ class Layers:
     """The name of each, and the digest of its value."""
 
 
+class _HostOverlay(IOverlay):
+    """Passes each lookup to the host, which may have a bundle open or be compiling one."""
+
+    def find(self, key: str) -> bytes | None:
+        payload: bytes | None
+        payload, is_recording = serving.ask(key) or (None, False)
+        self.keep = serving.ask if is_recording else None
+        return payload
+
+
 class PluginService:
     """Plans, binds and runs each *part* that the host's proxy has numbered."""
 
     MESSAGE_TYPES: Final = (
-        *(Declared, Opened, Layers),
+        *(Declared, Opened, Layers, Code),
         *(Accepted, Declined, BackendCapabilities, BackendVersion, Option),
     )
 
@@ -101,9 +112,12 @@ class PluginService:
         found, provider = self._registry.declaration(self._entry), self._entry.provider or ""
         return Declared(found.id, found.api_version, provider, found.description, found.options)
 
-    def open(self, options: Mapping[str, object]) -> Opened:
+    def open(self, options: Mapping[str, object], offline: bool) -> Opened:
         """Create the backend."""
+        self._registry.offline = offline
         backend = self._backend = self._registry.backend(self._entry, options)
+        if backend.source:
+            backend.cache.overlays.append(_HostOverlay())
         self._rules = {
             fusion.name: [step.rule if isinstance(step, Maybe) else step for step in fusion.steps]
             for fusion in backend.fusions
@@ -123,6 +137,10 @@ class PluginService:
             for fusion in backend.fusions
         }
         return Opened(backend.device, backend.capabilities, fusions)
+
+    def describe_code(self, with_digest: bool) -> Code | None:
+        """Describe the plugin as it is installed here."""
+        return describe_code(self._entry.source, with_digest)
 
     def store(self, arrays: Mapping[str, Array]) -> None:
         """Keep these constants' values, by digest."""

@@ -16,7 +16,7 @@ import numpy as np
 from nnplug.graphs import stored
 from nnplug_spec import Graph, Tensor
 
-VERSION: Final = 2
+VERSION: Final = 3
 
 TRIGGER: Final = 1 << 63
 DONE: Final = TRIGGER.to_bytes(8)

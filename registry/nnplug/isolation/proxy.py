@@ -6,6 +6,7 @@ import nnplug_spec as spec
 from nnplug.isolation.remote import UNUSED_CONSTANTS, Part, Remote
 from nnplug.planning.placement import members
 from nnplug.plugins.guard import expect
+from nnplug.plugins.importing import Code
 from nnplug_spec import Node, OptimizationViews, SubgraphView
 
 
@@ -15,6 +16,10 @@ class ProxyBackend(spec.IBackendInternal):
     def __init__(self, setup: spec.BackendSetup, remote: Remote) -> None:
         super().__init__(setup)
         self._remote = remote
+
+    def describe_code(self, with_digest: bool) -> Code | None:
+        """Describe the plugin as the worker has it, which may be on another machine."""
+        return self._remote.describe_code(with_digest)
 
     @property
     def device_identity(self) -> str:

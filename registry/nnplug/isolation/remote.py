@@ -1,11 +1,13 @@
 """The host's record of what one worker holds, so that a new worker can be given the same."""
 
 import contextlib
+import functools
 import itertools
 import os
+import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 import numpy as np
@@ -16,10 +18,13 @@ from nnplug.isolation import segments
 from nnplug.isolation.hosting import Declared, Layers, Opened
 from nnplug.isolation.worker import Worker, WorkerError
 from nnplug.plugins.guard import expect
+from nnplug.plugins.importing import Code
+from nnplug.services.cache import ScopedCache
 from nnplug.services.digest import digest
 from nnplug_spec import (
     Accepted,
     Array,
+    BackendSetup,
     Declined,
     Error,
     Graph,
@@ -46,8 +51,9 @@ class Part(IDeviceResource):
 class Remote:
     """One backend in a worker, which serves one thread at a time. Failures start a new worker."""
 
-    def __init__(self, worker: Worker, declared: Declared, options: Mapping[str, object]) -> None:
-        self._worker, self._declared, self._options = worker, declared, dict(options)
+    def __init__(self, worker: Worker, declared: Declared, setup: BackendSetup) -> None:
+        self._worker, self._declared, self._setup = worker, declared, setup
+        worker.answer = functools.partial(_answer, expect(setup.cache, ScopedCache))
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
@@ -58,6 +64,12 @@ class Remote:
         except BaseException:
             worker.close()
             raise
+
+    def describe_code(self, with_digest: bool) -> Code | None:
+        """Describe the plugin as the worker has it."""
+        with self._turn("describing its code"):
+            code = self._worker.call("describe_code", with_digest)
+        return None if code is None else expect(code, Code)
 
     def judge(self, node: Node, step: tuple[str, int] | None = None) -> Accepted | Declined:
         """Ask whether the backend takes a layer, by itself or as this step of a fusion."""
@@ -140,7 +152,8 @@ class Remote:
         self._bound: dict[int, list[Array]] = {}
         """Each part's tensors in shared memory, if it has any."""
         worker = self._worker
-        return expect(worker.call("open", self._options, timeout=worker.startup_timeout), Opened)
+        arguments = dict(self._setup.options), self._setup.offline
+        return expect(worker.call("open", *arguments, timeout=worker.startup_timeout), Opened)
 
     def _plan(self, part: Part) -> dict[str, str]:
         layers = self._send(part.view)
@@ -192,6 +205,16 @@ class Remote:
         self._stored -= unused
         if (parts or unused) and self._worker.is_running:
             self._worker.call("forget", parts, list(unused))
+
+
+def _answer(cache: ScopedCache, key: object, built: object = None) -> tuple[bytes | None, bool]:
+    """Serve the worker's lookup from a bundle, or take what it has built for one."""
+    if not re.fullmatch("[0-9a-f]{64}", name := expect(key, str)):
+        raise Error("its worker sent a cache key that is no digest")
+    if built is not None:
+        cache.keep(name, expect(built, bytes))
+        return None, True
+    return cache.find(name), any(overlay.keep for overlay in cache.overlays)
 
 
 def _checked(outputs: object, tensors: Sequence[Tensor]) -> list[Array]:

@@ -8,6 +8,7 @@ import pkgutil
 import select
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ _HEARTBEAT_SECONDS: Final = 0.05
 _NOTE_BYTES: Final = 256
 
 _channel: Channel | None = None
+_speaking = threading.Lock()
+_is_host_waiting = False
 _last_heartbeat = 0.0
 _note: mmap.mmap
 """What the worker is doing. The watchdog shares it, and prints it when the worker is lost."""
@@ -35,7 +38,17 @@ def heartbeat() -> None:
     global _last_heartbeat
     if _channel and time.monotonic() - _last_heartbeat > _HEARTBEAT_SECONDS:
         _last_heartbeat = time.monotonic()
-        _channel.write(_channel.encode("heartbeat"))
+        with _speaking:
+            _channel.write(_channel.encode("heartbeat"))
+
+
+def ask(*question: object) -> Any:
+    """Return the host's answer, on any thread. Between the host's calls there is none."""
+    with _speaking:
+        if not (_channel and _is_host_waiting):
+            return None
+        _channel.write(_channel.encode("question", *question))
+        return _channel.receive()
 
 
 def note_writer(text: str) -> Callable[[], None]:
@@ -60,6 +73,7 @@ def connect() -> Channel:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
+    faulthandler.disable()  # In a fork, a driver's own handlers may have replaced its.
     faulthandler.enable(2)
     if os.name == "posix":
         # A session of its own keeps Ctrl-C for the host, and groups what the plugin starts.
@@ -88,6 +102,8 @@ def serve(channel: Channel, create: Callable[[], object]) -> None:
 def _answer(
     channel: Channel, function: Callable[..., object], *arguments: Any, is_trigger: bool = False
 ) -> None:
+    global _is_host_waiting
+    _is_host_waiting = True
     try:
         result = function(*arguments)
         answer: Sequence[bytes | memoryview] = (
@@ -97,11 +113,15 @@ def _answer(
         raise_if_interrupt(error)
         answer = channel.encode("error", *_describe(error))
     _note[0] = 0
-    channel.write(answer)
+    with _speaking:
+        _is_host_waiting = False
+        channel.write(answer)
 
 
 def _describe(error: BaseException) -> tuple[object, ...]:
     """Name the nearest class that the host knows. A plugin's own would need its import there."""
+    if isinstance(error, BackendError) and isinstance(error.__cause__, BackendUnavailableError):
+        error = error.__cause__  # The host names the call again, and must know of the absence.
     if isinstance(error, BackendError):
         return "BackendError", *error.args
     if isinstance(error, BackendUnavailableError):

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
 from nnplug.errors import BackendError
 from nnplug.graphs.stored import StoredFormError
@@ -37,6 +37,8 @@ _FATAL_ERRORS: Final = {
     "Floating": "SIGFPE",
 }
 """`faulthandler`'s words. A command such as ssh does not pass on the signal that ended Python."""
+
+_Reply: TypeAlias = Callable[..., tuple[object, ...]]
 
 
 class WorkerError(Error):
@@ -80,6 +82,8 @@ class Worker:
         self.timeout = timeout
         self.startup_timeout = max(timeout, 60.0)
         """Starting Python is slow, and a short timeout is not meant for it."""
+        self.answer: _Reply | None = None
+        """Answers what the service asks with `serving.ask`."""
         self._service, self._arguments = service, arguments
         self._command, self._fork = command, fork
         self._connection: _Connection | None = None
@@ -88,7 +92,7 @@ class Worker:
         """Return a method's result, or raise its error. The worker ends if the call raises."""
         try:
             connection = self._connection or self._start()
-            return connection.call([(method, *arguments)], timeout or self.timeout)
+            return connection.call([(method, *arguments)], timeout or self.timeout, self.answer)
         except BaseException:
             self.close()
             raise
@@ -97,7 +101,7 @@ class Worker:
         """Call the service's `trigger(number)`, much more quickly. The worker must be running."""
         assert self._connection is not None
         try:
-            self._connection.trigger(number, self.timeout)
+            self._connection.trigger(number, self.timeout, self.answer)
         except BaseException:
             self.close()
             raise
@@ -162,7 +166,7 @@ class _Connection:
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
 
-    def trigger(self, number: int, timeout: float) -> None:
+    def trigger(self, number: int, timeout: float, reply: _Reply | None) -> None:
         """Use the pipes on this thread, unless the answer is slow or is not success."""
         reader, poll = self._channel.reader, select.poll()
         poll.register(reader, select.POLLIN)
@@ -171,12 +175,22 @@ class _Connection:
         if poll.poll(1000 * _POLL_SECONDS) and reader.peek(8) == DONE:
             reader.read(8)
         else:
-            self.call([], timeout)
+            self.call([], timeout, reply)
 
-    def call(self, messages: list[tuple[object, ...]], timeout: float, exits: bool = False) -> Any:
+    def call(
+        self,
+        messages: list[tuple[object, ...]],
+        timeout: float,
+        reply: _Reply | None = None,
+        exits: bool = False,
+    ) -> Any:
         self._outbox.put([piece for each in messages for piece in self._channel.encode(*each)])
-        while (answer := self._next(timeout)) == ("heartbeat",):
-            pass
+        while True:
+            match answer := self._next(timeout):
+                case ("question", *question) if reply:
+                    self._outbox.put(self._channel.encode(*reply(*question)))
+                case _ if answer != ("heartbeat",):
+                    break
         match answer:
             case 0 if not messages:
                 return None

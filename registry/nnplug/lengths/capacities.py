@@ -49,15 +49,28 @@ class Ladder:
         added = {s for n in lengths_in(list(growth.values())) for s in space.symbols_in(n.terms)}
         return cls(space, frozenset(symbols), {s: n for s, n in growth.items() if s not in added})
 
-    def capacities(self, symbols: Sequence[int]) -> tuple[int, ...]:
+    def capacities(
+        self, symbols: Sequence[int], preferred: Mapping[str, Sequence[int]] | None = None
+    ) -> tuple[int, ...]:
         """Return the most that each symbol may be in the plan for these values. 0 if it is unused.
 
-        A cache and what is appended to it must together fit the cache's capacity.
+        A cache and what is appended to it must together fit the cache's capacity. A symbol that
+        has `preferred` capacities gets the least of them that will do, if any will. So does
+        one that has none but is just as long, as a mask is that the model names differently.
         """
-        most = [capacity_for(n) if i in self.symbols else 0 for i, n in enumerate(symbols)]
+        own = [preferred.get(str(symbol)) for symbol in self.space.symbols] if preferred else []
+        by_value = {n: each for n, each in zip(symbols, own, strict=False) if each}
+
+        def choose(index: int, length: int, ladder: Callable[[int], int]) -> int:
+            choices = own and (own[index] or by_value.get(symbols[index], ()))
+            return min((each for each in choices if each >= length), default=ladder(length))
+
+        most = [
+            choose(i, n, capacity_for) if i in self.symbols else 0 for i, n in enumerate(symbols)
+        ]
         for index in self.growth:
             added = self._added(index, most)
-            most[index] = cache_capacity_for(symbols[index] + added) - added
+            most[index] = choose(index, symbols[index] + added, cache_capacity_for) - added
         return tuple(most)
 
     def describe(self, most: Sequence[int]) -> dict[str, int]:

@@ -32,6 +32,11 @@ Slot: TypeAlias = tuple[Source, int]
 """One of those numbers."""
 
 
+def label_of(slot: Slot, name: str) -> str:
+    """Return what users call a length: the model's name for it, or else `INPUT[AXIS]`."""
+    return f"{slot[0].name}[{slot[1]}]" if name == UNNAMED else name
+
+
 @frozen
 class Symbols:
     """The symbols for one run's varying numbers, and each source's numbers written in them."""
@@ -42,11 +47,13 @@ class Symbols:
     """Where each symbol is read."""
 
     @classmethod
-    def assign(cls, numbers: Numbers, varying: Mapping[Slot, str]) -> "Symbols":
+    def assign(
+        cls, numbers: Numbers, varying: Mapping[Slot, str], independent: Collection[str] = ()
+    ) -> "Symbols":
         """Give a symbol to each slot, which `varying` names.
 
         Equal numbers of one name share a symbol. A number that is the sum of two others, such as
-        past and new tokens, is written as that sum.
+        past and new tokens, is written as that sum, unless its label is `independent`.
         Those are guesses, and `match` holds each later run to them.
         """
         space, slots = LengthSpace(), []
@@ -58,8 +65,8 @@ class Symbols:
             # A length of 1 has no symbol, as when a decoder is given one new token.
             known = [*((n, length) for (_, n), length in lengths.items()), (1, 1)]
             sums = (a + b for (m, a), (n, b) in itertools.combinations(known, 2) if m + n == number)
-            if (length := next(sums, None)) is None:
-                label = f"{slot[0].name}[{slot[1]}]" if name == UNNAMED else name
+            label = label_of(slot, name)
+            if label in independent or (length := next(sums, None)) is None:
                 length = space.symbol(label, number if number > 1 else _HINT_FOR_ONE)
                 slots.append(slot)
             lengths[name, number] = length

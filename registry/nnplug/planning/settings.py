@@ -12,7 +12,7 @@ from nnplug.limits import Limits
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.assignment import Link
 from nnplug.plugins.backend import Backend
-from nnplug_spec import Accepted, Node, OptimizationViews, SubgraphView, TensorInfo
+from nnplug_spec import Accepted, Node, OptimizationViews, Shape, SubgraphView, TensorInfo
 
 
 @frozen(kw_only=True)
@@ -91,6 +91,10 @@ class Settings:
     progress: Callable[[int, int], None] | None = None
     announcer: Callable[[Node], Callable[[], None]] | None = None
     """Gives the call to make before a node's workload is made, and each time before it runs."""
+    exact_shapes: Sequence[Sequence[Shape]] = ()
+    """Sets of the inputs' shapes that a bundle has compiled as they are. They are never padded."""
+    capacities: Mapping[str, Sequence[int]] = field(factory=dict)
+    """For each length that a bundle has compiled by capacity: those to prefer to the ladder's."""
     stopwatch: IStopwatch | None = None
     """Given one, placement goes by measured time."""
     neighbours: Neighbours = field(factory=Neighbours)

@@ -1,7 +1,8 @@
 """A created backend, as the host holds it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nnplug.plugins.deprecations import warn_of_deprecated
@@ -24,15 +25,9 @@ from nnplug_spec import (
     Fusion,
     IBackendContext,
     IBackendInternal,
-    ICompileCache,
     ILayerSupport,
     Node,
 )
-
-
-class _NoCache(ICompileCache):
-    def get_or_build(self, key: object, build: Callable[[], bytes]) -> bytes:
-        return build()
 
 
 class Backend:
@@ -44,6 +39,7 @@ class Backend:
         source: PluginSource | None,
         options: Mapping[str, Any],
         cache: CompileCache,
+        offline: bool = False,
     ) -> None:
         self.id = declaration.id
         self.declaration = declaration
@@ -54,14 +50,15 @@ class Backend:
         self.reserved: dict[FactoryId, list[int]] = {}
         """What plans and contexts have counted against each factory's capacity."""
         self._gate = gate_for(declaration.api_version)
+        # A plugin registered in the process has no version for the key, so it is not cached.
+        identity = functools.partial(self._cache_identity, source) if source else None
+        self.cache = cache.scoped(self.id, identity)
         setup = BackendSetup(
             declaration=declaration,
             options=options,
-            # A plugin registered in the process has no version for the key, so it is not cached.
-            cache=cache.scoped(self.id, lambda: self._cache_identity(source))
-            if source
-            else _NoCache(),
+            cache=self.cache,
             onnx=OnnxExporter(),
+            offline=offline,
         )
         try:
             self.instance = expect(declaration.create(setup), IBackendInternal)

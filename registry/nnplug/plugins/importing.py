@@ -13,7 +13,10 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 from types import ModuleType
 
+from attrs import frozen
+
 from nnplug.plugins.discovery import PluginSource
+from nnplug.services.digest import digest
 from nnplug_spec import DeclarationError
 
 # A module keeps running the code that it was imported with, whatever becomes of its files.
@@ -91,15 +94,46 @@ def code_identity(source: PluginSource) -> str:
     if not source.editable or package is None:
         return source.provider
     if package not in _state_at_import:
-        files = [
-            path for root in getattr(package, "__path__", ()) for path in Path(root).rglob("*")
-        ]
-        _state_at_import[package] = [
-            (str(path), path.stat().st_size, path.stat().st_mtime_ns)
-            for path in sorted(files or [Path(package.__file__ or "")])
-            if path.is_file() and path.suffix != ".pyc"
-        ]
+        _state_at_import[package] = _state(package)
     return f"{source.provider} {_state_at_import[package]}"
+
+
+@frozen
+class Code:
+    """A plugin's code, in terms that hold on any machine."""
+
+    provider: str
+    editable: bool
+    sha256: str | None
+    """Of the package's files. None if it was not asked for, since the version stands for them."""
+
+
+def describe_code(source: PluginSource | None, with_digest: bool) -> Code | None:
+    """Describe an imported plugin, unless it has no version. An editable one gets its digest."""
+    if source is None:
+        return None
+    package = sys.modules.get(_package(source))
+    if package is None or not (with_digest or source.editable):
+        return Code(source.provider, source.editable, None)
+    contents: object = [(name, digest(path.read_bytes())) for name, path in _files(package).items()]
+    if package in _state_at_import and _state_at_import[package] != _state(package):
+        contents = contents, code_identity(source)  # The code that runs is no longer the files'.
+    return Code(source.provider, source.editable, digest(contents))
+
+
+def _state(package: ModuleType) -> list[tuple[str, int, int]]:
+    return [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in _files(package).values()]
+
+
+def _files(package: ModuleType) -> dict[str, Path]:
+    """By their paths inside the package."""
+    roots = map(Path, getattr(package, "__path__", ()))
+    found = {path.relative_to(root).as_posix(): path for root in roots for path in root.rglob("*")}
+    return {
+        name: path
+        for name, path in sorted((found or {"": Path(package.__file__ or "")}).items())
+        if path.is_file() and path.suffix != ".pyc"
+    }
 
 
 def _package(source: PluginSource) -> str:

@@ -81,6 +81,8 @@ class BackendRegistry:
         self.reference_id = reference
         self.isolated: Mapping[str, Entry] = {}
         """Entries that stand in for the plugins' own, by id in lower case."""
+        self.offline = False
+        """Whether the backends that are created from now on may do without their devices."""
         self._cache = cache
         self._closed = False
         self._lock = threading.RLock()
@@ -165,7 +167,9 @@ class BackendRegistry:
         with self._lock:
             self.require_open()
             if key not in self._instances:
-                self._instances[key] = Backend(declaration, entry.source, values, self._cache)
+                self._instances[key] = Backend(
+                    declaration, entry.source, values, self._cache, self.offline
+                )
             return self._instances[key]
 
     def named(self, entry: Entry, options: Mapping[Entry, Mapping[str, object]]) -> Backend:

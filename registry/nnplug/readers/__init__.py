@@ -3,12 +3,12 @@
 import functools
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from nnplug.errors import ModelError, within_memory
-from nnplug.graphs.file_arrays import LARGE_FILE_BYTES, WeightFile
+from nnplug.graphs.file_arrays import LARGE_FILE_BYTES, MappedFile, WeightFile
 from nnplug.graphs.model import GraphModel, Model
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Graph
@@ -25,6 +25,7 @@ ModelSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | ExportedProgram | Model
 )
 
+_NO_SIGNATURES = "an ONNX model has no signatures. Leave the signature out."
 _UNPACK = "Unpack it, and give the .tflite or .onnx file inside."
 _EXPORT = "Export it with torch.onnx.export."
 _EXPORT_MODULE = "Export the module that it was made from with torch.onnx.export."
@@ -92,6 +93,24 @@ def read_model(
         raise
 
 
+@within_memory("reading the model")
+def read_mapped(
+    file: MappedFile, external: Mapping[str, MappedFile], signature: str | None, limits: Limits
+) -> Model:
+    """Read a file that is mapped, with its external data by name. Weights stay where they lie."""
+    if file.read(range(4, 8)) == b"TFL3":
+        from nnplug.readers import tflite
+
+        return tflite.read(file.data, signature)
+    if signature is not None:
+        raise ModelError(_NO_SIGNATURES)
+    from nnplug.readers.onnx.model import decode, read, read_large
+
+    if file.size >= LARGE_FILE_BYTES:
+        return read_large(file, external, limits)
+    return read(decode(file.data.tobytes()), external, limits)
+
+
 def _file_reader(path: Path, signature: str | None, limits: Limits) -> Callable[[], Model]:
     try:
         size = path.stat().st_size
@@ -126,7 +145,7 @@ def _reader(
     if data[0] not in _ONNX_FIRST_BYTES:
         raise ModelError("it is neither a TFLite nor an ONNX model. Export or download it again.")
     if signature is not None:
-        raise ModelError("an ONNX model has no signatures. Leave the signature out.")
+        raise ModelError(_NO_SIGNATURES)
     from nnplug.readers.onnx.model import decode, read
 
     return functools.partial(read, decode(data), path, limits)

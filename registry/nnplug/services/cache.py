@@ -4,6 +4,7 @@ Processes need no lock between them. A file appears whole, by renaming, and two 
 write the same thing. Nothing is synced to disk, since the checksum catches what a crash leaves.
 """
 
+import abc
 import contextlib
 import functools
 import hashlib
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Final
 
 import platformdirs
-from attrs import frozen
+from attrs import Factory, define, frozen
 
 from nnplug.services.digest import digest
 from nnplug_spec import Error, ICompileCache
@@ -44,6 +45,22 @@ class CacheEntry:
     last_used: float
 
 
+class IOverlay(abc.ABC):
+    """Lies over one backend's view of the cache, as a bundle does. Keys are the plugin's own."""
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether the present lookup is on behalf of this overlay's network."""
+        return True
+
+    @abc.abstractmethod
+    def find(self, key: str) -> bytes | None:
+        """Return the artefact, or None to leave it to the cache. It raises to forbid that."""
+
+    keep: Callable[[str, bytes], None] | None = None
+    """If the overlay records, this is given each artefact that it has left to the cache."""
+
+
 class CompileCache:
     """Stores what backends compile. `hits` and `misses` count this object's lookups."""
 
@@ -58,9 +75,12 @@ class CompileCache:
         self._building: weakref.WeakValueDictionary[Path, threading.RLock]
         self._building = weakref.WeakValueDictionary()
 
-    def scoped(self, backend_id: str, identity: Callable[[], str]) -> ICompileCache:
-        """Return one backend's view. `identity` joins every key, and is called at first use."""
-        return _ScopedCache(self, backend_id, functools.cache(identity))
+    def scoped(self, backend_id: str, identity: Callable[[], str] | None) -> "ScopedCache":
+        """Return one backend's view. `identity` joins every key, and is called at first use.
+
+        Without one, nothing is stored.
+        """
+        return ScopedCache(self, backend_id, identity and functools.cache(identity))
 
     def entries(self) -> list[CacheEntry]:
         """Return what is stored, least recently used first."""
@@ -141,15 +161,40 @@ class CompileCache:
         return sorted(files, key=lambda file: file.last_used)
 
 
-@frozen
-class _ScopedCache(ICompileCache):
+@define(eq=False)
+class ScopedCache(ICompileCache):
+    """One backend's view of the cache, under the overlays of the networks that share it."""
+
     cache: CompileCache
     backend_id: str
-    identity: Callable[[], str]
+    identity: Callable[[], str] | None
+    overlays: list[IOverlay] = Factory(list)
 
     def get_or_build(self, key: object, build: Callable[[], bytes]) -> bytes:
-        full_key = digest(self.backend_id, self.identity(), key)
-        return self.cache.fetch(self.backend_id, full_key, build)
+        if self.identity is None and not self.overlays:
+            return build()
+        own_key = digest(key)
+        if (payload := self.find(own_key)) is not None:
+            return payload
+        if self.identity is None:
+            payload = build()
+        else:
+            full_key = digest(self.backend_id, self.identity(), own_key)
+            payload = self.cache.fetch(self.backend_id, full_key, build)
+        self.keep(own_key, payload)
+        return payload
+
+    def find(self, key: str) -> bytes | None:
+        """Look in the overlay of the network that is asking, or else in all of them."""
+        overlays = list(self.overlays)
+        found = (each.find(key) for each in [o for o in overlays if o.is_asking] or overlays)
+        return next((payload for payload in found if payload is not None), None)
+
+    def keep(self, key: str, payload: bytes) -> None:
+        """Hand an artefact to the overlays that record."""
+        for overlay in list(self.overlays):
+            if overlay.keep:
+                overlay.keep(key, payload)
 
 
 def _user_folder() -> Path | None:

@@ -1,6 +1,7 @@
 """The driver: private memory, and a queue of jobs that run while the host goes on."""
 
 import mmap
+import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from attrs import frozen
 
+from nnplug_spec import BackendUnavailableError
 from sample_npu.simulator.commands import Program
 from sample_npu.simulator.core import Bytes, Core
 from sample_npu.simulator.heap import Heap
@@ -35,18 +37,32 @@ def attach(descriptor: int, offset: int, size: int) -> Bytes:
     return np.frombuffer(memory, np.uint8, size, offset)
 
 
+def is_installed(component: str) -> bool:
+    """`SAMPLE_NPU_WITHOUT=simulator` stands for a build machine, and `=compiler` for a board."""
+    return component not in os.environ.get("SAMPLE_NPU_WITHOUT", "").split(",")
+
+
 class Device:
-    """One NPU. Any thread may call it; jobs and transfers run in the order of their arrival."""
+    """One NPU. Any thread may call it; jobs and transfers run in the order of their arrival.
+
+    With no simulator it is only the sizes of an NPU's memories, which is enough to compile for.
+    """
 
     def __init__(self, sram_bytes: int, private_bytes: int) -> None:
         self.sram_bytes = sram_bytes
         self.private_bytes = private_bytes
-        self._core = Core(sram_bytes)
-        self._memory = np.zeros(private_bytes, np.uint8)
+        self._simulator = (
+            _Simulator(sram_bytes, private_bytes) if is_installed("simulator") else None
+        )
         self._heap = Heap(private_bytes)
         # Reentrant, since the garbage collector may close a network in the middle of `allocate`.
         self._lock = threading.RLock()
-        self._queue = ThreadPoolExecutor(1, "SampleNpu")
+
+    def require_attached(self) -> "_Simulator":
+        """Return the hardware, or raise if there is none."""
+        if self._simulator is None:
+            raise BackendUnavailableError("no simulator is running")
+        return self._simulator
 
     def allocate(self, size: int, alignment: int) -> Span:
         """Reserve private memory, or raise `MemoryError`."""
@@ -60,21 +76,32 @@ class Device:
 
     def upload(self, source: Bytes, target: Span) -> None:
         """Copy into private memory, and wait."""
-        self._queue.submit(np.copyto, self._on_bus(target), source).result()
+        npu = self.require_attached()
+        npu.queue.submit(np.copyto, npu.on_bus(target), source).result()
 
     def download(self, source: Span, target: Bytes) -> None:
         """Copy out of private memory, and wait."""
-        self._queue.submit(np.copyto, target, self._on_bus(source)).result()
+        npu = self.require_attached()
+        npu.queue.submit(np.copyto, target, npu.on_bus(source)).result()
 
     def submit(self, program: Program, ports: Sequence[Span | Bytes]) -> Job:
         """Start a program whose inputs and outputs lie in private memory or in the host's."""
-        return self._queue.submit(self._core.run, program, list(map(self._on_bus, ports)))
+        npu = self.require_attached()
+        return npu.queue.submit(npu.core.run, program, list(map(npu.on_bus, ports)))
 
     def close(self) -> None:
         """Take no more work. What is queued still runs."""
-        self._queue.shutdown(wait=False)
+        if self._simulator:
+            self._simulator.queue.shutdown(wait=False)
 
-    def _on_bus(self, port: Span | Bytes) -> Bytes:
+
+class _Simulator:
+    def __init__(self, sram_bytes: int, private_bytes: int) -> None:
+        self.core = Core(sram_bytes)
+        self.queue = ThreadPoolExecutor(1, "SampleNpu")
+        self._memory = np.zeros(private_bytes, np.uint8)
+
+    def on_bus(self, port: Span | Bytes) -> Bytes:
         if isinstance(port, Span):
             return self._memory[port.address : port.address + port.size]
         return port

@@ -7,9 +7,10 @@ from typing import Any, Final
 
 from attrs import frozen
 
+from nnplug.bundles.bundle import TEXT, Bundle
+from nnplug.compiling import TEXT_FILES, TOKENIZER, text_folder
 from nnplug.errors import ModelError
 
-TOKENIZER: Final = "tokenizer.json"
 _DECODERS: Final = ("model.onnx", "decoder_model_merged.onnx")
 _CONTEXT_KEYS: Final = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len")
 
@@ -29,14 +30,32 @@ class ModelFolder:
     """The most tokens that the model can attend to."""
 
 
+def unpack_folder(bundle: Bundle, scratch: Path) -> ModelFolder:
+    """Read the tokenizer and the configuration that a bundle holds, by way of an empty folder."""
+    files = bundle.folder(TEXT)
+    if TOKENIZER not in files:
+        raise ModelError(
+            f"{bundle.name} holds no {TOKENIZER}. Compile a decoder that has its tokenizer "
+            "beside it."
+        )
+    for name in files.keys() & TEXT_FILES:
+        (scratch / name).write_bytes(files[name])
+    if (folder := _configured(scratch, Path(bundle.name))).encoder:
+        raise ModelError(f"{bundle.name} holds a decoder without its encoder. Give their folder.")
+    return folder
+
+
 def read_folder(model: Path) -> ModelFolder:
     """Read a folder, or the one that holds an .onnx file, directly or in a subfolder."""
     if not model.exists():
         raise ModelError(f"{model}: there is no such folder or file. Check the path.")
     near = model if model.is_dir() else model.parent
-    path = next((p for p in (near, near.absolute().parent) if (p / TOKENIZER).is_file()), None)
-    if path is None:
+    if (path := text_folder(near)) is None:
         raise ModelError(f"{near} has no {TOKENIZER}. Save the model's tokenizer beside it.")
+    return _configured(path, model)
+
+
+def _configured(path: Path, model: Path) -> ModelFolder:
     genai = read_json(path / "genai_config.json")
     configs = [read_json(path / name) for name in ("generation_config.json", "config.json")]
     configs += [_section(genai, "model"), _section(configs[1], "text_config")]

@@ -1,15 +1,13 @@
 """An ONNX file as a `Model`."""
 
 import collections
-import mmap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from nnplug.errors import ModelError
-from nnplug.graphs.file_arrays import WeightFile
+from nnplug.graphs.file_arrays import MappedFile, StoredFile
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.model import Model
 from nnplug.graphs.signature import TensorSpec
@@ -28,7 +26,7 @@ from nnplug.readers.onnx.structure import (
     text,
 )
 from nnplug.readers.onnx.survey import Functions, survey
-from nnplug.readers.onnx.tensors import DATA_TYPES, Place, TensorReader, type_name
+from nnplug.readers.onnx.tensors import DATA_TYPES, Origin, Place, TensorReader, type_name
 from nnplug.readers.onnx.translation import Scope, Translation
 from nnplug.readers.onnx.wire import without_large_initializers
 from nnplug_spec import DataType, LayerValidationError, Tensor
@@ -45,20 +43,21 @@ def decode(data: bytes) -> onnx.ModelProto:
     return proto
 
 
-def read_large(file: WeightFile, path: Path, limits: Limits) -> Model:
+def read_large(file: StoredFile, origin: Origin, limits: Limits) -> Model:
     """Read a model, and leave its large initializers in the file."""
     try:
-        with mmap.mmap(file.stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            rest, places = without_large_initializers(data)
+        rest, places = without_large_initializers(
+            file.data if isinstance(file, MappedFile) else memoryview(file.map())
+        )
     except LookupError:
         raise ModelError(_DAMAGED) from None
-    return read(decode(rest), path, limits, [(file, span) if span else None for span in places])
+    return read(decode(rest), origin, limits, [(file, span) if span else None for span in places])
 
 
 def read(
-    proto: onnx.ModelProto, path: Path | None, limits: Limits, places: Sequence[Place | None] = ()
+    proto: onnx.ModelProto, origin: Origin, limits: Limits, places: Sequence[Place | None] = ()
 ) -> Model:
-    """Read a model. The `path` of its file is where its external data is sought.
+    """Read a model. Its `origin` is where its external data is sought.
 
     `places` says where the bytes lie of each initializer that has had them cut out.
     """
@@ -71,12 +70,14 @@ def read(
             f"the model uses opset {opsets[STANDARD]}, but onnx {onnx.__version__} knows only "
             f"those up to {newest}. Upgrade the onnx package, or export for an earlier opset."
         )
-    tensors = TensorReader(path, limits)
+    tensors = TensorReader(origin, limits)
     functions = {
         (domain_name(f.domain), text(f.name), text(f.overload)): parse_function(f, tensors)
         for f in proto.functions
     }
-    return OnnxModel(parse_graph(proto.graph, tensors, places=places), opsets, functions)
+    model = OnnxModel(parse_graph(proto.graph, tensors, places=places), opsets, functions)
+    model.external_files = tensors.opened
+    return model
 
 
 class OnnxModel(Model):

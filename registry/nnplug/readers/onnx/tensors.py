@@ -1,6 +1,7 @@
 """ONNX's element types, and the constants that a file holds or points to."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Final, TypeAlias
 
@@ -8,13 +9,22 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnplug.errors import ModelError
-from nnplug.graphs.file_arrays import LARGE_ARRAY_BYTES, LARGE_FILE_BYTES, FileArray, WeightFile
+from nnplug.graphs.file_arrays import (
+    LARGE_ARRAY_BYTES,
+    LARGE_FILE_BYTES,
+    FileArray,
+    MappedFile,
+    StoredFile,
+    WeightFile,
+)
 from nnplug.limits import Limits, require_within
 from nnplug.readers.onnx.limits import MAX_RANK
 from nnplug_spec import Array, DataType, LayerValidationError
 
-Place: TypeAlias = tuple[WeightFile, range]
+Place: TypeAlias = tuple[StoredFile, range]
 """Where a tensor's bytes lie."""
+Origin: TypeAlias = Path | Mapping[str, MappedFile] | None
+"""The model's own file, beside which its external data is sought, or else that data by name."""
 
 DATA_TYPES: Final[dict[int, DataType]] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
@@ -44,13 +54,15 @@ def data_type(code: int) -> DataType:
 
 
 class TensorReader:
-    """Decodes a model's constants. External data is read from beside the file `model` only."""
+    """Decodes a model's constants. External data is read from its `origin` only."""
 
-    def __init__(self, model: Path | None = None, limits: Limits | None = None) -> None:
+    def __init__(self, origin: Origin = None, limits: Limits | None = None) -> None:
+        self.opened: dict[str, Path] = {}
+        """The files of external data that have been read, by the model's names for them."""
         self._limits = limits or Limits()
-        self._model = model
+        self._origin = origin
         self._large_files: dict[Path, WeightFile] = {}
-        self._unread: dict[Path, int] = {}
+        self._unread: dict[Path | MappedFile, int] = {}
 
     def initializer(self, proto: TensorProto, place: Place | None) -> Array | FileArray:
         """Return a tensor's elements, or for a large one in a large file, where they lie."""
@@ -69,10 +81,7 @@ class TensorReader:
         return self._decoded(proto, self._external(proto))
 
     def _decoded(self, proto: TensorProto, place: Place | None) -> Array:
-        data = None
-        if place:
-            place[0].stream.seek(place[1].start)
-            data = place[0].stream.read(len(place[1]))
+        data = place[0].read(place[1]) if place else None
         try:
             if data is None:
                 array = numpy_helper.to_array(proto)
@@ -112,21 +121,8 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         subject = f'the constant "{proto.name}" is stored in {location!r}'
-        if self._model is None:
-            raise ModelError(f"{subject}. Load the model by its path, so that this can be found.")
         try:
-            folder = self._model.parent.resolve()
-            path = (folder / location).resolve()
-            if not path.is_relative_to(folder) and not _is_stored_with(self._model, location, path):
-                raise ModelError(
-                    f"{subject}, which lies outside the model's folder or links out of it. "
-                    "Put the model and its data in one folder."
-                )
-            if not path.is_file():
-                raise ModelError(f"{subject}, but {folder} has no such file.")
-            file = self._large_files.get(path) or WeightFile(path)
-            if file.size >= LARGE_FILE_BYTES:
-                self._large_files[path] = file
+            file = self._file(location, subject)
             offset = int(entries.get("offset", 0))
             length = int(entries["length"]) if "length" in entries else _stored_bytes(proto)
             if not 0 <= offset <= offset + length <= file.size:
@@ -135,13 +131,36 @@ class TensorReader:
                 )
             # Tied weights share bytes, but endless sharing would turn a small file into any amount
             # of memory.
-            self._unread[path] = self._unread.get(path, 4 * file.size) - length
-            if self._unread[path] < 0:
+            same = file.path if isinstance(file, WeightFile) else file
+            self._unread[same] = self._unread.get(same, 4 * file.size) - length
+            if self._unread[same] < 0:
                 raise ModelError(f"{subject}, whose bytes too many constants share.")
             require_within(self._limits, "tensor_bytes", length, f'the constant "{proto.name}"')
             return file, range(offset, offset + length)
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{subject}, which cannot be read: {error}") from None
+
+    def _file(self, location: str, subject: str) -> StoredFile:
+        if (origin := self._origin) is None:
+            raise ModelError(f"{subject}. Load the model by its path, so that this can be found.")
+        if not isinstance(origin, Path):
+            if location not in origin:
+                raise ModelError(f"{subject}, which the bundle does not hold.")
+            return origin[location]
+        folder = origin.parent.resolve()
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder) and not _is_stored_with(origin, location, path):
+            raise ModelError(
+                f"{subject}, which lies outside the model's folder or links out of it. "
+                "Put the model and its data in one folder."
+            )
+        if not path.is_file():
+            raise ModelError(f"{subject}, but {folder} has no such file.")
+        file = self._large_files.get(path) or WeightFile(path)
+        if file.size >= LARGE_FILE_BYTES:
+            self._large_files[path] = file
+        self.opened[location] = path
+        return file
 
 
 def _stored_bytes(proto: TensorProto) -> int:

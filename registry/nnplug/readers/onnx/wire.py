@@ -4,7 +4,6 @@ A message on the wire is a series of fields. Each is a tag, which holds its numb
 and then a varint, a fixed number of bytes, or a length and that many bytes.
 """
 
-import mmap
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
@@ -25,7 +24,7 @@ class _Field(NamedTuple):
     end: int
 
 
-def without_large_initializers(data: mmap.mmap) -> tuple[bytes, list[range | None]]:
+def without_large_initializers(data: memoryview) -> tuple[bytes, list[range | None]]:
     """Return the model less those bytes, and for each initializer where its own lie, if cut out.
 
     A damaged file raises `LookupError`.
@@ -37,14 +36,14 @@ def without_large_initializers(data: mmap.mmap) -> tuple[bytes, list[range | Non
         parts = []
         for field in _fields(data, span):
             if field.number != number or field.payload is None:
-                parts.append(data[field.start : field.end])
+                parts.append(data[field.start : field.end].tobytes())
             elif (payload := inner(field.payload)) is not None:
                 parts += [_varint(number << 3 | _DELIMITED), _varint(len(payload)), payload]
         return b"".join(parts)
 
     def raw_data(span: range) -> bytes | None:
         places[-1] = span if len(span) >= LARGE_ARRAY_BYTES else None
-        return None if places[-1] else data[span.start : span.stop]
+        return None if places[-1] else data[span.start : span.stop].tobytes()
 
     def initializer(span: range) -> bytes:
         places.append(None)
@@ -56,7 +55,7 @@ def without_large_initializers(data: mmap.mmap) -> tuple[bytes, list[range | Non
     return rewrite(range(len(data)), ModelProto.GRAPH_FIELD_NUMBER, graph), places
 
 
-def _fields(data: mmap.mmap, span: range) -> Iterator[_Field]:
+def _fields(data: memoryview, span: range) -> Iterator[_Field]:
     start = span.start
     while start < span.stop:
         tag, end = _read_varint(data, start)
@@ -74,7 +73,7 @@ def _fields(data: mmap.mmap, span: range) -> Iterator[_Field]:
         start = end
 
 
-def _read_varint(data: mmap.mmap, start: int) -> tuple[int, int]:
+def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     value = 0
     for index in range(10):
         value |= (data[start + index] & 0x7F) << 7 * index

@@ -9,7 +9,7 @@ from nnplug.readers.tflite.parsing import parse
 from nnplug.readers.tflite.table import TABLE
 
 
-def read(data: bytes, signature: str | None = None) -> Model:
+def read(data: bytes | memoryview, signature: str | None = None) -> Model:
     """Read a file's bytes, which the model's weights go on to borrow.
 
     With no `signature`, the model is the first subgraph under its tensors' own names.

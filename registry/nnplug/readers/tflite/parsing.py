@@ -33,7 +33,7 @@ _TABLE_BYTES = 32
 """About what a small table takes in a file."""
 
 
-def parse(data: bytes) -> ModelFile:
+def parse(data: bytes | memoryview) -> ModelFile:
     """Read and check a whole file. Constants stay where they are, as views of `data`."""
     if data[4:8] != b"TFL3":
         raise ModelError("this is not a TFLite file: it lacks the identifier TFL3")
@@ -57,7 +57,7 @@ def _pick(items: Sequence[_T], index: int, what: str) -> _T:
 
 
 class _Parser:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = data
         self._root = tflite.Model.GetRootAs(data, 0)
         # Many offsets may point at one object, so a small file could expand without bound.

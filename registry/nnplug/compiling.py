@@ -1,0 +1,235 @@
+"""`compile`: run a model once on each plan that is asked for, and bundle what backends compile."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import attrs
+from attrs import evolve, frozen
+
+from nnplug.arguments import Options, Placement, Request, backend_ids, require_kind
+from nnplug.bundles.bundle import (
+    SUFFIX,
+    TEXT,
+    TIMINGS,
+    ModelFiles,
+    compiled_folder,
+    open_bundle,
+    write_bundle,
+)
+from nnplug.bundles.fit import Fit, describe
+from nnplug.bundles.manifest import Build, SavedSettings
+from nnplug.bundles.overlays import Recorder
+from nnplug.errors import BackendError, BundleWarning, ModelError
+from nnplug.graphs.decoder import Decoder
+from nnplug.graphs.model import Model
+from nnplug.isolation.entries import Isolate
+from nnplug.limits import Limits
+from nnplug.network import Network
+from nnplug.planning.settings import Optimizations
+from nnplug.readers import read_model
+from nnplug.runtime import Folders, Runtime
+from nnplug.samples import Capacities, Samples, Shapes
+from nnplug_spec import BackendUnavailableError, Error, Graph
+
+TOKENIZER: Final = "tokenizer.json"
+TEXT_FILES: Final = (
+    TOKENIZER,
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "genai_config.json",
+)
+"""What `nnplug generate` reads beside a decoder."""
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | Graph,
+    backends: Iterable[str] | str | None = None,
+    *,
+    output: str | os.PathLike[str],
+    shapes: Shapes | Sequence[Shapes] | None = None,
+    capacities: Capacities | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    pins: Mapping[str, str] | None = None,
+    strict: bool = False,
+    options: Options | None = None,
+    signature: str | None = None,
+    optimizations: Optimizations | None = None,
+    limits: Limits | None = None,
+    placement: Placement | None = None,
+    isolate: Isolate | None = None,
+    timeout: float | None = None,
+    plugins: Iterable[object] = (),
+    plugin_folders: Folders = (),
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
+    """Write a bundle: one file with the model, these settings, and what the backends compile.
+
+    `load` takes it in place of the model. The arguments that are not listed here are `load`'s.
+
+    Args:
+        model: A path, a file's bytes or a `Graph`. A bundle is compiled again, with its settings.
+        output: The file to write, whose name ends in `.nnplug`. Its path is returned.
+        shapes: The inputs' shapes to compile exactly, or a list of such sets.
+        capacities: For a length that varies, by the model's name for it: the capacity, or
+            capacities, to pad it to. A `*` in a name stands for any text.
+        inputs: Values for the inputs that decide the model's structure. Others are made up.
+        progress: Called with the plans compiled and their total.
+    """
+    require_kind("limits", limits, Limits)
+    limits, path = limits or Limits(), _output_path(output)
+    request = Request.of(backends, pins, strict, options, signature, optimizations, placement)
+    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    if not isinstance(plugin_folders, str | os.PathLike):
+        plugin_folders = list(plugin_folders)
+
+    def new_runtime() -> Runtime:
+        # A backend that has compiled something already might not ask the cache for it again.
+        runtime = Runtime(
+            plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout
+        )
+        runtime._registry.offline = True
+        return runtime
+
+    if bundle := open_bundle(model, limits):
+        with new_runtime() as runtime:
+            fit = Fit(bundle, request, runtime._registry, {})
+        request, saved = fit.request, bundle.manifest.settings
+        if backends is None:
+            request = evolve(request, backends=saved.backends)  # So a missing one is an error.
+        if shapes is None and capacities is None:
+            shapes, capacities = saved.shapes, saved.capacities
+        files = bundle.model_files
+        read = files.read(request.signature, limits)
+        text = {name: data.tobytes() for name, data in bundle.folder(TEXT).items()}
+    elif isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | Graph):
+        read = read_model(model, request.signature, limits)
+        files, text = ModelFiles.of(model, read), _text_files(model, read)
+    else:
+        raise ModelError(
+            f"a bundle holds a path's model, bytes or a Graph, not {type(model).__name__}. "
+            "Save the model as ONNX first."
+        )
+
+    job = _Job(read, request, limits, shapes, capacities, inputs or {}, progress)
+    timings = Recorder()
+    if request.placement == "measured":
+        with new_runtime() as runtime:  # Its trials compile parts that the bundle does not need.
+            job.record(runtime, timings)
+    with new_runtime() as runtime:
+        settings, builds, parts = job.record(runtime, timings)
+    parts |= {f"{TIMINGS}/{key}": data for key, data in timings.parts.items()}
+    parts |= {f"{TEXT}/{name}": data for name, data in text.items()}
+    write_bundle(path, files, settings, builds, parts)
+    return path
+
+
+@frozen
+class _Job:
+    model: Model
+    request: Request
+    limits: Limits
+    shapes: Shapes | Sequence[Shapes] | None
+    capacities: Capacities | None
+    inputs: Mapping[str, Any]
+    progress: Callable[[int, int], None] | None
+
+    def record(
+        self, runtime: Runtime, timings: Recorder
+    ) -> tuple[SavedSettings, list[Build], dict[str, bytes]]:
+        """Run each sample. Return the settings, the backends, and their parts by member."""
+        network = self._load(runtime)
+        samples = Samples(network, self.shapes, self.capacities, self.inputs)
+        loaded, settings = network._loaded, network._loaded.settings
+        loaded.configure(
+            evolve(
+                settings,
+                exact_shapes=[list(shapes.values()) for shapes in samples.shapes],
+                capacities=samples.capacities,
+                stopwatch=settings.stopwatch and timings.over(settings.stopwatch),
+            )
+        )
+        recorders = {backend: Recorder() for backend in settings.backends}
+        for backend, recorder in recorders.items():
+            backend.cache.overlays.append(recorder)
+        runs = samples.runs()
+        for done, run in enumerate(runs):
+            if self.progress:
+                self.progress(done, len(runs))
+            with _unless_device_is_absent(is_measured=settings.stopwatch is not None):
+                run()
+        samples.require_representative()
+
+        builds, parts = [], dict[str, bytes]()
+        for backend in loaded.settings.backends:
+            builds.append(build := describe(backend, with_digest=True))
+            folder, recorded = compiled_folder(backend.id), recorders[backend].parts
+            if build.code:
+                parts |= {f"{folder}/{key}": data for key, data in recorded.items()}
+            elif recorded:
+                message = (
+                    f"the bundle holds no part of {backend.id}, since a plugin that is registered "
+                    "in the process has no version. Install it, or give its folder."
+                )
+                warnings.warn(message, BundleWarning, stacklevel=3)
+        switches = attrs.asdict(settings.optimizations)
+        saved = SavedSettings(
+            backends=[backend.id for backend in loaded.settings.preferred],
+            pins={layer: backend.id for layer, backend in settings.pins.items()},
+            strict=self.request.strict,
+            signature=self.request.signature,
+            disabled=[name for name, is_on in switches.items() if not is_on],
+            measured=settings.stopwatch is not None,
+            shapes=[{n: list(shape) for n, shape in each.items()} for each in samples.shapes],
+            capacities=samples.capacities,
+        )
+        return saved, builds, parts
+
+    def _load(self, runtime: Runtime) -> Network:
+        arguments = attrs.asdict(self.request, recurse=False)
+        # A backend that was asked for must not be left out with only a warning.
+        options = {id.lower(): values for id, values in self.request.options.items()}
+        for id in backend_ids(self.request.backends) or ():
+            entry = runtime._registry.entry(id)
+            runtime._registry.named(entry, {entry: options.get(id.lower(), {})})
+        return runtime.load(self.model, limits=self.limits, lazy=True, **arguments)
+
+
+@contextlib.contextmanager
+def _unless_device_is_absent(is_measured: bool) -> Iterator[None]:
+    """A backend without its device fails only once its plan is compiled, when that runs."""
+    try:
+        yield
+    except BackendError as error:
+        is_absent = isinstance(error.__cause__, BackendUnavailableError)
+        if is_measured or not is_absent or error.call == "optimize_subgraph_view":
+            raise
+
+
+def _output_path(output: str | os.PathLike[str]) -> Path:
+    """Check it before the work. The suffix stops a slip from overwriting the model."""
+    path = Path(output)
+    if path.suffix.lower() != SUFFIX:
+        raise Error(f"the name of {path} must end in {SUFFIX}.")
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else "its folder does not exist"
+        raise Error(f"cannot write {path}: {problem}. Choose another path.")
+    return path
+
+
+def text_folder(near: Path) -> Path | None:
+    """Return the folder that has a language model's tokenizer: this one, or the one above."""
+    return next((p for p in (near, near.absolute().parent) if (p / TOKENIZER).is_file()), None)
+
+
+def _text_files(source: object, model: Model) -> dict[str, bytes]:
+    if not (isinstance(source, str | os.PathLike) and Decoder.of(model.inputs)):
+        return {}
+    folder = text_folder(Path(source).parent)
+    paths = [folder / name for name in TEXT_FILES] if folder else []
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
