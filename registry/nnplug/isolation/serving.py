@@ -73,7 +73,11 @@ def connect() -> Channel:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
-    faulthandler.disable()  # In a fork, a driver's own handlers may have replaced its.
+    # A fork inherits the host's handlers, and those that LLVM installs swallow these signals.
+    faulthandler.disable()
+    for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
     faulthandler.enable(2)
     if os.name == "posix":
         # A session of its own keeps Ctrl-C for the host, and groups what the plugin starts.

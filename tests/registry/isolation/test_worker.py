@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -75,6 +76,16 @@ def test_a_crash_names_its_signal_and_its_place_and_the_next_call_starts_afresh(
     with pytest.raises(WorkerError, match=r"(?s)SIGABRT\ndriver: giving up.*in abort"):
         worker.call("abort")
     assert worker.call("pid") != first
+
+
+def test_a_handler_in_the_host_does_not_hide_a_workers_crash(worker):
+    earlier = signal.signal(signal.SIGABRT, lambda *_: None)
+    try:
+        worker.call("pid")
+    finally:
+        signal.signal(signal.SIGABRT, earlier or signal.SIG_DFL)
+    with pytest.raises(WorkerError, match="SIGABRT"):
+        worker.call("abort")
 
 
 def test_a_trigger_may_be_quick_or_slow_or_fail_and_a_crash_gives_the_last_note(worker):
