@@ -110,10 +110,11 @@ class LayerCases:
         # Several copies of these fit in a small memory.
         medium = [trial for trial in trials if 200 <= trial.size <= 16_000] or trials
         few = max(3, self._quota // 12)
+        strided = [trial for trial, yes in accepted if yes.strided]
         # A workload for strides may be compiled anew. The other probes reuse the dense one.
         chosen = {
             Probe.IN_PLACE: [t for t, yes in accepted if yes.in_place and _fits_over_input(t)],
-            Probe.STRIDED: self._most_diverse([t for t, yes in accepted if yes.strided], few),
+            Probe.STRIDED: dict.fromkeys(self._most_diverse(strided, few) + _by_rank(strided)),
             Probe.OFFSET: self._most_diverse(trials, 2 * few),
             Probe.CALLER_BUFFERS: self._most_diverse(trials, 2 * few),
             Probe.THREADS: self._most_diverse(medium, max(2, few // 2)),
@@ -224,6 +225,12 @@ def _reaches(node: Node, name: str, edge: int) -> bool:
     field, _, axis = name.removesuffix("]").partition("[")
     numbers = np.ravel(getattr(node.layer, field, node.inputs[node.layer.data_input].info.rank))
     return bool(numbers[int(axis)] == edge) if axis else edge in numbers
+
+
+def _by_rank(trials: Sequence[Trial]) -> list[Trial]:
+    """One of each rank from 3 with no axis of length 1, which would hide a wrong stride."""
+    shapes = ((trial.nodes[0].inputs[0].shape, trial) for trial in trials)
+    return list({len(s): trial for s, trial in shapes if len(s) > 2 and min(s) > 1}.values())
 
 
 def _constant_bytes(trial: Trial) -> int:

@@ -80,6 +80,7 @@ def test_tensor_cores_round_both_operands_to_the_nearest(monkeypatch):
     np.testing.assert_array_equal(actual, rounded * rounded.T)
 
 
+@pytest.mark.slow
 def test_compensated_tensor_cores_keep_six_digits_of_a_long_sum(monkeypatch):
     use(monkeypatch, evolve(TILINGS["sliced"], core=Core.COMPENSATED))
     draft = Draft()
@@ -98,8 +99,9 @@ def test_compensated_tensor_cores_keep_infinities_and_the_largest_floats(monkeyp
     np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("core", [Core.HALF, pytest.param(Core.SCALAR, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.slow), "split"])
+@pytest.mark.slow
+@pytest.mark.parametrize("core", [Core.HALF, Core.SCALAR])
+@pytest.mark.parametrize("tiling", ["wide", "split"])
 def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tiling, core):
     use(monkeypatch, evolve(TILINGS[tiling], core=core))
     cases = [
@@ -111,24 +113,11 @@ def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tilin
     assert_right([in_half(case) for case in cases])
 
 
-@pytest.mark.parametrize(
-    "core", [Core.HALF, pytest.param(Core.COMPENSATED, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("core", [Core.HALF, Core.COMPENSATED])
 def test_weights_may_go_directly_to_registers(monkeypatch, core):
-    use(
-        monkeypatch,
-        Tiling(
-            12,
-            1,
-            1,
-            2,
-            slices=1 if core is Core.HALF else 2,
-            slabs=2,
-            splits=2,
-            direct=True,
-            core=core,
-        ),
-    )
+    slices = 1 if core is Core.HALF else 2
+    use(monkeypatch, Tiling(12, 1, 1, 2, slices=slices, slabs=2, splits=2, direct=True, core=core))
     case = weighted(Conv(kernel=3, padding=1), F32, (1, 7, 8, 24), 68, tail=residual)
     assert_right([in_half(case) if core is Core.HALF else case])
 
