@@ -20,7 +20,7 @@ from nnplug.bundles.bundle import (
     open_bundle,
     write_bundle,
 )
-from nnplug.bundles.fit import Fit, describe
+from nnplug.bundles.fit import Fit, Verdict, describe
 from nnplug.bundles.manifest import Build, SavedSettings
 from nnplug.bundles.overlays import Recorder
 from nnplug.errors import BackendError, BundleWarning, ModelError
@@ -99,9 +99,8 @@ def compile(
     if bundle := open_bundle(model, limits):
         with new_runtime() as runtime:
             fit = Fit(bundle, request, runtime._registry, {})
+        _require_nothing_lost(fit)
         request, saved = fit.request, bundle.manifest.settings
-        if backends is None:
-            request = evolve(request, backends=saved.backends)  # So a missing one is an error.
         if shapes is None and capacities is None:
             shapes, capacities = saved.shapes, saved.capacities
         files = bundle.model_files
@@ -198,6 +197,18 @@ class _Job:
             entry = runtime._registry.entry(id)
             runtime._registry.named(entry, {entry: options.get(id.lower(), {})})
         return runtime.load(self.model, limits=self.limits, lazy=True, **arguments)
+
+
+def _require_nothing_lost(fit: Fit) -> None:
+    """The new bundle may replace the old one, so it must not quietly be for less."""
+    name = fit.bundle.name
+    for each in fit.verdicts():
+        if each.verdict is Verdict.MISSING:
+            raise BackendUnavailableError(
+                f"{name} is for {each.id}, but {each.reason}. Name the backends to compile for."
+            )
+    for id, options in fit.withheld.items():
+        raise Error(f"{name} does not hold the text of {id}'s option {options[0]}. Give it again.")
 
 
 @contextlib.contextmanager

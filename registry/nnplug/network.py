@@ -81,7 +81,8 @@ class Network:
     def plan_for(self, inputs: Mapping[str, Any]) -> Plan:
         """Return the plan for exactly these inputs, with their true shapes, and run nothing.
 
-        Once a length varies, a run may use a padded plan instead, which `plan` then shows.
+        Once a length varies, a run may use a padded plan instead, which `plan` then shows. For a
+        length that a bundle has capacities for, this returns that padded plan.
         """
         with self._loaded.activity:
             return self._loaded.plan_for(gather_inputs(self.inputs, inputs))

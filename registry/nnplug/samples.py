@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, SupportsIndex, TypeAlias
 
 import numpy as np
+from attrs import evolve
 
 from nnplug.arguments import require_names
 from nnplug.decoding import Decoding
 from nnplug.errors import InputError, ModelError
-from nnplug.graphs.signature import known_shapes, matching, require_known
+from nnplug.graphs.decoder import Decoder
+from nnplug.graphs.signature import TensorSpec, known_shapes, matching, require_known
 from nnplug.network import Network
 from nnplug.readers.seeded import assumed_shapes, seeded_inputs
 from nnplug_spec import Array, Shape
@@ -128,15 +130,7 @@ class Samples:
         pairs = zip(self._groups, lengths, strict=True)
         chosen = {name: length for (names, _), length in pairs for name in names}
         base = self.shapes[0] if self.shapes else self._completed({})
-        self._run(
-            {
-                name: tuple(
-                    chosen.get(self._lengths.get((name, axis), ""), length)
-                    for axis, length in enumerate(shape)
-                )
-                for name, shape in base.items()
-            }
-        )
+        self._run(_with_lengths(self._network, base, chosen))
 
     def _step(self, decoding: Decoding, count: int, past: int) -> None:
         """Take a session's step of `count` tokens after `past` others, whose cache is zeros."""
@@ -159,6 +153,25 @@ class Samples:
             for name in set(self._loaded.deciding) - self._inputs.keys():
                 raise _value_needed(name) from error
             raise
+
+
+def inputs_within_capacities(network: Network) -> Sequence[TensorSpec]:
+    """Return the inputs, with default shapes that a bundle's capacities hold if they have none."""
+    specs, settings = network.inputs, network._loaded.settings
+    if not settings.capacities or settings.exact_shapes or Decoder.of(specs):
+        return specs
+    chosen = {name: max(each) for name, each in settings.capacities.items() if each}
+    shapes = _with_lengths(network, assumed_shapes(specs, {}, settings.limits), chosen)
+    return [evolve(spec, default_shape=shapes[spec.name]) for spec in specs]
+
+
+def _with_lengths(
+    network: Network, shapes: Mapping[str, Shape], lengths: Mapping[str, int]
+) -> dict[str, Shape]:
+    changed = {name: list(shape) for name, shape in shapes.items()}
+    for (source, axis), label in network._loaded.session_lengths.open_lengths.items():
+        changed[source.name][axis] = lengths.get(label, shapes[source.name][axis])
+    return {name: tuple(shape) for name, shape in changed.items()}
 
 
 def _checked(name: str, capacities: SupportsIndex | Iterable[SupportsIndex]) -> list[int]:

@@ -3,9 +3,9 @@
 Name rows to take only those. NNPLUG_MODELS names the public models, and NNPLUG_DECODERS the
 exported decoders. `--keep FOLDER` keeps the bundles there for the next time.
 
-Each figure is the median of `--repeats` new processes, from the call to `load` to the first result.
-A cold one has empty caches, a warm one has the compile cache that a cold one filled, and a bundle's
-has empty caches again. The script fails if a bundle's answers differ, or if anything compiles.
+Each time is a new process's, from the call to `load` to the first result. The cold one has empty
+caches. Warm ones have the compile cache that it filled, and a bundle's have empty caches again.
+Those are medians of `--repeats`. The script fails if a bundle's answers differ, or if it compiles.
 """
 
 import argparse
@@ -107,26 +107,21 @@ def compiled(path, backend, bundle, scratch):
 
 def compare(name, bundles, scratch, repeats):
     source, backend = ROWS[name]
-    path, times = source(), {"cold": [], "warm": [], "bundle": []}
+    path, cache, warms, times = source(), scratch / name, [], []
     bundle = compiled(path, backend, bundles / f"{name}.nnplug", scratch)
-    for turn in range(repeats):
-        cache = scratch / f"{name}-{turn}"
-        cold, expected, linked, written = fresh(scratch, path, backend, cache)
-        assert written and (linked or backend != "OpenCL"), "compiling must be seen where it occurs"
-        warm, *_ = fresh(scratch, path, backend, cache)
+    if not repeats:
+        return
+    cold, expected, linked, written = fresh(scratch, path, backend, cache)
+    assert written and (linked or backend != "OpenCL"), "compiling must be seen where it occurs"
+    for _ in range(repeats):  # They take turns, so a change in the machine's speed falls on both.
+        warms.append(fresh(scratch, path, backend, cache)[0])
         seconds, results, *work = fresh(scratch, bundle, backend, SAMPLE_NPU_WITHOUT="compiler")
         assert work == [0, 0], f"{name} was compiled again"
         np.testing.assert_equal(results, expected)
-        for taken, figure in zip(times.values(), (cold, warm, seconds), strict=True):
-            taken.append(figure)
-    if repeats:
-        cold, warm, seconds = map(statistics.median, times.values())
-        print(
-            f"| {name} | {backend} | {cold:.2f} | {warm:.2f} | {seconds:.2f} "
-            f"| {seconds / cold:.2f} | {seconds / warm:.2f} "
-            f"| {bundle.stat().st_size / 2**20:.1f} |",
-            flush=True,
-        )
+        times.append(seconds)
+    warm, seconds = statistics.median(warms), statistics.median(times)
+    figures = " | ".join(f"{x:.2f}" for x in (cold, warm, seconds, seconds / cold, seconds / warm))
+    print(f"| {name} | {backend} | {figures} | {bundle.stat().st_size / 2**20:.1f} |", flush=True)
 
 
 RUN_IN_LITTLE_MEMORY = """

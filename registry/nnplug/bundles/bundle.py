@@ -69,6 +69,8 @@ class ModelFiles:
             data = memoryview(bytes(source))
         else:
             assert isinstance(source, str | os.PathLike), "nothing else has a stored form"
+            if not Path(source).is_file():
+                raise ModelError(f"{source} cannot be read twice. Save the model in a file first.")
             data = archive.contents(WeightFile(Path(source)))
         main = "model/model.tflite" if bytes(data[4:8]) == b"TFL3" else "model/model.onnx"
         members, external = {main: data}, {}
@@ -88,8 +90,9 @@ class ModelFiles:
             with stored.validating():
                 _require_at_most(_GRAPH, main, stored.MAX_DOCUMENT_BYTES)
                 return GraphModel(decoder.graph(json.loads(main.tobytes())))
-        external = {key: MappedFile(self.members[name]) for key, name in self.external_data.items()}
-        return read_mapped(MappedFile(main), external, signature, limits)
+        files = {name: MappedFile(data) for name, data in self.members.items()}
+        external = {location: files[name] for location, name in self.external_data.items()}
+        return read_mapped(files[self.main], external, signature, limits)
 
 
 @frozen(eq=False)
@@ -231,6 +234,8 @@ def _checksum_line(name: str, data: memoryview) -> bytes:
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
+    except stored.UnknownNameError as error:
+        raise ModelError(f"{name}: {printable(str(error)):.300}. Upgrade nnplug.") from None
     except StoredFormError as error:
         raise ModelError(
             f"{name} is a damaged or altered bundle: {printable(str(error)):.300}. "

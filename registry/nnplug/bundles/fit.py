@@ -56,6 +56,8 @@ class Fit:
         self.bundle = bundle
         self.unchanged: set[Backend] = set()
         """The backends that are what they were, so that their parts may be used."""
+        self.withheld: dict[str, list[str]] = {}
+        """By id: the free-text options that had been set, and that the caller has left out."""
         self._registry, self._isolated = registry, isolated
         self._options = {id.lower(): dict(values) for id, values in given.options.items()}
         self._missing: dict[str, str] = {}
@@ -99,7 +101,11 @@ class Fit:
         else:
             self._options[key] = options
             with_digest = bool(build.code and build.code.editable)
-            if changes := "; ".join(_changes(build, describe(backend, with_digest), backend)):
+            now = describe(backend, with_digest)
+            left_out = {n: x for n, x in now.text_options.items() if n not in given}
+            if names := sorted(n for n, x in left_out.items() if build.text_options.get(n, x) != x):
+                self.withheld[build.id] = names
+            if changes := "; ".join(_changes(build, now, backend)):
                 self._changes[key] = changes
             else:
                 self.unchanged.add(backend)
@@ -134,7 +140,8 @@ class Fit:
         key, parts = build.id.lower(), len(self.bundle.folder(compiled_folder(build.id)))
         if key in self._missing:
             return BackendFit(build.id, Verdict.MISSING, self._missing[key], parts)
-        if not parts and not self.bundle.manifest.settings.measured:
+        # With no parts there is nothing to lose, but the user must hear of an option that is lost.
+        if not (parts or self.bundle.manifest.settings.measured or build.id in self.withheld):
             return BackendFit(build.id, Verdict.FITS, "the bundle holds no part of it", parts)
         if reason := self._changes.get(key) or self._displacement(key):
             return BackendFit(build.id, Verdict.RECOMPILES, reason, parts)

@@ -17,6 +17,8 @@ from nnplug.plugins.importing import Code
 FORMAT: Final = "nnplug bundle"
 VERSION: Final = 1
 
+_MOST_BACKENDS: Final = 256
+
 
 @frozen(kw_only=True)
 class SavedSettings:
@@ -91,6 +93,9 @@ class Manifest:
             numbers = manifest.settings.capacities.values()
             if version < 1 or any(capacity < 1 for each in numbers for capacity in each):
                 raise ValueError("its version or one of its capacities is less than 1")
+            ids = [build.id.lower() for build in manifest.backends]
+            if len(ids) > min(len(set(ids)), _MOST_BACKENDS):
+                raise ValueError("it lists a backend twice, or implausibly many")
         return manifest
 
 

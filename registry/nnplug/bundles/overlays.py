@@ -1,5 +1,6 @@
 """A bundle as a layer over the compile cache: one that is read, and one that is being written."""
 
+import contextlib
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +57,9 @@ class Supply:
             for each in verdicts
             if each.verdict is not Verdict.FITS
         ]
-        if not trust and any(each.parts and each.verdict is Verdict.FITS for each in verdicts):
+        is_measured = fit.request.placement == "measured" and fit.bundle.folder(TIMINGS)
+        fitting = [each for each in verdicts if each.verdict is Verdict.FITS]
+        if not trust and any(each.parts or is_measured for each in fitting):
             reasons.append("Its compiled parts are native code, and need trust=True or --trust")
         if reasons:
             self._report(". ".join(reasons))
@@ -105,7 +108,8 @@ class Supply:
     def warn(self) -> None:
         """Give the warning that is due. Inside a plugin's call, it could be taken for its fault."""
         if self._warnings:
-            warnings.warn(self._warnings.pop(), BundleWarning, stacklevel=2)
+            with contextlib.suppress(IndexError):  # Another thread has just given it.
+                warnings.warn(self._warnings.pop(), BundleWarning, stacklevel=2)
 
     def _report(self, reason: str) -> None:
         name, reason = self._bundle.name, printable(reason)

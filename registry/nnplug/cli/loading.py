@@ -16,6 +16,7 @@ from nnplug.graphs.signature import TensorSpec
 from nnplug.network import Network
 from nnplug.plan import Plan
 from nnplug.readers import read_model
+from nnplug.samples import inputs_within_capacities
 from nnplug_spec import Array, Error, LayerValidationError
 
 
@@ -57,7 +58,7 @@ def load_network(
         # The shapes reach the network through its inputs.
         network = options.load(cli.runtime, model, shapes={}, lazy=True, progress=progress)
         feeds = gather_feeds(
-            network.inputs,
+            inputs_within_capacities(network),
             inputs.given,
             shapes=options.shapes,
             preparation=inputs.preparation,

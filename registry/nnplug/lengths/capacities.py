@@ -62,7 +62,7 @@ class Ladder:
         by_value = {n: each for n, each in zip(symbols, own, strict=False) if each}
 
         def choose(index: int, length: int, ladder: Callable[[int], int]) -> int:
-            choices = own and (own[index] or by_value.get(symbols[index], ()))
+            choices = (own[index] or by_value.get(symbols[index], ())) if own else ()
             return min((each for each in choices if each >= length), default=ladder(length))
 
         most = [

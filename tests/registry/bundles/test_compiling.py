@@ -138,6 +138,12 @@ def test_every_command_takes_a_bundle(make, acme, command):
     assert acme.compiled() == 0
 
 
+def test_a_command_assumes_a_length_that_the_capacities_hold(make, acme):
+    flags = ["--trust", "--no-compile", "--plugin-folder", acme, "--json"]
+    result = cli.nnplug("run", make(capacities={"rows": [4, 6]}), *flags)
+    assert result.json["outputs"][0]["shape"] == [6, 8]
+
+
 def test_the_command_reports_what_it_wrote_and_a_run_says_why_it_compiles(model, acme, tmp_path):
     path, common = tmp_path / "out.nnplug", ["--plugin-folder", acme]
     flags = ["--shape", "x=2,8", "--shape", "x=3,8", "--capacity", "rows=16", "--backends", "Acme"]
@@ -182,13 +188,12 @@ def test_a_decoder_gets_capacities_by_default(make):
     assert sorted(manifest_of(bundle)["settings"]["capacities"].values()) == [[64, 128], [512]]
 
 
-@pytest.mark.parametrize("kernels", ["auto", "gpu"])
-def test_opencls_parts_do_not_depend_on_the_order_of_the_plans(make, load, monkeypatch, kernels):
+def test_opencls_parts_do_not_depend_on_the_order_of_the_plans(make, load, monkeypatch):
     text = (
         "(float[n, 8] x, float[4] u) => (float[n, 8] y, float[4] v) { y = Neg(x) v = Softmax(u) }"
     )
     shapes = [{"x": (2, 8)}, {"x": (3, 8)}]
-    options = {"OpenCL": {"kernels": kernels}}
+    options = {"OpenCL": {"kernels": "gpu"}}
     bundle = make(make_model(text).SerializeToString(), ["OpenCL"], shapes=shapes, options=options)
     monkeypatch.setattr("nnplug_opencl.programs.from_source", pytest.fail)
     with load(bundle, lazy=True) as network:

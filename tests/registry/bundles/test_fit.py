@@ -196,6 +196,24 @@ def test_free_text_is_never_stored_and_so_must_be_given_again(make, acme):
     assert_right(nnplug.load(bundle, options=options, **trusted))
 
 
+def test_a_lost_option_is_told_even_for_a_backend_with_no_parts(make, acme):
+    options = {"Acme": {"library": "fast.so"}}
+    bundle = make(backends=["CpuRef", "Acme"], options=options)
+    assert verdicts(bundle, acme)["Acme"][0] == "recompiles"
+    with one_warning("the option library"):
+        assert_right(nnplug.load(bundle, trust=True, plugin_folders=[acme]))
+    assert_right(nnplug.load(bundle, options={"Acme": {"library": ""}}, plugin_folders=[acme]))
+
+
+def test_compiling_a_bundle_again_loses_no_backend_and_no_option_unasked(make):
+    bundle = make(options={"Acme": {"library": "fast.so"}})
+    with pytest.raises(nnplug.Error, match="Acme's option library"):
+        make(bundle, None)
+    with pytest.raises(nnplug.BackendUnavailableError, match="for Acme, but it is not installed"):
+        make(bundle, None, plugin_folders=[])
+    assert manifest_of(make(bundle, ["CpuRef"]))["settings"]["backends"] == ["CpuRef"]
+
+
 @pytest.mark.parametrize("trust", [False, True])
 def test_a_manifest_cannot_name_a_library_a_folder_or_a_command(bundle, acme, tmp_path, trust):
     mark = tmp_path / "ran"
@@ -271,6 +289,7 @@ def test_a_measured_placement_is_kept_and_measured_again_only_after_a_change(
     assert list(cache.glob("timings.*"))
 
 
+@pytest.mark.slow
 def test_an_isolated_backend_gives_and_takes_parts(make, acme, cache):
     bundle = make(isolate=["Acme"])
     arguments = {"trust": True, "plugin_folders": [acme], "isolate": {"Acme": [sys.executable]}}
