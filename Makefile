@@ -3,20 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-intel test-torch decoders bytecode lint docs clean
+# The tests start many processes, and without bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-intel test-torch decoders lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
 
-test: bytecode
+test: .venv/.has-tools
 	$(PYTEST) -m "not slow"
 
-test-slow: bytecode
+test-slow: .venv/.has-tools
 	$(PYTEST) -m slow
 
 # The OpenCL backend on a second driver: Intel's runtime for x86-64 CPUs, in an environment of its own.
 INTEL := $(CURDIR)/.venv/intel
-test-intel: bytecode $(INTEL)/vendors/intel.icd
+test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
 		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
 
@@ -27,15 +30,10 @@ test-torch: $(TORCH)/.has-torch
 
 # Tiny decoders of many families, for the slow tests, which find them by NNPLUG_DECODERS. The builder
 # of onnxruntime-genai needs a later transformers than Optimum does, so it has a folder of its own.
-EXPORTERS := .venv/exporters
 decoders: export NNPLUG_DECODERS ?= $(CURDIR)/.venv/decoders
-decoders: $(EXPORTERS)/.has-exporters
-	$(EXPORTERS)/bin/python -P tests/support/exports.py optimum torch
-	PYTHONPATH=$(EXPORTERS)/genai $(EXPORTERS)/bin/python -P tests/support/exports.py genai
-
-# The tests start many processes. Where Python may not write bytecode, each would compile the source.
-bytecode: .venv/.has-tools
-	$(BIN)/python -m compileall -q spec registry plugins
+decoders: $(TORCH)/.has-exporters
+	$(TORCH)/bin/python -P tests/support/exports.py optimum torch
+	PYTHONPATH=$(TORCH)/genai $(TORCH)/bin/python -P tests/support/exports.py genai
 
 lint: .venv/.has-tools
 	$(BIN)/ruff check .
@@ -58,11 +56,10 @@ clean:
 	$(BIN)/pip install --quiet --editable ".[pocl,onnxruntime,test,lint,docs]"
 	touch $@
 
-$(EXPORTERS)/.has-exporters: | .venv/.has-product
-	$(PYTHON) -m venv $(EXPORTERS)
-	$(EXPORTERS)/bin/pip install --quiet torch==2.13.0 optimum-onnx==0.1.0 "transformers==4.57.*" \
-		onnxruntime onnxscript
-	$(EXPORTERS)/bin/pip install --quiet --target $(EXPORTERS)/genai onnxruntime-genai==0.18.0 "transformers==5.*"
+$(TORCH)/.has-exporters: $(TORCH)/.has-torch
+	$(TORCH)/bin/pip install --quiet --no-compile optimum-onnx==0.1.0 "transformers==4.57.*" onnxruntime
+	$(TORCH)/bin/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(TORCH)/genai \
+		onnxruntime-genai==0.18.0 "transformers==5.*"
 	touch $@
 
 $(TORCH)/.has-torch: pyproject.toml | .venv/.has-product
