@@ -21,6 +21,12 @@ MAJOR: Final = 1
 """Raising the major locks out every existing plugin, so it takes a second edit here."""
 
 _SHOWN_CHANGES = 10
+_PRIVATE_IN_1_0 = {
+    "ConstTensorHandle": {"_array"},
+    "DynamicTensorHandle": {"_declared"},
+    "ITensorHandle": {"_memory", "_offset", "_owner", "_released", "_require_alive"},
+    "RuleSupport": {"_by_layer", "_rules"},
+}
 
 
 def update(folder: Path = SNAPSHOTS) -> Path:
@@ -81,6 +87,26 @@ def faults(folder: Path = SNAPSHOTS) -> Iterator[str]:
             f"`python -m nnplug.api update`.{_listed(stored, current) if stored else ''}"
         )
     yield from _direct_reads(current)
+    yield from _replaceable_privates(current)
+
+
+def _replaceable_privates(contract: Snapshot) -> Iterator[str]:
+    """Find private members of interfaces that a plugin's own, of the same name, would replace."""
+    root = Path(nnplug_spec.__path__[0])
+    for path in sorted(root.rglob("*.py")):
+        for cls in ast.parse(path.read_bytes()).body:
+            if isinstance(cls, ast.ClassDef) and contract.role(cls.name) is Role.INTERFACE:
+                names = set(vars(getattr(nnplug_spec, cls.name))) - {"_abc_impl"}
+                for node in ast.walk(cls):
+                    match node:
+                        case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                            names.add(name)
+                for name in sorted(names - _PRIVATE_IN_1_0.get(cls.name, set())):
+                    if name.startswith("_") and not name.startswith(("__", f"_{cls.name}__")):
+                        yield (
+                            f"{cls.name}.{name} is new, and a plugin's subclass may already have a "
+                            f'member of that name. Call it "_{name}".'
+                        )
 
 
 def _direct_reads(contract: Snapshot) -> Iterator[str]:

@@ -1,14 +1,18 @@
 """The shipped snapshots are true, and the checks that keep them so can fail."""
 
+import inspect
+import keyword
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from nnplug import API_VERSION, Error
+from nnplug import API_VERSION, Error, Runtime
 from nnplug.versioning.catalogue import SNAPSHOTS, snapshot_path
 from nnplug.versioning.release import CHECKSUMS, faults, release, update
+from nnplug_spec import ArrayBackend, GraphBuilder, Softmax, short_form
 from support.contracts import Copy, version
 
 FROZEN = Path(__file__).parents[2] / "frozen"
@@ -33,6 +37,38 @@ def test_the_major_is_one():
 
 def test_each_released_snapshot_is_the_one_that_was_frozen():
     assert not unpinned(SNAPSHOTS, FROZEN), "tests/frozen/X.Y/api.json pins each release"
+
+
+def test_a_plugin_for_1_0_gets_no_short_form_keyword_that_came_later():
+    """Its function may have a keyword of the same name, with a default of its own."""
+    passed = {}
+
+    def kernel(layer, x, **keywords):
+        passed.update(keywords)
+
+    # Whatever the host can pass is spelt somewhere in that module.
+    words = set(re.findall(r"\b[a-z_]\w*", inspect.getsource(short_form), re.ASCII))
+    positional = list(inspect.signature(kernel).parameters.values())[:2]
+    offered = [
+        inspect.Parameter(word, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for word in words - {"layer", "x", *keyword.kwlist}
+    ]
+    kernel.__signature__ = inspect.Signature([*positional, *offered])
+    backend, builder = ArrayBackend("Older"), GraphBuilder()
+    backend.implements(Softmax)(kernel)
+    graph = builder.build({"y": builder.add(Softmax(), builder.input("x", (2,)))})
+    with Runtime() as runtime:
+        runtime.register(backend)
+        runtime.load(graph, ["Older"], strict=True).run({"x": np.zeros(2, np.float32)})
+    assert passed.keys() == {"info", "setup", "out"}
+
+
+@pytest.mark.slow
+def test_a_new_private_member_of_an_interface_needs_two_underscores(tmp_path):
+    copy = Copy(tmp_path).add("IWorkload", "def _prepare(self):\n    self._ready = self.__seen = 1")
+    copy.add("IWorkload", "def __finish(self): ...").add("Node", "def _cost(self): ...")
+    found = re.findall(r"(\S+) is new", copy.python("-m", "nnplug.api", "check").stderr)
+    assert found == ["IWorkload._prepare", "IWorkload._ready"]
 
 
 @pytest.fixture
