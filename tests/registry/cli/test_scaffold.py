@@ -6,6 +6,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
+from hatchling.builders.wheel import WheelBuilder
 
 import nnplug
 from nnplug.cli.scaffold import TEMPLATES, create_project
@@ -46,11 +48,27 @@ def test_a_project_takes_most_of_a_real_model_and_agrees_with_litert(project, mo
         assert measure(project.id, {model: network}).arithmetic_share > 0.8
 
 
+def workflow_commands(project):
+    """The arguments of each `nnplug` command that the project's CI runs, by the command's name."""
+    workflow = yaml.safe_load((project.folder / ".github/workflows/nnplug.yml").read_text())
+    steps = workflow["jobs"]["check"]["steps"]
+    lines = [line.split() for step in steps for line in step.get("run", "").splitlines()]
+    return {words[1]: words[2:] for words in lines if words[0] == "nnplug"}
+
+
+def test_a_projects_wheel_declares_the_lowest_version_that_it_needs(project, tmp_path):
+    next(WheelBuilder(str(project.folder)).build(directory=str(tmp_path / "dist")))
+    (pattern,) = workflow_commands(project)["compat"]
+    (plugin,) = cli("compat", *tmp_path.glob(pattern), "--json").json["plugins"]
+    assert (plugin["id"], plugin["problems"], plugin["unseen"]) == (project.id, [], [])
+    assert plugin["declared"] == plugin["required"]
+
+
 @pytest.mark.slow
-def test_a_project_passes_check(project, tmp_path, monkeypatch):
+def test_a_project_passes_the_check_of_its_workflow(project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Where any failure is saved.
     flags = ["--plugin-folder", project.folder, "--effort", "quick", "--json"]
-    result = cli("check", project.id, *flags)
+    result = cli("check", *workflow_commands(project)["check"], *flags)
     assert (result.status, result.json["failures"]) == (0, [])
     assert result.json["passed"] > 0
 

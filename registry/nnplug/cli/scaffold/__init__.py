@@ -5,7 +5,7 @@ import string
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
-from attrs import frozen
+from attrs import field, frozen
 
 from nnplug.plugins.discovery import discover
 from nnplug_spec import BackendVersion, Error
@@ -19,10 +19,9 @@ class Template:
 
     summary: str
     modules: tuple[str, ...]
+    api_version: BackendVersion = field(default=BackendVersion(1, 0))
+    """The lowest version that its code needs, so that the most hosts load it."""
 
-
-_API_NEEDED = BackendVersion(1, 0)
-"""The lowest version that the templates need, so that the most hosts load them."""
 
 _LAYERS = ("common/rules.py", "common/kernels.py")
 TEMPLATES = {
@@ -66,6 +65,7 @@ def create_project(backend_id: str, folder: str | Path, template: str = "arrays"
     sources = {
         "pyproject.toml": "common/pyproject.toml",
         "README.md": "common/README.md",
+        ".github/workflows/nnplug.yml": "common/workflow.yml",
         f"tests/test_{package}.py": "common/test.py",
         **{f"{package}/{PurePosixPath(module).name}": module for module in chosen.modules},
     }
@@ -74,8 +74,8 @@ def create_project(backend_id: str, folder: str | Path, template: str = "arrays"
         "package": package,
         "distribution": distribution,
         "summary": chosen.summary,
-        "api_major": _API_NEEDED.major,
-        "api_minor": _API_NEEDED.minor,
+        "api_major": chosen.api_version.major,
+        "api_minor": chosen.api_version.minor,
         "guide": _read(f"{template}/guide.md").template.strip(),
     }
     texts = {folder / path: _read(name).substitute(values) for path, name in sources.items()}
