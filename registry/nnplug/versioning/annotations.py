@@ -5,6 +5,7 @@ source does not.
 """
 
 import ast
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -165,6 +166,7 @@ def head(node: ast.expr) -> str:
     return ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_type(text: str) -> ast.expr:
     """Parse a type. What is not one is a name of its own, equal only to itself."""
     try:

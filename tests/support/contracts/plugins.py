@@ -8,11 +8,11 @@ from support.cli import nnplug
 PROLOGUE = "import nnplug_spec as spec\nbackend = spec.ArrayBackend()\n"
 
 
-def project(folder, code="", api="1.0", *, name="Acme", prologue=PROLOGUE, others=()):
+def project(folder, code="", api="1.0", *, name="Acme", prologue=PROLOGUE, others=(), needs=()):
     """Write a project. `others` gives further pairs of an API version and its module's code."""
     root = folder / name
     root.mkdir()
-    toml = f'[project]\nname = "{name.lower()}"\nversion = "1"\n'
+    toml = f'[project]\nname = "{name.lower()}"\nversion = "1"\ndependencies = {list(needs)}\n'
     for declared, text in [(api, code), *others]:
         module = f"plugin_{uuid.uuid4().hex}"
         toml += f'[project.entry-points."nnplug.api.{declared}"]\n{name} = "{module}"\n'

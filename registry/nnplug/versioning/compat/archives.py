@@ -16,7 +16,9 @@ MAX_FILES = 50_000
 MAX_BYTES = 4 << 30
 MAX_TEXT_BYTES = 64 << 20
 
-_TEXT = re.compile(r".*\.py|pyproject\.toml|setup\.cfg|entry_points\.txt|METADATA|PKG-INFO")
+_TEXT = re.compile(
+    r".*\.py|pyproject\.toml|setup\.cfg|(entry_points|requires)\.txt|METADATA|PKG-INFO"
+)
 _CHUNK = 1 << 20
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError)
 

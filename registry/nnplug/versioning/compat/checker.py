@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 
 from nnplug.versioning.compat.findings import Finding, Severity
+from nnplug.versioning.compat.guards import guard_of
 from nnplug.versioning.compat.inference import Inference
-from nnplug.versioning.compat.origins import guard_of
 from nnplug.versioning.compat.scopes import Guard, Site
 from nnplug_spec.errors import did_you_mean
 
@@ -19,6 +19,12 @@ class Checker:
         self.snapshot = inference.snapshot
         self.api = f"API {self.snapshot.version.dotted}"
         self.findings: list[Finding] = []
+
+    def check(self, site: Site) -> None:
+        """Check one site."""
+
+    def finish(self) -> None:
+        """Check what belongs to no single site."""
 
     def report(
         self,
@@ -38,7 +44,7 @@ class Checker:
             guard_of(self.inference, site) or (is_probed and Guard.PROBE)
         )
         if guard:
-            severity = Severity.WARNING if guard is Guard.TYPING else Severity.UNSEEN
+            severity = Severity.UNSEEN if guard is Guard.PROBE else Severity.WARNING
             message += f", but it {guard.value}"
         line = line or site.node.lineno
         self.findings.append(Finding(severity, kind, message, fix, module.file, line, symbol))
@@ -56,8 +62,15 @@ class Checker:
         message = f"{path} is not in {self.api}"
         self.report(site, "unknown-name", message, fix, symbol=path, line=line)
 
+    def newer_than_plugin(self, path: str) -> str | None:
+        """The minor version that brought a symbol, if that is later than the plugin's."""
+        since, declared = self.snapshot.symbols[path].since, self.program.plugin.source.api_version
+        is_later = declared and declared != since and declared.is_compatible_with(since)
+        return since.dotted if is_later else None
+
     def note_use(self, site: Site, path: str, line: int | None = None) -> None:
-        """Report the use of a symbol, if it is deprecated."""
+        """Record the use of a symbol, and report it if it is deprecated."""
+        self.inference.used.add(path)
         if mark := self.snapshot.symbols[path].deprecated:
             message, fix = mark.describe(path), f"Use {mark.use}."
             self.warn(site, "deprecated", message, fix, symbol=path, line=line)

@@ -2,14 +2,24 @@
 
 import ast
 import difflib
-import functools
+import re
+from collections.abc import Collection
 
 from nnplug.versioning.annotations import parse_type
 from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.findings import Severity
-from nnplug.versioning.compat.inference import IMPLEMENTS, KERNEL_KEYWORDS
-from nnplug.versioning.compat.scopes import Function, Scope, Site
-from nnplug.versioning.compat.values import Class, External, Mro, Value
+from nnplug.versioning.compat.inference import IMPLEMENTS, KERNEL_KEYWORDS, Inference
+from nnplug.versioning.compat.mismatches import described, mismatch
+from nnplug.versioning.compat.scopes import (
+    Annotated,
+    Assigned,
+    Binding,
+    Function,
+    Scope,
+    Site,
+    last_name,
+)
+from nnplug.versioning.compat.values import External, Instance, Mro, Value
 from nnplug.versioning.signatures import call_mismatch, format_signature, override_mismatch
 from nnplug.versioning.snapshot import Kind, Parameter, Passing, Symbol
 
@@ -24,6 +34,13 @@ _KEEP_SIGNATURE = {
     "staticmethod",
 }
 _TYPO_SIMILARITY = 0.85
+_WRITE_CONSTRUCTOR = ("dataclass", "define", "frozen", "mutable")
+_RENAMED = {
+    "import": "import_memory",
+    "optimize_sub_graph": "optimize_subgraph_view",
+    "optimizations": "fusions",
+}
+"""Arm NN's members whose counterparts have other words."""
 
 
 def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
@@ -45,6 +62,23 @@ def parameters_of(function: Function | ast.Lambda) -> list[Parameter]:
     return parameters
 
 
+def constructor_mismatch(
+    inference: Inference, mro: Mro, count: int = 1, keywords: Collection[str] = ()
+) -> str | None:
+    """Say why one of the plugin's classes cannot be made from these arguments."""
+    for owner in (owner for owner in mro.own if owner not in mro.shadowed):
+        match owner.names.get("__init__"):
+            case [Scope(node=ast.FunctionDef(decorator_list=[]) as constructor)]:
+                own = parameters_of(constructor)
+                own = own[1:] if own and own[0].takes_position else own
+                problem = call_mismatch(own, count, keywords)
+                return problem and f"{owner.name}.__init__ {problem}"
+            case None if not inference.decorators(owner):  # `dataclass` writes one.
+                continue
+        break
+    return None
+
+
 def format_member(name: str, symbol: Symbol) -> str:
     """The `def` line or assignment that would implement a member."""
     if symbol.kind is Kind.ATTRIBUTE:
@@ -64,6 +98,9 @@ class ImplementationChecker(Checker):
                 self._class(site, site.scope.module.definitions[node])
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 function = site.scope.module.definitions[node]
+                if any(inference.value(d, site.scope) == IMPLEMENTS for d in node.decorator_list):
+                    message, fix = "implements is not told a layer", "Write `implements(Layer)`."
+                    self.report(site, "wrong-call", message, fix, symbol=IMPLEMENTS.path)
                 layers = inference.implemented_layers(function)
                 # Any other decorator may change the signature.
                 harmless = sum(map(_keeps_signature, inference.decorators(function)))
@@ -97,101 +134,190 @@ class ImplementationChecker(Checker):
             is_mixin = not self.inference.mro(owner).contract and owner not in mro.shadowed
             if (owner is cls or is_mixin) and isinstance(owner.node, ast.ClassDef):
                 earlier = mro.own[: mro.own.index(owner)]
-                names = [n for n in owner.names if not any(n in each.names for each in earlier)]
+                given = owner.names | owner.attributes
+                names = [n for n in given if not any(n in each.names for each in earlier)]
                 definition = Site(owner.node, owner.outside, site.context)
                 self._members(definition, owner, names, mro, inherited)
-        if mro.contract and self._is_concrete(cls):
+        if mro.contract and self.inference.is_concrete(cls):
             self._required(site, cls, mro, inherited)
+            self._constructor(site, mro)
 
     def _members(
         self, site: Site, cls: Scope, names: list[str], mro: Mro, inherited: dict[str, str]
     ) -> None:
         for name in names:
-            bindings = cls.names[name]
-            member = bindings[-1] if isinstance(bindings[-1], Scope) else None
-            line = getattr(member.node, "lineno", None) if member else None
-            if name in inherited and (since := self._newer_than_plugin(inherited[name])):
+            bindings = cls.names.get(name, [])
+            line = _line_of((bindings or cls.attributes[name])[-1], site)
+            if name in inherited and (since := self.newer_than_plugin(inherited[name])):
                 message = f"{inherited[name]} arrived in API {since}, so the host ignores this one"
                 fix = f"Declare API {since} if it is meant as an override; if not, rename it."
                 self.warn(site, "newer-member", message, fix, line=line)
             elif name in inherited:
                 self.note_use(site, inherited[name], line)
-                if member and len(bindings) == 1:
-                    self._override(site, member, inherited[name])
+                if member := self.inference.function_of(bindings):
+                    self._override(site, cls, member, inherited[name])
+                elif self.snapshot.symbols[inherited[name]].parameters is None:
+                    self._value(site, cls, inherited[name], line)
             elif inherited and not name.startswith("_") and name not in self.program.read_names:
-                unused = [other for other in inherited if not mro.defines(other)]
-                for close in difflib.get_close_matches(name, unused, 1, _TYPO_SIMILARITY):
-                    message = f"{cls.name}.{name} overrides nothing in {self.api}, and is not used"
-                    fix = f'Did you mean "{close}"?'
-                    self.warn(site, "near-miss", message, fix, line=line)
+                unused = {
+                    other: path for other, path in inherited.items() if not mro.defines(other)
+                }
+                self._misspelt(site, cls, name, unused, line)
 
-    def _newer_than_plugin(self, path: str) -> str | None:
-        """The minor version that brought a member, if that is later than the plugin's."""
-        since, declared = self.snapshot.symbols[path].since, self.program.plugin.source.api_version
-        is_later = declared and declared != since and declared.is_compatible_with(since)
-        return since.dotted if is_later else None
+    def _value(self, site: Site, cls: Scope, path: str, line: int | None) -> None:
+        """Check what a class assigns to an attribute that the host reads."""
+        name, wanted = (
+            path.rpartition(".")[2],
+            parse_type(self.snapshot.symbols[path].type or "Any"),
+        )
+        match cls.names.get(name, []) + cls.attributes.get(name, []):
+            case [Assigned(is_element=False) as given] | [Annotated(value=Assigned() as given)]:
+                if found := mismatch(self.inference, given, wanted, nominal=False):
+                    message, fix = f"{cls.name}.{name} is {found}", f"Give {described(wanted)}."
+                    self.report(site, "wrong-type", message, fix, symbol=path, line=line)
+
+    def _misspelt(
+        self, site: Site, cls: Scope, name: str, unused: dict[str, str], line: int | None
+    ) -> None:
+        """Check a member that nothing reads against the contract's that the class leaves out."""
+        meant = next((other for other in unused if _is_respelling(name, other)), None)
+        if meant and self.snapshot.symbols[unused[meant]].required:
+            return  # It is reported as missing.
+        if meant and not (name.islower() or name.isupper()):
+            message = f"{cls.name}.{name} is spelt as in Arm NN, so the host ignores it"
+            fix = f"Write `{format_member(meant, self.snapshot.symbols[unused[meant]])}`."
+            self.report(site, "misspelt-override", message, fix, line=line)
+            return
+        close = difflib.get_close_matches(_snake_case(name), unused, 1, _TYPO_SIMILARITY)
+        for other in [meant] if meant else close:
+            message = f"{cls.name}.{name} overrides nothing in {self.api}, and is not used"
+            self.warn(site, "near-miss", message, f'Did you mean "{other}"?', line=line)
 
     def _required(self, site: Site, cls: Scope, mro: Mro, inherited: dict[str, str]) -> None:
         for name, path in inherited.items():
             symbol = self.snapshot.symbols[path]
             if not symbol.required:
                 continue
-            # Python counts an abstract method as given only by a class that comes before its own.
             owners = [owner for owner in mro.own if name in owner.names]
-            is_given = set(owners) - set(mro.shadowed)
-            if not (mro.defines(name) if symbol.kind is Kind.ATTRIBUTE else is_given):
+            if symbol.kind is Kind.ATTRIBUTE:
+                is_given, may_be_set = mro.defines(name), self.program.may_store(name)
+            else:
+                # Python counts an abstract method as given only by a class that comes before its
+                # own, and only if it is there when the class is made or is updated.
+                may_be_set = self._may_update_abstract_methods(mro, name)
+                is_late = name in cls.attached and not may_be_set
+                is_given = bool(set(owners) - set(mro.shadowed)) and not is_late
+            if is_given:
+                continue
+            spelt = [n for owner in mro.own for n in owner.names if _is_respelling(n, name)]
+            if name in cls.attached:
+                fix = f"Call abc.update_abstractmethods({cls.name}) once it is attached."
+            elif owners:
+                fix = f"List {owners[0].name} first among the bases."
+            elif spelt:
+                fix = f"In place of {spelt[0]}, write `{format_member(name, symbol)}`."
+            else:
                 fix = f"Add `{format_member(name, symbol)}`."
-                unless = ", unless a base that was not read gives it" * mro.incomplete
-                self.report(
-                    site,
-                    "missing-method",
-                    f"{cls.name} lacks {path}, which {self.api} requires{unless}",
-                    f"List {owners[0].name} first among the bases." if owners else fix,
-                    symbol=path,
-                    severity=Severity.UNSEEN if mro.incomplete else Severity.ERROR,
-                )
+            unless = (
+                ", unless a base that was not read gives it"
+                if mro.incomplete
+                else ", unless it is attached later" * may_be_set
+            )
+            message = f"{cls.name} lacks {path}, which {self.api} requires{unless}"
+            severity = Severity.UNSEEN if unless else Severity.ERROR
+            self.report(site, "missing-method", message, fix, symbol=path, severity=severity)
 
-    def _is_concrete(self, cls: Scope) -> bool:
-        """A class that is only a base, or is abstract, need not implement every method."""
-        calls = self.program.calls.get(cls.name, ())
-        if any(self.inference.value(site.call.func, site.scope) == Class(cls) for site in calls):
-            return True
-        members = [b for bindings in cls.names.values() for b in bindings if isinstance(b, Scope)]
-        is_abstract = any(self.inference.is_decorated(each, "abstractmethod") for each in members)
-        return not is_abstract and cls not in self._bases
+    def _may_update_abstract_methods(self, mro: Mro, name: str) -> bool:
+        """Whether the plugin has the means to give a class an abstract method from outside."""
+        program, cls = self.program, mro.own[0]
+        if name in cls.attached or program.may_store(name):
+            return (
+                "update_abstractmethods" in program.calls
+                or "__abstractmethods__" in program.attribute_names
+                or (name not in cls.attached and len(mro.own) > 1)
+            )
+        keywords = (k for owner in mro.own for k in getattr(owner.node, "keywords", ()))
+        rewriters = [d for d in self.inference.decorators(cls) if isinstance(d, Scope)]
+        return any(
+            k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in keywords
+        ) or any(
+            re.search(rf"def {name}\b|\btype\(\S+, ", ast.unparse(each.node)) for each in rewriters
+        )
 
-    @functools.cached_property
-    def _bases(self) -> set[Scope]:
-        modules = self.program.modules.values()
-        classes = (cls for each in modules for cls in each.definitions.values() if cls.is_class)
-        return {base for cls in classes for base in self.inference.mro(cls).own[1:]}
-
-    def _override(self, site: Site, method: Scope, path: str) -> None:
-        node, symbol, inference = method.node, self.snapshot.symbols[path], self.inference
-        if not isinstance(node, Function):
+    def _constructor(self, site: Site, mro: Mro) -> None:
+        """Check that the contract's constructor runs, if the class needs what that sets."""
+        base, inference = mro.contract[0], self.inference
+        unset = [
+            name
+            for name, symbol in self.snapshot.members(base).items()
+            if symbol.kind is Kind.ATTRIBUTE and symbol.value is None and not symbol.required
+            if not (mro.defines(name) or self.program.may_store(name))
+            # The host never reads a factory's `backend`.
+            if name != "backend" or self._reads_from_self(mro, name)
+        ]
+        if not unset or mro.incomplete or not self.snapshot.is_open(base):
             return
-        where = f"{method.outside.name}.{method.name}"
+        for owner in (owner for owner in mro.own if owner not in mro.shadowed):
+            calls = [
+                s
+                for s in self.program.calls.get("__init__", ())
+                if s.scope.enclosing_class is owner
+            ]
+            functions = [(s.call.func, s.scope) for s in calls]
+            targets = [inference.value(getattr(f, "value", f), scope) for f, scope in functions]
+            if not all(isinstance(target, Instance) for target in targets):
+                return  # It names the class whose constructor it calls.
+            is_written = inference.is_decorated(owner, *_WRITE_CONSTRUCTOR) and not any(
+                keyword.arg == "init"
+                for decorator in getattr(owner.node, "decorator_list", ())
+                for keyword in getattr(decorator, "keywords", ())
+            )
+            own = inference.function_of(owner.names.get("__init__", ()))
+            if (own or is_written) and not calls:
+                path = f"{base}.__init__"
+                passed = [
+                    p.name for p in self.snapshot.symbols[path].parameters or () if p.takes_position
+                ]
+                message = f"{owner.name}.__init__ never calls {path}, which sets {unset[0]}"
+                fix = f"Begin it with `super().__init__({', '.join(passed)})`."
+                self.report(site, "missing-super", message, fix, line=_line_of(own, site))
+                return
+
+    def _reads_from_self(self, mro: Mro, name: str) -> bool:
+        return any(
+            isinstance(node := site.node, ast.Attribute)
+            and (last_name(node.value), node.attr) == ("self", name)
+            and site.scope.enclosing_class is owner
+            for owner in mro.own
+            for site in owner.module.sites
+        )
+
+    def _override(self, site: Site, cls: Scope, method: Scope, path: str) -> None:
+        node, symbol, inference = method.node, self.snapshot.symbols[path], self.inference
+        assert isinstance(node, Function | ast.Lambda)
+        name, line = path.rpartition(".")[2], _line_of(method, site)
+        where = f"{cls.name}.{name}"
         decorators = inference.decorators(method)
         if inference.is_decorated(method, *_PROPERTIES):
-            mismatch = None if symbol.parameters is None else "is a property, not a method"
+            problem = None if symbol.parameters is None else "is a property, not a method"
         elif not all(map(_keeps_signature, decorators)):
             message = f"a decorator hides the signature of {where}"
-            self.unseen(site, "hidden-signature", message, line=node.lineno)
+            self.unseen(site, "hidden-signature", message, line=line)
             return
         elif symbol.parameters is None:
-            mismatch = "is a method, where the host reads a value"
+            problem = "is a method, where the host reads a value"
         elif isinstance(node, ast.AsyncFunctionDef):
-            mismatch = "is async, and the host awaits nothing"
+            problem = "is async, and the host awaits nothing"
         else:
-            own, mismatch = parameters_of(node), None
+            own, problem = parameters_of(node), None
             if not inference.is_decorated(method, "staticmethod"):
-                mismatch = call_mismatch(own, 1, (), whole=False) and "lacks self"
+                problem = call_mismatch(own, 1, (), whole=False) and "lacks self"
                 own = own[1:] if own and own[0].takes_position else own
-            mismatch = mismatch or override_mismatch(own, symbol.parameters)
-        if mismatch:
-            message = f"{where} {mismatch}, unlike {path} in {self.api}"
-            fix = f"Write `{format_member(method.name, symbol)}`."
-            self.report(site, "wrong-signature", message, fix, symbol=path, line=node.lineno)
+            problem = problem or override_mismatch(own, symbol.parameters)
+        if problem:
+            message = f"{where} {problem}, unlike {path} in {self.api}"
+            fix = f"Write `{format_member(name, symbol)}`."
+            self.report(site, "wrong-signature", message, fix, symbol=path, line=line)
 
     def _kernel(self, site: Site, node: Function | ast.Lambda, layer: str | None) -> None:
         inputs = self.snapshot.members(layer).get("input_names") if layer else None
@@ -201,10 +327,29 @@ class ImplementationChecker(Checker):
         names = ["layer", *(str(getattr(item, "value", "")) for item in listed.elts)]
         own, name = parameters_of(node), getattr(node, "name", "the lambda")
         extras = [p.name for p in own if p.passing is Passing.KEYWORD and p.name in KERNEL_KEYWORDS]
-        if mismatch := call_mismatch(own, len(names), extras):
-            message = f"{name} {mismatch}, so it cannot run {layer} in {self.api}"
+        if problem := call_mismatch(own, len(names), extras):
+            message = f"{name} {problem}, so it cannot run {layer} in {self.api}"
             fix = f"Have it take ({', '.join(names)}), and info, setup or out by keyword only."
             self.report(site, "wrong-signature", message, fix, symbol=f"{layer}.input_names")
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def _is_respelling(name: str, member: str) -> bool:
+    """Whether a name is Arm NN's for this member: in camel case, and perhaps with `Get`."""
+    words = _snake_case(name)
+    spellings = (_RENAMED.get(each, each) for each in (words, words.removeprefix("get_")))
+    return member.replace("_", "") in (each.replace("_", "") for each in spellings)
+
+
+def _line_of(binding: Binding, site: Site) -> int | None:
+    """The line of a member's definition, if that is in the site's module."""
+    match binding:
+        case Scope(module=module, node=node) | Assigned(value=node, scope=Scope(module=module)):
+            return getattr(node, "lineno", None) if module is site.scope.module else None
+    return None
 
 
 def _keeps_signature(decorator: Value) -> bool:

@@ -11,7 +11,7 @@ import ast
 import builtins
 import functools
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from nnplug.versioning.annotations import arguments, head, options, parse_type
 from nnplug.versioning.compat.program import Program
@@ -27,6 +27,7 @@ from nnplug.versioning.compat.scopes import (
     Scope,
     Site,
     argument_of,
+    dotted_name,
     is_contract,
 )
 from nnplug.versioning.compat.values import (
@@ -37,6 +38,8 @@ from nnplug.versioning.compat.values import (
     Instance,
     ModuleRef,
     Mro,
+    Returning,
+    Table,
     Value,
 )
 from nnplug.versioning.snapshot import Kind, Role, Snapshot, Symbol
@@ -47,7 +50,9 @@ KERNEL_KEYWORDS = {"info": "WorkloadInfo", "setup": "BackendSetup", "out": "Any"
 IMPLEMENTS = ApiSymbol("ArrayBackend.implements")
 
 _SEQUENCES = {"collection", "frozenset", "iterable", "iterator", "list", "sequence", "set"}
-_COPIES = {"list", "reversed", "sorted", "tuple"}
+_MAPPINGS = {"dict", "mapping"}
+_COPIES = {"frozenset", "iter", "list", "reversed", "set", "sorted", "tuple"}
+_PICKS = {"max", "min", "next"}
 _EMPTY_BASES = {"ABC", "Generic", "Protocol", "object"}
 
 
@@ -65,6 +70,8 @@ class Inference:
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
         self.program = program
         self.snapshot = snapshot
+        self.used: set[str] = set()
+        """The symbols of the contract that the checkers have seen the plugin use."""
         self._values: dict[object, Value] = {}
         self._mros: dict[Scope, Mro] = {}
 
@@ -83,6 +90,8 @@ class Inference:
                 return self.in_module(owner.module, name)
             case External():
                 return External(f"{owner.path}.{name}")
+            case Table() if name in ("get", "values"):
+                return Returning(owner.item if name == "get" else Collection(owner.item))
             case Class() | Instance():
                 mro = self.mro_of(owner)
                 for cls in mro.own:
@@ -128,6 +137,19 @@ class Inference:
             )
         return self._mros[cls]
 
+    def is_concrete(self, cls: Scope) -> bool:
+        """A class that is only a base, or is abstract, need not implement every method."""
+        calls = self.program.calls.get(cls.name, ())
+        if any(self.value(site.call.func, site.scope) == Class(cls) for site in calls):
+            return True
+        members = [b for bindings in cls.names.values() for b in bindings if isinstance(b, Scope)]
+        is_abstract = any(self.is_decorated(each, "abstractmethod") for each in members)
+        return not is_abstract and cls not in self._bases
+
+    @functools.cached_property
+    def _bases(self) -> set[Scope]:
+        return {base for cls in self.program.classes for base in self.mro(cls).own[1:]}
+
     def inherited(self, mro: Mro, name: str) -> str | None:
         """The path of the contract's member that this class gets, or overrides."""
         paths = (f"{base}.{name}" for base in mro.contract)
@@ -169,12 +191,31 @@ class Inference:
         """A value of a type, given as the snapshot's text."""
         return self._typed(parse_type(written), self._in_contract)
 
-    def scope_of(self, name: str, scope: Scope) -> Scope | None:
-        """The scope that binds a name. A class's body is hidden from the scopes within it."""
-        found: Scope | None = scope
-        while found and (name not in found.names or (found.is_class and found is not scope)):
-            found = found.parent
-        return found
+    def member_path(self, node: ast.expr, scope: Scope) -> str | None:
+        """The path of the contract's member that `x.name` reads from an object, if it does."""
+        if isinstance(node, ast.Attribute) and isinstance(
+            owner := self.value(node.value, scope), Instance
+        ):
+            mro = self.mro_of(owner)
+            if not (mro.incomplete or mro.defines(node.attr)):
+                return self.inherited(mro, node.attr)
+        return None
+
+    def derives(self, mro: Mro, base: str) -> bool:
+        """Whether a class is, or derives from, this class of the contract."""
+        return any(base in (name, *self.snapshot.symbols[name].bases) for name in mro.contract)
+
+    def function_of(self, bindings: Sequence[Binding]) -> Scope | None:
+        """The function that a class's member is, whether it is defined there or assigned."""
+        match bindings:
+            case [Scope() as defined] if not defined.is_class:
+                return defined
+            case [Assigned(value, scope, False)] if isinstance(
+                assigned := self.value(value, scope), Scope
+            ):
+                is_bound = assigned.outside.is_class and isinstance(value, ast.Attribute)
+                return None if is_bound else assigned
+        return None
 
     def _cached(self, key: object, compute: Callable[[], Value]) -> Value:
         if key not in self._values:
@@ -183,17 +224,21 @@ class Inference:
         return self._values[key]
 
     def _evaluate(self, node: ast.expr, scope: Scope) -> Value:
+        if tested := scope.module.narrowed.get(node):
+            root = (dotted_name(node) or "").partition(".")[0]
+            home = scope.home_of(root)
+            return self._of_binding(tested) if home and len(home.names[root]) == 1 else None
         match node:
             case ast.Name(id=name):
-                if home := self.scope_of(name, scope):
-                    if tested := scope.module.narrowed.get(node):
-                        return self._of_binding(tested) if len(home.names[name]) == 1 else None
+                if home := scope.home_of(name):
                     return self._cached((home, name), lambda: self._common_value(home.names[name]))
                 builtin = External(name) if hasattr(builtins, name) else None
                 return self._from_star_imports(scope.module, name) or builtin
             case ast.Attribute():
                 return self.attribute(self.value(node.value, scope), node.attr)
-            case ast.Subscript() if isinstance(whole := self.value(node.value, scope), Collection):
+            case ast.Subscript() if isinstance(
+                whole := self.value(node.value, scope), Collection | Table
+            ):
                 return whole if isinstance(node.slice, ast.Slice) else whole.item
             case ast.Call() if module := scope.module.named_imports.get(node):
                 return self._of_binding(Imported(module))
@@ -201,6 +246,24 @@ class Inference:
                 left := self.value(node.left, scope), Collection
             ):
                 return left if left == self.value(node.right, scope) else None
+            case ast.ListComp() | ast.SetComp() | ast.GeneratorExp():
+                return Collection(self.value(node.elt, scope.module.definitions[node]))
+            case ast.DictComp():
+                return Table(self.value(node.value, scope.module.definitions[node]))
+            case ast.Tuple() | ast.List():
+                item = _agreed(
+                    self._item(self.value(part.value, scope))
+                    if isinstance(part, ast.Starred)
+                    else self.value(part, scope)
+                    for part in node.elts
+                )
+                # A list may gain items of other classes, which is unlikely only of plain values.
+                is_plain = isinstance(item, Instance) and self._role(item) is Role.VALUE
+                return Collection(item) if is_plain or isinstance(node, ast.Tuple) else None
+            case ast.IfExp():
+                return _agreed(self.value(part, scope) for part in (node.body, node.orelse))
+            case ast.NamedExpr():
+                return self.value(node.value, scope)
             case ast.Lambda():
                 return scope.module.definitions.get(node)
             case ast.Call():
@@ -218,12 +281,23 @@ class Inference:
             case External(path=path) if path in _COPIES and call.args:
                 item = self._item(self.value(call.args[0], scope))
                 return item and Collection(item)
+            case External(path=path) if path in _PICKS and len(call.args) == 1:
+                return self._item(self.value(call.args[0], scope))
+            case External(path="filter") if len(call.args) == 2:
+                return Collection(self._item(self.value(call.args[1], scope)))
+            case External(path="itertools.chain"):
+                return Collection(_agreed(self._item(self.value(a, scope)) for a in call.args))
+            case Returning(result=result) if len(call.args) < 2:
+                return result
             case External(name="HookimplMarker") if "hookimpl" in self.snapshot.symbols:
                 project = argument_of(call, 0, "project_name")
                 is_other = isinstance(project, ast.Constant) and project.value != HOST
                 return None if is_other else ApiSymbol("hookimpl")
             case Scope(node=ast.FunctionDef(decorator_list=[], returns=ast.expr() as kind)) as made:
                 return self._annotated(kind, made.outside)
+            case Scope(node=ast.FunctionDef(decorator_list=[])) as made:
+                if not (made.is_generator or made.outside.is_class):  # A method may be overridden.
+                    return _agreed(map(self._of_binding, made.returned))
         return None
 
     def _global(self, module: str, name: str) -> Value:
@@ -246,8 +320,7 @@ class Inference:
         return next(filter(None, (self.in_module(star, name) for star in visible)), None)
 
     def _common_value(self, bindings: Iterable[Binding]) -> Value:
-        values = set(map(self._of_binding, bindings))
-        return values.pop() if len(values) == 1 else None
+        return _agreed(map(self._of_binding, bindings))
 
     def _of_binding(self, binding: Binding) -> Value:
         match binding:
@@ -299,6 +372,8 @@ class Inference:
             if not is_constructor and _arity(method) > len(by_position):
                 name = dict(enumerate(by_position, 1)).get(argument.position or 0, name)
             return self.of_type(types[name]) if name in types else None
+        if is_constructor and cls.name not in self.program.calls:
+            return self._passed_to_workloads(argument)
         if is_constructor:
             return self._passed(argument, cls.name, Class(cls))
         return self._passed(argument, method.name, method)
@@ -337,7 +412,30 @@ class Inference:
             implicit_self = function.outside.is_class and not is_unbound
             given = argument_of(call, position and position - implicit_self, argument.name)
             values.add(self.value(given, scope) if given else None)
-        return values.pop() if len(values) == 1 else None
+        return _agreed(values)
+
+    def _passed_to_workloads(self, argument: Argument) -> Value:
+        """What `create_workload` passes, under the same name, to classes that it looks up."""
+        if not argument.position or not self.derives(
+            self.mro(argument.function.outside), "IWorkload"
+        ):
+            return None
+        makers = (
+            self.function_of(c.names.get("create_workload", ())) for c in self.program.classes
+        )
+        passed = [
+            (argument_of(made.value, argument.position - 1, argument.name), made.scope)
+            for maker in filter(None, makers)
+            for made in maker.returned
+            if isinstance(made.value, ast.Call)
+        ]
+        return _agreed(
+            self.value(given, scope) if given and dotted_name(given) == argument.name else None
+            for given, scope in passed
+        )
+
+    def _role(self, value: Class | Instance) -> Role | None:
+        return self.snapshot.role(value.definition) if isinstance(value.definition, str) else None
 
     def _item(self, iterable: Value) -> Value:
         match iterable:
@@ -392,9 +490,18 @@ class Inference:
                 is_tuple = name == "tuple" and len(inner) == 2 and head(inner[1]) == "..."
                 if inner and (is_tuple or name in _SEQUENCES):
                     return Collection(self._typed(inner[0], resolve))
+                if len(inner) == 2 and name in (*_MAPPINGS, "callable"):
+                    last = self._typed(inner[1], resolve)
+                    return Returning(last) if name == "callable" else Table(last)
             case [only] if isinstance(cls := resolve(only), Class):
                 return Instance(cls.definition)
         return None
+
+
+def _agreed(values: Iterable[Value]) -> Value:
+    """The value that all of these are."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 def _arity(function: Scope) -> int:

@@ -1,35 +1,35 @@
-"""Tracing names to their assignments, to find a call's keywords and a site's guards."""
+"""Tracing names to their assignments, to find what an expression or a call's keywords hold."""
 
 import ast
-from collections.abc import Iterator
 
 from nnplug.versioning.compat.inference import Inference
 from nnplug.versioning.compat.scopes import (
+    Annotated,
     Assigned,
     Binding,
-    Guard,
     Imported,
     Scope,
-    Site,
-    last_name,
 )
 from nnplug.versioning.compat.values import ModuleRef
 
 _MAX_HOPS = 8
-_MAX_CALLERS = 3
-_HOST_TESTS = {"API_VERSION", "api_version", "hasattr"}
+_MAX_CALLS = 3
 
 
 def origins(inference: Inference, node: ast.expr, scope: Scope, hops: int = 0) -> list[Assigned]:
     """The expressions assigned to this name. A loop over a literal list gives several."""
-    match [binding for binding, _ in _bindings(inference, node, scope)]:
-        case [Assigned() as only] if hops < _MAX_HOPS:
+    match [binding for binding, _ in bindings_of(inference, node, scope)]:
+        case [Assigned(is_unpacked=False) as only] | [Annotated(value=Assigned() as only)] if (
+            hops < _MAX_HOPS
+        ):
             found = origins(inference, only.value, only.scope, hops + 1)
             if not only.is_element:
                 return found
             match found:
                 case [Assigned(value=ast.Tuple() | ast.List() | ast.Set() as listed, scope=home)]:
                     return [Assigned(item, home) for item in listed.elts]
+                case [Assigned(value=ast.Dict(keys=keys), scope=home)] if all(keys):
+                    return [Assigned(key, home) for key in keys if key]
     return [Assigned(node, scope)]
 
 
@@ -37,6 +37,23 @@ def origin(inference: Inference, node: ast.expr, scope: Scope) -> Assigned:
     """The one expression assigned to this name, or else the expression itself."""
     found = origins(inference, node, scope)
     return found[0] if len(found) == 1 else Assigned(node, scope)
+
+
+def outcomes(inference: Inference, given: Assigned, hops: int = 0) -> list[Assigned]:
+    """What an expression may come from, through names, conditions and the plugin's functions."""
+    found = origin(inference, given.value, given.scope)
+    parts = []
+    match found.value:
+        case ast.IfExp(body=body, orelse=orelse):
+            parts = [Assigned(body, found.scope), Assigned(orelse, found.scope)]
+        case ast.Call(func=func) if isinstance(made := inference.value(func, found.scope), Scope):
+            is_plain = not (
+                inference.decorators(made) or made.is_generator or made.outside.is_class
+            )
+            parts = made.returned if is_plain else []
+    if not parts or hops == _MAX_CALLS:
+        return [found]
+    return [each for part in parts for each in outcomes(inference, part, hops + 1)]
 
 
 def keywords_of(inference: Inference, call: ast.Call, scope: Scope) -> dict[str, Assigned]:
@@ -58,62 +75,16 @@ def keywords_of(inference: Inference, call: ast.Call, scope: Scope) -> dict[str,
     return found
 
 
-def guard_of(inference: Inference, site: Site) -> Guard | None:
-    """Why the site may never run on this host, if there is a reason."""
-    return site.context.guard or (Guard.PROBE if _is_guarded(inference, site) else None)
-
-
-def _is_guarded(inference: Inference, site: Site, hops: int = 0) -> bool:
-    """Whether a test of the host guards the site, or every call or import that reaches it."""
-    seen: set[ast.AST] = set()
-    if any(_tests_host(inference, test, seen) for test in site.context.tests):
-        return True
-    program, scope = inference.program, site.scope
-    while scope.parent and scope.parent.parent:
-        scope = scope.parent
-    calls = program.calls.get(scope.name, []) if scope.name else []
-    return hops < _MAX_CALLERS and any(
-        callers and all(_is_guarded(inference, caller, hops + 1) for caller in callers)
-        for callers in (calls, program.importers(scope.module))
-    )
-
-
 def _is_popped_from(inference: Inference, mapping: ast.expr) -> bool:
     pops = (site.node for site in inference.program.calls.get("pop", ()))
     return any(ast.unparse(pop).startswith(f"{ast.unparse(mapping)}.pop(") for pop in pops)
 
 
-def _tests_host(inference: Inference, test: Assigned, seen: set[ast.AST]) -> bool:
-    """Whether a condition depends on the host's version or names, however indirectly."""
-    for node in set(ast.walk(test.value)) - seen:
-        seen.add(node)
-        match node:
-            case ast.Call(func=ast.Name(id="getattr"), args=[_, _, _]):
-                return True
-            case ast.Name() | ast.Attribute() if last_name(node) in _HOST_TESTS:
-                return True
-            case ast.Name() | ast.Attribute():
-                for binding, is_tentative in _bindings(inference, node, test.scope):
-                    if is_tentative or getattr(binding, "name", None) == "API_VERSION":
-                        return True
-                    if any(_tests_host(inference, each, seen) for each in _results(binding)):
-                        return True
-    return False
-
-
-def _results(binding: Binding) -> Iterator[Assigned]:
-    if isinstance(binding, Assigned):
-        yield binding
-    elif isinstance(binding, Scope) and not binding.is_class:
-        returns = (node for node in ast.walk(binding.node) if isinstance(node, ast.Return))
-        yield from (Assigned(node.value, binding) for node in returns if node.value)
-
-
-def _bindings(inference: Inference, node: ast.expr, scope: Scope) -> list[tuple[Binding, bool]]:
+def bindings_of(inference: Inference, node: ast.expr, scope: Scope) -> list[tuple[Binding, bool]]:
     """A name's bindings, following the plugin's own imports, and whether each is tentative."""
     match node:
         case ast.Name():
-            home = inference.scope_of(node.id, scope) or scope.module.scope
+            home = scope.home_of(node.id) or scope.module.scope
             return _bound_in(inference, home, node.id)
         case ast.Attribute() if isinstance(owner := inference.value(node.value, scope), ModuleRef):
             module = inference.program.modules.get(owner.module)

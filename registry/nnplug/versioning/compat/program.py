@@ -10,7 +10,7 @@ from pathlib import Path
 from nnplug.output.wording import size
 from nnplug.versioning.compat.findings import Finding, Severity
 from nnplug.versioning.compat.indexing import index_module
-from nnplug.versioning.compat.scopes import CONTRACT, HOST, Module, Site, last_name
+from nnplug.versioning.compat.scopes import CONTRACT, HOST, Imported, Module, Scope, Site, last_name
 from nnplug.versioning.compat.targets import Plugin
 
 MAX_SOURCE_BYTES = 4 << 20
@@ -36,6 +36,16 @@ class Program:
             waiting += self._load_with_parents(waiting.pop())
         self.attribute_names = {name for m in self.modules.values() for name in m.attribute_names}
         self.read_names = {name for m in self.modules.values() for name in m.read_names}
+        self.mutated_names = {name for m in self.modules.values() for name in m.mutated_names}
+        self.stored_names: set[str | None] = set()
+        """The attributes that it sets on what may be any class or module. None is any name."""
+        self._attach_members()
+
+    @functools.cached_property
+    def classes(self) -> list[Scope]:
+        """Every class that it defines."""
+        scopes = (scope for each in self.modules.values() for scope in each.definitions.values())
+        return [scope for scope in scopes if scope.is_class]
 
     @functools.cached_property
     def calls(self) -> dict[str | None, list[Site]]:
@@ -45,6 +55,17 @@ class Program:
             if isinstance(site.node, ast.Call):
                 found.setdefault(last_name(site.node.func), []).append(site)
         return found
+
+    @functools.cached_property
+    def is_partial(self) -> bool:
+        """Whether it imports a module of its own that is absent or was not read."""
+        sites = (site for module in self.modules.values() for _, site in module.imports)
+        return bool(self.findings) or any(
+            isinstance(node := site.node, ast.ImportFrom)
+            and node.level
+            and not self.owns(site.scope.module.imported_from(node))
+            for site in sites
+        )
 
     def importers(self, module: Module) -> list[Site]:
         """Where other modules import this one. The host itself imports the entry point's."""
@@ -66,6 +87,30 @@ class Program:
     def owns(self, module: str) -> bool:
         """Whether the module is part of the plugin, readable or not."""
         return module in self._own
+
+    def may_define(self, module: Module, name: str) -> bool:
+        """Whether a module has this name, or may get it in a way that the source does not show."""
+        sources = [module, *map(self.modules.get, self.starred(module))]
+        return (
+            any(each is None or each.is_dynamic or _binds(each, name) for each in sources)
+            or name in self.stored_names
+            or self.owns(f"{module.name}.{name}")
+        )
+
+    def may_store(self, name: str) -> bool:
+        """Whether it may set this attribute on a class or a module from outside."""
+        return not self.stored_names.isdisjoint((name, None))
+
+    def _attach_members(self) -> None:
+        """Count what is assigned to a class after its definition among the class's members."""
+        for store in (store for module in self.modules.values() for store in module.stores):
+            match [cls for cls in self.classes if cls.name == store.owner]:
+                case [cls] if store.name:
+                    if store.name not in cls.names:
+                        cls.attached.add(store.name)
+                    cls.names.setdefault(store.name, []).append(store.binding)
+                case _:
+                    self.stored_names.add(store.name)
 
     def _load_with_parents(self, dotted: str) -> Iterator[str]:
         """Read each module on the way to this name, and yield what they import."""
@@ -104,3 +149,8 @@ class Program:
         problem = f"the module {name} {obstacle}, and was not read"
         self.findings.append(Finding(Severity.UNSEEN, "unread-module", problem, file=file))
         return None
+
+
+def _binds(module: Module, name: str) -> bool:
+    """A package's `from . import name` binds the name only if something else gives it."""
+    return any(each != Imported(module.name, name) for each in module.scope.names.get(name, ()))

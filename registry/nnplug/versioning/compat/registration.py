@@ -1,27 +1,32 @@
 """Checks of how a plugin registers: its entry point, its hook and its declaration."""
 
 import ast
-import contextlib
+from collections.abc import Iterator
 
 from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.findings import Finding, Severity
-from nnplug.versioning.compat.implementation import parameters_of
-from nnplug.versioning.compat.origins import guard_of, keywords_of, origin
+from nnplug.versioning.compat.folding import fold
+from nnplug.versioning.compat.guards import guard_of
+from nnplug.versioning.compat.implementation import constructor_mismatch, parameters_of
+from nnplug.versioning.compat.origins import keywords_of, origin, outcomes
 from nnplug.versioning.compat.scopes import (
     CONTRACT,
     Assigned,
+    Context,
     Function,
     Module,
     Scope,
     Site,
+    argument_of,
     last_name,
 )
 from nnplug.versioning.compat.values import ApiSymbol, Class, External, Instance, ModuleRef, Value
-from nnplug.versioning.signatures import call_mismatch
 from nnplug.versioning.snapshot import HOOK_PREFIX
-from nnplug_spec import BackendVersion, Error
+from nnplug_spec import BackendVersion
 from nnplug_spec.errors import did_you_mean
 
+_DECLARATIONS = ("ArrayBackend", "BackendDeclaration")
+_HOOK = "nnplug_backends"
 _DECLARE = "Define nnplug_backends under @hookimpl, or `backend = ArrayBackend()`."
 
 
@@ -33,14 +38,16 @@ class RegistrationChecker(Checker):
         if isinstance(site.node, Function):
             self._hook(site, site.scope.module.definitions[site.node], site.node)
         elif isinstance(site.node, ast.Call) and (
-            self.inference.api_class(site.node.func, site.scope) == "BackendDeclaration"
+            self.inference.api_class(site.node.func, site.scope) in _DECLARATIONS
         ):
             given = keywords_of(self.inference, site.node, site.scope)
+            if site.node.args:
+                given["id"] = Assigned(site.node.args[0], site.scope)
             self._version(site, given)
             if "create" in given:
                 self._create(site, given["create"])
 
-    def check_entry_point(self) -> None:
+    def finish(self) -> None:
         """Check that the entry point leads to a hook or to one `ArrayBackend`."""
         plugin = self.program.plugin
         module = self.program.modules.get(plugin.module)
@@ -60,8 +67,10 @@ class RegistrationChecker(Checker):
             case _ if not is_defined and self._is_static(module):
                 self._reject(module, f'the entry point\'s "{wanted}" is not defined here', _DECLARE)
             case Instance() if any(map(self.inference.mro_of(target).defines, hooks)):
-                pass
-            case _ if not self._is_short_form(target):
+                self._ids_of_hook(self.inference.attribute(target, _HOOK))
+            case _ if self._is_short_form(target):
+                self._id([Assigned(ast.Name(wanted, lineno=1), module.scope)])
+            case _:
                 self._nothing_found(module, is_sure=self._is_fully_known(target))
 
     def _module(self, module: Module) -> None:
@@ -69,6 +78,7 @@ class RegistrationChecker(Checker):
         functions = (value for value in values.values() if isinstance(value, Scope))
         is_marked = any(ApiSymbol("hookimpl") in self.inference.decorators(f) for f in functions)
         if values.keys() & self.snapshot.hooks.keys():
+            self._ids_of_hook(values.get(_HOOK))
             return
         backends = [name for name, value in values.items() if self._is_short_form(value)]
         if not backends and not is_marked:
@@ -82,6 +92,12 @@ class RegistrationChecker(Checker):
         if len(names := [name for node, name in made.items() if isinstance(node, ast.Call)]) > 1:
             problem = f"the entry point's module holds several ArrayBackends: {', '.join(names)}"
             self._reject(module, problem, f'Name one in it: "{module.name}:{names[0]}".')
+        elif len(backends) == 1:
+            self._id([Assigned(ast.Name(backends[0], lineno=1), module.scope)])
+
+    def _ids_of_hook(self, hook: Value) -> None:
+        if isinstance(hook, Scope) and self.inference.decorators(hook) == [ApiSymbol("hookimpl")]:
+            self._id(hook.returned)
 
     def _names(self, module: Module) -> list[str]:
         starred = map(self.program.modules.get, self.program.starred(module))
@@ -90,7 +106,7 @@ class RegistrationChecker(Checker):
     def _is_static(self, module: Module) -> bool:
         """Whether the module can have no names but those found in the source."""
         stars = set(self.program.starred(module)) - {CONTRACT}
-        return stars <= self.program.modules.keys() and "__getattr__" not in module.scope.names
+        return stars <= self.program.modules.keys() and not module.is_dynamic
 
     def _is_short_form(self, value: Value) -> bool:
         return isinstance(value, Instance) and (
@@ -158,40 +174,71 @@ class RegistrationChecker(Checker):
         if last_name(version.value) == "API_VERSION":
             message = "API_VERSION is the host's version, which rises when the host is upgraded"
             self.report(site, "declared-version", message, fix, line=line)
-        elif "id" in given and (declared := self._literal_version(version)) not in (None, promised):
-            name = origin(self.inference, given["id"].value, given["id"].scope).value
-            is_this = last_name(name) == "backend_id" or getattr(name, "value", None) == source.id
-            if declared and is_this and not guard_of(self.inference, site):
+        elif isinstance(declared := fold(self.inference, version), BackendVersion):
+            name = given.get("id")
+            is_this = not name or (
+                last_name(origin(self.inference, name.value, name.scope).value) == "backend_id"
+                or fold(self.inference, name) == source.id
+            )
+            if declared != promised and is_this and not guard_of(self.inference, site):
                 message = (
                     f"it declares {declared.dotted}, but its entry point says {promised.dotted}"
                 )
+                fix = fix if name else "Leave it out: the entry point gives the version."
                 self.report(site, "declared-version", message, fix, line=line)
 
-    def _literal_version(self, version: Assigned) -> BackendVersion | None:
-        if not isinstance(call := version.value, ast.Call):
-            return None
-        called = self.inference.value(call.func, version.scope)
-        with contextlib.suppress(Error, TypeError, ValueError):
-            arguments = [ast.literal_eval(argument) for argument in call.args]
-            keywords = {str(k.arg): ast.literal_eval(k.value) for k in call.keywords}
-            if called == ApiSymbol("BackendVersion.parse"):
-                return BackendVersion.parse(*map(str, arguments), **keywords)
-            if called == Class("BackendVersion"):
-                return BackendVersion(*arguments, **keywords)
-        return None
+    def _id(self, declared: list[Assigned]) -> None:
+        """The host refuses a plugin if nothing that it declares has the entry point's id."""
+        wanted = self.program.plugin.source.id
+        named = [pair for each in declared for pair in self._ids(each)]
+        if not named or any(name == wanted or not isinstance(name, str) for name, _ in named):
+            return
+        place = named[0][1]
+        ids = ", ".join(dict.fromkeys(str(name) for name, _ in named))
+        self.report(
+            Site(place.value, place.scope, Context()),
+            "declared-id",
+            f"it declares the id {ids}, but its entry point says {wanted}",
+            "Make them agree. The entry point's id reaches the hook as backend_id.",
+        )
+
+    def _ids(self, given: Assigned, depth: int = 0) -> Iterator[tuple[object, Assigned]]:
+        """The id of each declaration or `ArrayBackend` in an expression, and where it stands."""
+        inference = self.inference
+        is_changed = last_name(given.value) in self.program.mutated_names - {None}
+        for each in outcomes(inference, given):
+            node, scope, name = each.value, each.scope, None
+            match node:
+                case ast.List(elts=items) | ast.Tuple(elts=items) if not (depth or is_changed):
+                    yield from (
+                        pair for item in items for pair in self._ids(Assigned(item, scope), 1)
+                    )
+                    continue
+                case ast.Call(func=ast.Attribute(value=backend)) if inference.value(
+                    node.func, scope
+                ) == ApiSymbol("ArrayBackend.nnplug_backends") and not (depth or is_changed):
+                    passed = argument_of(node, 0, "backend_id")
+                    if not (passed and isinstance(fold(inference, Assigned(passed, scope)), str)):
+                        yield from self._ids(Assigned(backend, scope), 1)
+                        continue
+                    name = passed
+                case ast.Call() if inference.api_class(node.func, scope) in _DECLARATIONS:
+                    name = argument_of(node, 0, "id")
+            yield (
+                (fold(inference, Assigned(name, scope)) if name else None),
+                Assigned(name or node, scope),
+            )
 
     def _create(self, site: Site, create: Assigned) -> None:
         cls = self.inference.value(create.value, create.scope)
         if not isinstance(cls, Class) or (mro := self.inference.mro_of(cls)).incomplete:
             return
-        for owner in (owner for owner in mro.own if owner not in mro.shadowed):
-            match owner.names.get("__init__"):
-                case [Scope(node=ast.FunctionDef(decorator_list=[]) as constructor)]:
-                    if mismatch := call_mismatch(parameters_of(constructor), 2, ()):
-                        message = f"{owner.name}.__init__ {mismatch}: the host passes only setup"
-                        fix = "Write `def __init__(self, setup)`. Settings come in setup.options."
-                        symbol = "IBackendInternal.__init__"
-                        self.report(site, "wrong-signature", message, fix, symbol=symbol)
-                case None if not self.inference.decorators(owner):  # `dataclass` writes one.
-                    continue
+        if not self.inference.derives(mro, "IBackendInternal"):
+            if mro.own and not mro.defines("__new__"):
+                message = f"create is {mro.own[0].name}, which is not an IBackendInternal"
+                self.report(site, "wrong-type", message, "Give a class that derives from that.")
             return
+        if problem := constructor_mismatch(self.inference, mro):
+            message = f"{problem}: the host passes only setup"
+            fix = "Write `def __init__(self, setup)`. Settings come in setup.options."
+            self.report(site, "wrong-signature", message, fix, symbol="IBackendInternal.__init__")

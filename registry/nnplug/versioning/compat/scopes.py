@@ -20,6 +20,8 @@ class Guard(enum.Enum):
     """Why code may never run."""
 
     TYPING = "is under TYPE_CHECKING"
+    ANNOTATION = "is in an annotation that is never evaluated"
+    SCRIPT = "runs only when the module is a script"
     PROBE = "is guarded by a test of the host's version or features"
 
 
@@ -38,6 +40,8 @@ class Assigned:
     value: ast.expr
     scope: "Scope"
     is_element: bool = False
+    is_unpacked: bool = False
+    """Whether it is one element only, where a loop takes each in turn."""
 
 
 @frozen
@@ -46,6 +50,7 @@ class Annotated:
 
     annotation: ast.expr
     scope: "Scope"
+    value: Assigned | None = None
 
 
 @frozen
@@ -71,6 +76,10 @@ class Scope:
     names: dict[str, list[Binding]] = field(factory=dict)
     attributes: dict[str, list[Binding]] = field(factory=dict)
     """Of a class: what its methods store on `self`."""
+    attached: set[str] = field(factory=set)
+    """Of a class: those of its names that were assigned after its definition."""
+    exits: list["Site"] = field(factory=list)
+    """Of a function: each `return`, `raise` and `yield`."""
 
     @property
     def name(self) -> str:
@@ -83,6 +92,20 @@ class Scope:
         return isinstance(self.node, ast.ClassDef)
 
     @property
+    def is_generator(self) -> bool:
+        """Whether it is a function that yields."""
+        return any(isinstance(site.node, ast.Yield | ast.YieldFrom) for site in self.exits)
+
+    @property
+    def returned(self) -> list[Assigned]:
+        """The expressions that a function returns, other than a plain None."""
+        if isinstance(self.node, ast.Lambda):
+            values: list[ast.expr | None] = [self.node.body]
+        else:
+            values = [site.node.value for site in self.exits if isinstance(site.node, ast.Return)]
+        return [Assigned(value, self) for value in values if value and not is_none(value)]
+
+    @property
     def outside(self) -> "Scope":
         """The scope in which its decorators, bases and annotations are read."""
         return self.parent or self
@@ -92,6 +115,13 @@ class Scope:
         """The class that this scope is, or lies in."""
         return self if self.is_class else self.parent and self.parent.enclosing_class
 
+    def home_of(self, name: str) -> "Scope | None":
+        """The scope that binds a name. A class's body is hidden from the scopes within it."""
+        found: Scope | None = self
+        while found and (name not in found.names or (found.is_class and found is not self)):
+            found = found.parent
+        return found
+
 
 @frozen
 class Context:
@@ -99,9 +129,11 @@ class Context:
 
     guard: Guard | None = None
     tests: tuple[Assigned, ...] = ()
-    """The tests of the enclosing branches, and of earlier ones that return."""
+    """What holds there, by the enclosing branches and by earlier ones that return."""
     narrowed: Mapping[str, Annotated] = field(factory=dict)
-    """The names whose class `isinstance` or `match` has established."""
+    """The dotted names whose class `isinstance` or `match` has established."""
+    expects_import_error: bool = False
+    """Whether an enclosing `try` handles a failed import, if only to raise something else."""
 
 
 @frozen
@@ -119,6 +151,15 @@ class Site:
         return self.node
 
 
+@frozen
+class Store:
+    """An assignment to an attribute of a named object. `name` is None if it is computed."""
+
+    owner: str
+    name: str | None
+    binding: Binding
+
+
 @define(eq=False)
 class Module:
     """The index of one source file."""
@@ -128,6 +169,8 @@ class Module:
     package: str
     scope: Scope = field(init=False)
     sites: list[Site] = field(factory=list)
+    iterated: list[Site] = field(factory=list)
+    """The expressions that its loops and comprehensions run over."""
     definitions: dict[ast.AST, Scope] = field(factory=dict)
     imports: list[tuple[str, Site]] = field(factory=list)
     """Every dotted name that it imports and that may be a module."""
@@ -137,6 +180,12 @@ class Module:
     """The modules from which it imports `*`."""
     attribute_names: set[str] = field(factory=set)
     """The names that its classes define, and that it stores on any object."""
+    stores: list[Store] = field(factory=list)
+    """What it stores on objects other than `self`."""
+    mutated_names: set[str | None] = field(factory=set)
+    """The last names of the collections that it changes in place."""
+    is_dynamic: bool = False
+    """Whether it may make names or modules in ways that its source does not show."""
     read_names: set[str] = field(factory=set)
     hasattr_names: set[str] = field(factory=set)
     tentative: set[str] = field(factory=set)
@@ -159,6 +208,18 @@ def argument_of(call: ast.Call, position: int | None, name: str) -> ast.expr | N
     """The expression that a call passes for one parameter, by keyword or by position."""
     by_keyword = (keyword.value for keyword in call.keywords if keyword.arg == name)
     return next(by_keyword, dict[int | None, ast.expr](enumerate(call.args)).get(position))
+
+
+def is_none(node: ast.AST) -> bool:
+    """Whether this is the literal None."""
+    return isinstance(node, ast.Constant) and node.value is None
+
+
+def dotted_name(node: ast.AST) -> str | None:
+    """The text of `a` or of `a.b.c`."""
+    if isinstance(node, ast.Attribute):
+        return (owner := dotted_name(node.value)) and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
 
 
 def last_name(node: ast.AST) -> str | None:

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from nnplug.plugins.discovery import PluginSource, discover
 from nnplug.versioning.compat.archives import unpack
-from nnplug.versioning.compat.projects import METADATA, Project, is_project
+from nnplug.versioning.compat.projects import METADATA, Project, is_project, may_build
 from nnplug_spec import BackendVersion, Error
 from nnplug_spec.errors import did_you_mean
 
@@ -33,6 +33,8 @@ class Plugin:
     """Its top package or module, less any suffix. None if the module is nowhere to be found."""
     shown_from: Path | None = None
     """For an archive, the temporary folder, which is left out of the paths shown."""
+    listed: tuple[str, ...] | None = None
+    """The requirements in its project's or its archive's metadata, if they could be read."""
 
     @property
     def module(self) -> str:
@@ -43,6 +45,22 @@ class Plugin:
     def root(self) -> Path | None:
         """The folder that its module is imported from."""
         return self.home and self.home.parent
+
+    @property
+    def requirements(self) -> Sequence[str] | None:
+        """What its distribution depends on, extras included. None if that is not known."""
+        return (self.source.owner.requires or ()) if self.source.owner else self.listed
+
+    def may_build(self, module: str) -> bool:
+        """Whether this is source code, from which a build may make a module that is absent."""
+        if self.home is None or not self.source.editable:
+            return False
+        top = self.source.folder
+        folders = [top] if top else self.home.parents
+        if not (project := next(filter(is_project, folders), None)):
+            return False
+        stem = self.home.joinpath(*module.split(".")[1:])
+        return may_build(project, module) or any(stem.parent.glob(f"{stem.name}.*"))
 
     def loads_on(self, api: BackendVersion) -> bool:
         """Whether a host of this version accepts the entry point."""
@@ -67,15 +85,20 @@ class Plugin:
 
     def _owns(self, package: str) -> bool:
         """site-packages also holds other distributions, which must not be read as the plugin's."""
-        return self.source.editable or package in self._installed_packages
+        return self.source.editable or package in self._packages
 
     @functools.cached_property
-    def _installed_packages(self) -> set[str]:
-        try:
-            record = importlib.metadata.distribution(self.source.distribution).read_text("RECORD")
-        except (importlib.metadata.PackageNotFoundError, ValueError):
-            return set()
-        return set(re.findall(r"^\w+(?=[/.])", record or "", re.MULTILINE))
+    def _packages(self) -> set[str]:
+        return installed_packages(self.source.distribution)
+
+
+def installed_packages(distribution: str) -> set[str]:
+    """The top-level modules that a distribution put in this environment, if it is installed."""
+    try:
+        record = importlib.metadata.distribution(distribution).read_text("RECORD")
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return set()
+    return set(re.findall(r"^(?!__)\w+(?=/|\.(?!pth))", record or "", re.MULTILINE))
 
 
 def find_plugins(
@@ -121,7 +144,8 @@ def _in_projects(folder: Path) -> list[Plugin]:
         for source in project.sources:
             if source.damage and source.folder == folder:
                 raise Error(source.damage)
-            plugins.append(_located(source, project.package_folders))
+            plugin = _located(source, project.package_folders)
+            plugins.append(evolve(plugin, listed=project.requirements))
     return plugins
 
 
@@ -142,15 +166,16 @@ def _in_archive(folder: Path) -> list[Plugin]:
         distribution = importlib.metadata.Distribution.at(metadata)
         points = [p for p in distribution.entry_points if p.group.lower().startswith("nnplug")]
         name, version = distribution.name or "unnamed", distribution.version or ""
+        listed = tuple(distribution.requires or ())
     except (TypeError, ValueError, KeyError, OSError) as error:
         raise Error(f"the archive's {metadata.name} is damaged: {error}") from None
     top = folder / metadata.relative_to(folder).parts[0]
     top = folder if top == metadata else top
     moved = Project.read(top).package_folders if top != folder else {}
-    return [
-        _located(PluginSource(p.name, p.group, p.value, name, version, top, editable=True), moved)
-        for p in points
-    ]
+    sources = (
+        PluginSource(p.name, p.group, p.value, name, version, top, editable=True) for p in points
+    )
+    return [evolve(_located(source, moved), listed=listed) for source in sources]
 
 
 def _module_of(source: PluginSource) -> str:

@@ -1,21 +1,32 @@
 """The plugin as a caller: the names it imports, the members it reads, the calls it makes."""
 
 import ast
-import builtins
 import importlib
 import sys
 
+from nnplug.plugins.discovery import GROUP_PREFIX
+from nnplug.versioning.annotations import head, options, parse_type
 from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.findings import Severity
 from nnplug.versioning.compat.inference import IMPLEMENTS, is_contract_module
 from nnplug.versioning.compat.origins import keywords_of, origins
 from nnplug.versioning.compat.scopes import CONTRACT, HOST, Site, argument_of, is_contract
-from nnplug.versioning.compat.values import ApiSymbol, Class, External, Instance, ModuleRef, Value
+from nnplug.versioning.compat.values import (
+    ApiSymbol,
+    Class,
+    Collection,
+    External,
+    Instance,
+    ModuleRef,
+    Value,
+)
 from nnplug.versioning.signatures import call_mismatch, format_signature
 from nnplug.versioning.snapshot import Kind, Role
 
 _RULE = "Supports.__init__"
 _DYNAMIC_CODE = {"__import__", "eval", "exec", "importlib.import_module"}
+_CLOSED = (Role.HOST, Role.LAYER, Role.VALUE)
+_PLAIN_TYPES = {"bool", "float", "int", "str", "tuple"}
 _BUILTIN_MEMBERS = {Role.ENUM: {"name", "value"}, Role.ERROR: set(dir(Exception))}
 
 
@@ -36,7 +47,7 @@ class UsageChecker(Checker):
                     for alias in node.names:
                         self._name(site, module, alias.name, alias.lineno)
             case ast.Name():
-                self._star_imported(site, node.id)
+                self._unbound(site, node.id)
             case ast.Attribute(ctx=ast.Store()):
                 self._store(site, self.inference.value(node.value, site.scope), node.attr)
             case ast.Subscript(slice=ast.Constant(value=str(name))):
@@ -47,9 +58,29 @@ class UsageChecker(Checker):
                 for name in node.kwd_attrs:
                     self._attribute(site, Class(cls), name)
             case ast.Attribute():
-                self._attribute(site, self.inference.value(node.value, site.scope), node.attr)
+                owner = self.inference.value(node.value, site.scope)
+                self._attribute(site, owner, node.attr)
+                if isinstance(owner, Collection):
+                    self._tuple_member(site, node)
             case ast.Call():
                 self._call(site, node)
+                self._called_value(site, node)
+
+    def finish(self) -> None:
+        """Check that what a loop runs over can be iterated."""
+        for site in (site for module in self.program.modules.values() for site in module.iterated):
+            assert isinstance(site.node, ast.expr)
+            match self.inference.value(site.node, site.scope):
+                case Instance(definition=str(name)) if self.snapshot.role(name) in _CLOSED:
+                    members = self.snapshot.members(name)
+                    if not {"__iter__", "__getitem__"} & set(self.snapshot.symbols[name].protocols):
+                        lists = [n for n, m in members.items() if (m.type or "").endswith("...]")]
+                        fix = (
+                            f"Loop over one of: {', '.join(lists)}."
+                            if lists
+                            else "Put it in a list."
+                        )
+                        self.report(site, "wrong-type", f"a {name} cannot be iterated", fix)
 
     def _module(self, site: Site, module: str, line: int | None = None) -> None:
         if module.partition(".")[0] == HOST:
@@ -78,15 +109,24 @@ class UsageChecker(Checker):
             path = name if module == CONTRACT else f"{module}.{name}"
             self.report_unknown(site, path, known, line)
 
-    def _star_imported(self, site: Site, name: str) -> None:
-        """Check a name that can only have come from `from nnplug_spec import *`."""
-        if self.inference.scope_of(name, site.scope) or hasattr(builtins, name):
+    def _unbound(self, site: Site, name: str) -> None:
+        """Check a name that the module does not bind, so that only `import *` can give it."""
+        if name.startswith("__"):
             return
         if self.program.owns(f"{site.scope.module.name}.{name}"):
             return  # Importing a submodule binds it in its package.
         stars, modules = self.program.starred(site.scope.module), self.program.modules
         is_own = any(name in modules[star].scope.names for star in stars if star in modules)
-        if is_own or CONTRACT not in stars:
+        if is_own:
+            return
+        if CONTRACT not in stars:
+            if not (site.context.guard or self.program.may_define(site.scope.module, name)):
+                is_api = name in self.snapshot.members("")
+                fix = f"Import it from {CONTRACT}." if is_api else "Import it, or define it."
+                # The branch may be for another Python, which has it built in.
+                may_not_run = site.context.tests or site.context.expects_import_error
+                report = self.warn if may_not_run else self.report
+                report(site, "undefined-name", f"{name} is not defined", fix)
             return
         # No library is imported to list its names, but those already loaded can be asked.
         others = [star for star in stars if star != CONTRACT and star not in modules]
@@ -130,16 +170,35 @@ class UsageChecker(Checker):
         role = self.snapshot.role(base)
         is_exact = isinstance(owner, Instance) and owner.is_super
         may_be_own = not is_exact and (mro.own or self.snapshot.is_open(base))
-        if may_be_own and name in self.program.attribute_names:
+        may_be_unread = not mro.own and self.program.is_partial
+        if may_be_own and (name in self.program.attribute_names or may_be_unread):
             return
         # The object may be of a subclass, as after `isinstance`.
         is_wider = isinstance(owner, Instance) and not mro.own
         family = self.snapshot.subclasses(base) if is_wider else []
-        if any(name in self.snapshot.members(subclass) for subclass in family):
+        if paths := [f"{each}.{name}" for each in family if name in self.snapshot.members(each)]:
+            self.inference.used.add(min(paths, key=lambda path: self.snapshot.symbols[path].since))
             return
         if role is None or name not in _BUILTIN_MEMBERS.get(role, ()):
             known = self.snapshot.members(base)
             self.report_unknown(site, f"{base}.{name}", known, site.node.end_lineno)
+
+    def _tuple_member(self, site: Site, node: ast.Attribute) -> None:
+        path = self.inference.member_path(node.value, site.scope)
+        written = path and self.snapshot.symbols[path].type
+        if written and written.startswith("tuple[") and not hasattr((), node.attr):
+            message = f'{path} is a tuple, which has no "{node.attr}"'
+            self.report(site, "unknown-name", message, "Take one of its items first.")
+
+    def _called_value(self, site: Site, call: ast.Call) -> None:
+        """Arm NN has getters where the contract has properties."""
+        if path := self.inference.member_path(call.func, site.scope):
+            symbol = self.snapshot.symbols[path]
+            if symbol.parameters is None and symbol.type:
+                kinds = set(map(head, options(parse_type(symbol.type)))) - {"None"}
+                if all(kind in _PLAIN_TYPES or self.snapshot.role(kind) for kind in kinds):
+                    message, fix = f"{path} is a value, not a method", "Leave out the brackets."
+                    self.report(site, "wrong-call", message, fix, symbol=path)
 
     def _call(self, site: Site, call: ast.Call) -> None:
         match self.inference.value(call.func, site.scope), call.args:
@@ -178,6 +237,7 @@ class UsageChecker(Checker):
         parameters = self.snapshot.symbols[path].parameters
         if parameters is None:
             return
+        self.inference.used.add(path)
         count = sum(not isinstance(argument, ast.Starred) for argument in call.args)
         keywords = keywords_of(self.inference, call, site.scope)
         whole = count == len(call.args) and all(keyword.arg for keyword in call.keywords)
@@ -194,6 +254,12 @@ class UsageChecker(Checker):
         layers = [name for e in named if (name := self.inference.api_class(e.value, e.scope))]
         if not layers or len(layers) < len(named) or _RULE not in self.snapshot.symbols:
             return
+        self.inference.used.add(_RULE)
+        for layer in layers:
+            if since := self.newer_than_plugin(layer):
+                message = f"{layer} arrived in API {since}, so no host offers it to this plugin"
+                fix = f'Declare "{GROUP_PREFIX}{since}", beside its present group or instead.'
+                self.warn(site, "newer-layer", message, fix)
         general = [p.name for p in self.snapshot.symbols[_RULE].parameters or () if p.takes_keyword]
         fields = {
             name: f"{layer}.{name}"
@@ -203,7 +269,9 @@ class UsageChecker(Checker):
         }
         for name, argument in keywords.items():
             line = argument.value.lineno if argument.scope.module is site.scope.module else None
-            if name in fields:
+            if name == "constant_inputs":
+                self.note_use(site, "Supports.constant_inputs", line)
+            elif name in fields:
                 self.note_use(site, fields[name], line)
             elif name not in general:
                 self.report_unknown(site, f"{layers[0]}.{name}", [*fields, *general], line)

@@ -56,7 +56,32 @@ class Collection:
     item: "Value"
 
 
-Value: TypeAlias = ModuleRef | External | Class | Instance | ApiSymbol | Collection | Scope | None
+@frozen
+class Table:
+    """A mapping whose values all have this value."""
+
+    item: "Value"
+
+
+@frozen
+class Returning:
+    """Something that gives this value when it is called."""
+
+    result: "Value"
+
+
+Value: TypeAlias = (
+    ModuleRef
+    | External
+    | Class
+    | Instance
+    | ApiSymbol
+    | Collection
+    | Table
+    | Returning
+    | Scope
+    | None
+)
 
 
 @frozen

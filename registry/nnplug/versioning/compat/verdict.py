@@ -9,15 +9,30 @@ from attrs import evolve, frozen
 
 from nnplug.plugins.discovery import GROUP_PREFIX
 from nnplug.versioning.catalogue import Catalogue
+from nnplug.versioning.compat.arguments import ArgumentChecker
 from nnplug.versioning.compat.findings import Finding, Severity
+from nnplug.versioning.compat.handles import HandleChecker
 from nnplug.versioning.compat.implementation import ImplementationChecker
 from nnplug.versioning.compat.inference import Inference
+from nnplug.versioning.compat.packaging import PackagingChecker
 from nnplug.versioning.compat.program import Program
 from nnplug.versioning.compat.registration import RegistrationChecker
+from nnplug.versioning.compat.results import ResultChecker
 from nnplug.versioning.compat.targets import Plugin
+from nnplug.versioning.compat.upgrading import offers
 from nnplug.versioning.compat.usage import UsageChecker
 from nnplug.versioning.snapshot import Snapshot
-from nnplug_spec import BackendVersion
+from nnplug_spec import API_VERSION, BackendVersion
+
+_CHECKERS = (
+    PackagingChecker,
+    UsageChecker,
+    ArgumentChecker,
+    ImplementationChecker,
+    ResultChecker,
+    HandleChecker,
+    RegistrationChecker,
+)
 
 
 @frozen
@@ -38,22 +53,23 @@ class Verdict:
         return not _errors(self.findings)
 
 
-def check_program(program: Program, snapshot: Snapshot) -> list[Finding]:
+def check_program(inference: Inference) -> list[Finding]:
     """Run every checker on the source, under one version of the contract."""
-    inference = Inference(program, snapshot)
-    registration = RegistrationChecker(inference)
-    checks = UsageChecker(inference), ImplementationChecker(inference), registration
+    program = inference.program
+    checks = [checker(inference) for checker in _CHECKERS]
     findings = list(program.findings)
     try:
         for module in program.modules.values():
             for site in module.sites:
                 for each in checks:
                     each.check(site)
-        registration.check_entry_point()
+        for each in checks:
+            each.finish()
     except RecursionError:
         problem = "its definitions depend on each other too deeply to follow"
         findings.append(Finding(Severity.UNSEEN, "unread-module", problem))
-    return list(dict.fromkeys(findings + [found for each in checks for found in each.findings]))
+    findings += [found for each in checks for found in each.findings]
+    return list(dict.fromkeys([*findings, *offers(inference)]))
 
 
 @contextlib.contextmanager
@@ -113,13 +129,15 @@ class _Candidate:
         self._catalogue = catalogue
         self._known = known
         self._findings: dict[BackendVersion, list[Finding]] = {}
+        self._faultless: Inference | None = None
 
     def rank(self, api: BackendVersion) -> tuple[bool, BackendVersion]:
         """As in the registry, the highest version that the host can take wins."""
         return self._plugin.loads_on(api), self._declared or BackendVersion()
 
     def verdict(self, api: BackendVersion, as_declared: bool) -> Verdict:
-        findings = [*self._of_version(api), *map(self._with_remedy, self._against(api))]
+        in_code = self._against(api)  # First, since it may spare checking earlier versions.
+        findings = [*self._of_version(api), *map(self._with_remedy, in_code)]
         if self._declared and self._declared != api and self._plugin.loads_on(api):
             # Check the declared version too: a host that old would load the plugin, then fail.
             seen = set(map(_identity, _errors(findings)))
@@ -129,6 +147,8 @@ class _Candidate:
                 for f in _errors(self._against(self._declared))
                 if _identity(f) not in seen
             ]
+        if _errors(findings):  # An upgrade can wait until the plugin works.
+            findings = [f for f in findings if f.severity is not Severity.NOTE]
         ordered = sorted(
             findings,
             key=lambda f: (list(Severity).index(f.severity), f.file or "", f.line or 0),
@@ -144,7 +164,7 @@ class _Candidate:
         if snapshot is None:
             return self._program.findings
         if snapshot.version not in self._findings:
-            self._findings[snapshot.version] = check_program(self._program, snapshot)
+            self._findings[snapshot.version] = self._check(snapshot)
         findings = self._findings[snapshot.version]
         if snapshot.version == version or not self._declared or self._declared <= snapshot.version:
             return findings
@@ -153,6 +173,29 @@ class _Candidate:
             evolve(f, severity=Severity.UNSEEN) if f.severity is Severity.ERROR and f.symbol else f
             for f in findings
         ]
+
+    def _check(self, snapshot: Snapshot) -> list[Finding]:
+        """Code with no findings has none under an earlier minor that had all it uses."""
+        if (later := self._faultless) and snapshot.version.is_compatible_with(
+            later.snapshot.version
+        ):
+            owners = {path.partition(".")[0] for path in later.used}
+            required = (
+                f"{owner}.{name}"
+                for owner in owners
+                for name, symbol in snapshot.members(owner).items()
+                if symbol.required
+            )
+            old, new = snapshot.symbols, later.snapshot.symbols
+            if self._declared == snapshot.version and all(
+                old.get(path) == new.get(path) for path in (*later.used, *required)
+            ):
+                return []
+        inference = Inference(self._program, snapshot)
+        findings = check_program(inference)
+        if snapshot.version == API_VERSION and all(f.severity is Severity.NOTE for f in findings):
+            self._faultless = inference
+        return findings
 
     @functools.cached_property
     def _required(self) -> BackendVersion | None:

@@ -25,10 +25,14 @@ FAULTS = [
     ("x = getattr(spec, 'Nothing')", "unknown-name", "Nothing"),
     ("def f(n: spec.Node):\n    return [t.info.bits for t in n.inputs]", "unknown-name", "bits"),
     ("spec.Supports(spec.Softmax, axes=1)", "unknown-name", 'Did you mean "axis"'),
-    ("@backend.implements(spec.Softmax)\ndef f(s, x): s.gamma", "unknown-name", "Softmax.gamma"),
+    (
+        "@backend.implements(spec.Softmax)\ndef f(s, x): return s.gamma",
+        "unknown-name",
+        "Softmax.gamma",
+    ),
     ("class H(spec.ITensorHandle):\n    def f(self): self._owner", "unknown-name", "_owner"),
     (
-        "class F(spec.IWorkloadFactory):\n    def create_workload(self, layer, i): i.node.cost",
+        "class F(spec.IWorkloadFactory):\n    def create_workload(s, _, i): return i.node.cost",
         "unknown-name",
         "Node.cost",
     ),
@@ -38,11 +42,19 @@ FAULTS = [
     ("class W(spec.IWorkload): pass", "missing-method", "def execute(self)"),
     (WORKLOAD + "    def execute(self, stream): pass", "wrong-signature", '"stream"'),
     (WORKLOAD + "    async def execute(self): pass", "wrong-signature", "async"),
-    ("class H(spec.ITensorHandle):\n    def map(self): pass", "wrong-signature", "blocking=True"),
-    ("class H(spec.ITensorHandle):\n    def shape(self): pass", "wrong-signature", "@property"),
-    ("@backend.implements(spec.FullyConnected)\ndef f(layer, x): pass", "wrong-signature", "bias"),
+    (
+        "class H(spec.ITensorHandle):\n    def map(self): return 0",
+        "wrong-signature",
+        "blocking=True",
+    ),
+    ("class H(spec.ITensorHandle):\n    def shape(self): return 0", "wrong-signature", "@property"),
+    (
+        "@backend.implements(spec.FullyConnected)\ndef f(layer, x): return x",
+        "wrong-signature",
+        "bias",
+    ),
     ("@spec.hookimpl\ndef nnplug_backend(): pass", "unknown-hook", '"nnplug_backends"'),
-    ("@spec.hookimpl\ndef nnplug_backends(config): pass", "wrong-signature", '"config"'),
+    ("@spec.hookimpl\ndef nnplug_backends(config): return config", "wrong-signature", '"config"'),
     ("def nnplug_backends(): pass", "unmarked-hook", "hookimpl"),
     ("spec.BackendDeclaration(api_version=spec.API_VERSION, **{})", "declared-version", "host's"),
     (
@@ -53,8 +65,16 @@ FAULTS = [
     ("def f(s: spec.Softmax): s.axis = 0", "read-only", "changed copy"),
     ("class H(spec.ITensorHandle):\n    def f(self): self.shape = ()", "read-only", "another name"),
     ("backend.implements(spec.Softmax)(lambda x: x)", "wrong-signature", "(layer, input)"),
-    ("@backend.implements(spec.Softmax)\ndef f(x): x.clip(0)", "wrong-signature", "(layer, input)"),
-    ("@backend.implements(spec.Softmax)\ndef f(s, x, *, setup): setup.ram", "unknown-name", "ram"),
+    (
+        "@backend.implements(spec.Softmax)\ndef f(x): return x.clip(0)",
+        "wrong-signature",
+        "(layer, input)",
+    ),
+    (
+        "@backend.implements(spec.Softmax)\ndef f(s, x, *, setup): return setup.ram",
+        "unknown-name",
+        "ram",
+    ),
     ("def f(n: spec.Node):\n    for a, b in zip(n.inputs, 'ab'): a.bits", "unknown-name", "bits"),
     (
         "try:\n    import fast\nexcept ImportError:\n    fast = None\nif fast: spec.Swish",
@@ -93,6 +113,8 @@ UNSEEN = [
 ]
 
 WARNINGS = [
+    ("import sys\nif sys.version_info >= (3, 90): frozendict", "undefined-name"),
+    ("class H(spec.ITensorHandle):\n    def get_is_dense(self): pass", "near-miss"),
     ("from nnplug_spec.tensors import DataType", "private-module"),
     ("import nnplug", "host-import"),
     ("class F(spec.IBackendContext):\n    def after_load_netwrok(self, n): pass", "near-miss"),
@@ -118,7 +140,7 @@ def test_sound_code_raises_no_alarm(code, tmp_path):
 
 @pytest.mark.parametrize(("code", "kind"), UNSEEN)
 def test_what_the_source_leaves_open_is_said_and_not_held_against_it(code, kind, tmp_path):
-    plugin = verdict(project(tmp_path, code))
+    plugin = verdict(project(tmp_path, code, needs=["vendor"]))
     assert (plugin["problems"], [each["kind"] for each in plugin["unseen"]]) == ([], [kind])
 
 

@@ -57,6 +57,11 @@ def test_a_claim_that_is_too_low_passes_only_for_a_host_that_has_the_name(
     assert 'declare "nnplug.api.1.1"' in problem["fix"]
 
 
+def test_a_field_that_only_a_newer_layer_has_needs_that_version(tmp_path):
+    plugin = verdict(project(tmp_path, "def f(node: spec.Node): return node.layer.causal"))
+    assert (plugin["compatible"], plugin["required"]) == (False, "1.1")
+
+
 def test_a_method_named_like_a_later_optional_one_is_only_a_warning(tmp_path):
     code = "class W(spec.IWorkload):\n    def execute(self): ...\n    def warm_up(self, n): ..."
     plugin = verdict(project(tmp_path, code), "--api", snapshot(version(1)))
