@@ -376,6 +376,38 @@ MISTAKES = {
     ),
     "workload_made_wrongly": Variant(DEVICE, {"Relu(info)": "Relu(info, layer)"}, "wrong-call"),
     "helper_called_wrongly": Variant(DEVICE, {LISTED: "[declare()]"}, "wrong-call"),
+    "version_passed_as_text": Variant(
+        DEVICE, {"declare(api_version)": "declare('1.0')"}, "wrong-value"
+    ),
+    "version_turned_to_text": Variant(
+        DEVICE, {"api_version=version": "api_version=version.dotted"}, "wrong-type"
+    ),
+    "id_from_class": Variant(
+        DEVICE,
+        {'id="Acme"': "id=Backend.NAME", BACKEND: f"{BACKEND}    NAME = 'Npu'\n"},
+        "declared-id",
+    ),
+    "id_from_module": Variant(DEVICE, {'id="Acme"': "id=__name__"}, "declared-id"),
+    "undeclared_option": Variant(
+        DEVICE, {"__init__(setup)": "__init__(setup); setup.options['cores']"}, "unknown-name"
+    ),
+    "option_as_attribute": Variant(
+        DEVICE, {"__init__(setup)": "__init__(setup); setup.options.cores"}, "unknown-name"
+    ),
+    "predicate_takes_arrays": Variant(
+        SHORT, {RULE: "when=lambda layer, x: True"}, "wrong-signature"
+    ),
+    "predicate_gives_nothing": Variant(
+        SHORT, {RULE: "when=fits", MADE: f"{MADE}\ndef fits(node): node.inputs"}, "wrong-result"
+    ),
+    "inherited_constructor": Variant(DEVICE, {"layout=layout": "layout"}, "wrong-call"),
+    "member_in_sort_key": steps("sorted(part.nodes, key=lambda n: n.index)", "unknown-name"),
+    "member_of_method_result": steps(
+        "[n.op for n in self.all(part)]\n    def all(self, part): return list(part.nodes)",
+        "unknown-name",
+    ),
+    "length_of_subgraph": steps("len(part)", "wrong-type"),
+    "table_for_rules": rules("{spec.Activation: 'relu'}", "wrong-type"),
     "attached_but_still_abstract": attached("Relu.execute = execute", "missing-method"),
     "attached_with_wrong_signature": attached(
         f"Relu.execute = lambda self, queue: 0\n{UPDATE}", "wrong-signature"
@@ -458,6 +490,21 @@ STYLES = {
     "rule_for_some_layers": short(
         "for c in (spec.Pad, spec.FullyConnected):\n    if c is not spec.Pad:\n"
         "        spec.Supports(c, constant_inputs='bias')"
+    ),
+    "declared_option": Variant(
+        DEVICE,
+        {
+            "__init__(setup)": "__init__(setup); setup.options['cores']",
+            "create=Backend": "create=Backend, options=[spec.Option('cores', 2, '')]",
+        },
+    ),
+    "helper_converts_argument": Variant(
+        DEVICE,
+        {
+            "declare(api_version)": "declare(api_version.dotted)",
+            "api_version=version": "api_version=spec.BackendVersion.parse(version) "
+            "if isinstance(version, str) else version",
+        },
     ),
     "choices_partly_computed": short("spec.Option('n', 2, '', choices=[1, len('ab')])"),
     "optional_module": short(

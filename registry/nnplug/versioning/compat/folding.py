@@ -101,6 +101,8 @@ class Folder:
             case ast.BinOp(left, ast.BitOr(), right):
                 a, b = self.value(left, scope), self.value(right, scope)
                 return a | b if isinstance(a, enum.Flag) and type(a) is type(b) else UNKNOWN
+            case ast.Name(id="__name__"):
+                return scope.module.name
             case ast.Name() | ast.Attribute():
                 return self._named(node, scope, partly)
             case ast.Call() if is_number_type(self._inference.value(node.func, scope)):

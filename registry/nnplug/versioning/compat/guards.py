@@ -114,7 +114,7 @@ def _tests_host(inference: Inference, test: Assigned, seen: set[ast.AST]) -> boo
 def _results(binding: Binding) -> Iterator[Assigned]:
     if isinstance(binding, Assigned):
         yield binding
-    elif isinstance(binding, Annotated) and binding.value:
+    elif isinstance(binding, Annotated) and isinstance(binding.value, Assigned):
         yield binding.value
     elif isinstance(binding, Scope) and not binding.is_class:
         yield from binding.returned

@@ -31,6 +31,7 @@ _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 _ANY_ERROR = {"BaseException", "Exception"}
 # What a host raises for a name, a keyword or a rule that it is too old to know.
 _PROBE_ERRORS = {*_IMPORT_ERRORS, "AttributeError", "DeclarationError", "NameError", "TypeError"}
+_COLLECTION_READERS = {"enumerate", "len", "list", "reversed", "sorted", "tuple", "zip"}
 _MUTATORS = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "update"}
 _NAMESPACE_WRITERS = {"__path__", "exec", "globals", "locals"}
 _TYPE_PARAMETERS = {"ParamSpec", "TypeVar", "TypeVarTuple"}  # Python 3.11 has no such nodes.
@@ -102,6 +103,8 @@ class _Indexer:
                 return
             case ast.Subscript(slice=ast.Constant(value=str())) | ast.MatchClass():
                 self._site(node, scope, context)
+            case ast.Subscript(slice=ast.Constant()):
+                self.module.iterated.append(Site(node.value, scope, context))
             case ast.Import() | ast.ImportFrom():
                 self._import(node, self._site(node, scope, context))
                 return
@@ -241,6 +244,10 @@ class _Indexer:
                 self.module.attribute_names.update([known] if known else [])
             case method, _ if method in _MUTATORS and isinstance(call.func, ast.Attribute):
                 self.module.mutated_names.add(last_name(call.func.value))
+            case reader, [first, *_] if reader in _COLLECTION_READERS and isinstance(
+                call.func, ast.Name
+            ):
+                self.module.iterated.append(Site(first, site.scope, site.context))
             case "vars", []:
                 self.module.is_dynamic = True
             case "import_module", [ast.Constant(value=str(name)), *_]:
@@ -303,8 +310,9 @@ class _Indexer:
             positional = args.posonlyargs + args.args
             for arg in positional + args.kwonlyargs:
                 position = positional.index(arg) if arg in positional else None
-                typed = arg.annotation and Annotated(arg.annotation, scope)
-                self._bind(inner, arg.arg, typed or Argument(inner, arg.arg, position))
+                passed = Argument(inner, arg.arg, position)
+                typed = arg.annotation and Annotated(arg.annotation, scope, passed)
+                self._bind(inner, arg.arg, typed or passed)
             for arg in filter(None, (args.vararg, args.kwarg)):
                 self._bind(inner, arg.arg, None)
         returns = getattr(node, "returns", None)

@@ -296,7 +296,8 @@ class Inference:
             case Scope(node=ast.FunctionDef(decorator_list=[], returns=ast.expr() as kind)) as made:
                 return self._annotated(kind, made.outside)
             case Scope(node=ast.FunctionDef(decorator_list=[])) as made:
-                if not (made.is_generator or made.outside.is_class):  # A method may be overridden.
+                overriders = [cls for cls in self.program.classes if made.name in cls.names]
+                if not (made.is_generator or (made.outside.is_class and len(overriders) > 1)):
                     return _agreed(map(self._of_binding, made.returned))
         return None
 
@@ -350,10 +351,15 @@ class Inference:
                 return Instance(layers[0])
             written = KERNEL_KEYWORDS.get(argument.name) if position is None else None
             return self.of_type(written) if written else None
+        if (hook := self.snapshot.hooks.get(function.name)) and self.decorators(function):
+            for parameter in (p for p in hook.parameters or () if p.name == argument.name):
+                return self.of_type(parameter.type)
         if function.outside.is_class and function.name:
             return self._method_parameter(argument)
         if position == 0 and self._is_predicate(function):
             return self.of_type("Node")
+        if position == 0 and (items := self._applied_to.get(function.node)):
+            return self._item(self._of_binding(items))
         return self._passed(argument, function.name, function)
 
     def _method_parameter(self, argument: Argument) -> Value:
@@ -385,6 +391,19 @@ class Inference:
             and self.value(site.call.func, site.scope) in (Class("Supports"), IMPLEMENTS)
             for site, given in self._when_arguments
         )
+
+    @functools.cached_property
+    def _applied_to(self) -> dict[ast.AST | None, Assigned]:
+        """For each function that is given to `map`, `sorted` or the like, the items it gets."""
+        found: dict[ast.AST | None, Assigned] = {}
+        for name in ("filter", "map", "max", "min", "sorted"):
+            for site in self.program.calls.get(name, ()):
+                match site.call:
+                    case ast.Call(ast.Name("filter" | "map"), [function, items]) | ast.Call(
+                        ast.Name(), [items], [ast.keyword("key", function), *_]
+                    ):
+                        found[function] = Assigned(items, site.scope)
+        return found
 
     @functools.cached_property
     def _when_arguments(self) -> list[tuple[Site, ast.expr]]:

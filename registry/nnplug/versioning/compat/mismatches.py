@@ -49,7 +49,7 @@ def _mismatch(inference: Inference, given: Assigned, wanted: ast.expr, nominal: 
     match node:
         case _ if is_none(node):
             return None  # Whether None is ever given depends on the flow of control.
-        case ast.Constant(value=str()) | ast.JoinedStr():
+        case _ if _is_text(inference, given):
             return None if "str" in kinds else "text"
         case ast.Constant():
             return _CONSTANTS.get(type(node.value))
@@ -57,6 +57,9 @@ def _mismatch(inference: Inference, given: Assigned, wanted: ast.expr, nominal: 
             return "a bool"
         case ast.BoolOp(values=[*_, last]):
             return _mismatch(inference, Assigned(last, scope), wanted, nominal)
+        case ast.Dict(keys=[ast.expr() as key, *_]) if listed:
+            found = mismatch(inference, Assigned(key, scope), arguments(listed)[0], nominal=nominal)
+            return found and f"a dictionary whose key is {found}"
         case ast.Dict() | ast.DictComp():
             return None if listed else "a dictionary"
         case ast.List() | ast.Tuple() | ast.Set() | ast.ListComp() | ast.SetComp():
@@ -66,8 +69,8 @@ def _mismatch(inference: Inference, given: Assigned, wanted: ast.expr, nominal: 
                 items = [Assigned(node.elt, scope.module.definitions[node])]
             else:
                 items = [Assigned(item, scope) for item in node.elts]
-            found = (mismatch(inference, i, arguments(listed)[0], nominal=nominal) for i in items)
-            return next((f"a list that holds {each}" for each in found if each), None)
+            held = (mismatch(inference, i, arguments(listed)[0], nominal=nominal) for i in items)
+            return next((f"a list that holds {each}" for each in held if each), None)
         case ast.Call() if inference.value(node.func, scope) in _PREDICATES:
             return "a bool"
     classes = [name for name in kinds if inference.snapshot.role(name)]
@@ -106,6 +109,16 @@ def _mismatch(inference: Inference, given: Assigned, wanted: ast.expr, nominal: 
                 )
             return f"an instance of {_name(value)}" if is_sure else None
     return None
+
+
+def _is_text(inference: Inference, given: Assigned) -> bool:
+    match given.value:
+        case ast.Constant(value=str()) | ast.JoinedStr():
+            return True
+        case ast.Call(func=func):
+            return inference.value(func, given.scope) == External("str")
+    path = inference.member_path(given.value, given.scope)
+    return path is not None and inference.snapshot.symbols[path].type == "str"
 
 
 def _name(value: Class | Instance) -> str:

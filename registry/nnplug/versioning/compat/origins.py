@@ -5,14 +5,17 @@ import ast
 from nnplug.versioning.compat.inference import Inference
 from nnplug.versioning.compat.scopes import (
     Annotated,
+    Argument,
     Assigned,
     Binding,
     Imported,
     Scope,
+    argument_of,
 )
-from nnplug.versioning.compat.values import ModuleRef
+from nnplug.versioning.compat.values import Class, ModuleRef
 
 _MAX_HOPS = 8
+_UNCERTAIN = (ast.BoolOp, ast.If, ast.IfExp, ast.Match, ast.Try)
 _MAX_CALLS = 3
 
 
@@ -30,6 +33,9 @@ def origins(inference: Inference, node: ast.expr, scope: Scope, hops: int = 0) -
                     return [Assigned(item, home) for item in listed.elts]
                 case [Assigned(value=ast.Dict(keys=keys), scope=home)] if all(keys):
                     return [Assigned(key, home) for key in keys if key]
+        case [Argument() as argument] | [Annotated(value=Argument() as argument)]:
+            if hops < _MAX_HOPS and (passed := _sole_argument(inference, argument)):
+                return origins(inference, passed.value, passed.scope, hops + 1)
     return [Assigned(node, scope)]
 
 
@@ -75,6 +81,21 @@ def keywords_of(inference: Inference, call: ast.Call, scope: Scope) -> dict[str,
     return found
 
 
+def _sole_argument(inference: Inference, argument: Argument) -> Assigned | None:
+    """What a function is passed, if it is called in one place and treats every value alike."""
+    function = argument.function
+    match inference.program.calls.get(function.name, ()):
+        case [site] if inference.value(site.call.func, site.scope) is function:
+            if function.outside.is_class or inference.decorators(function) or site.context.tests:
+                return None
+            if any(isinstance(node, _UNCERTAIN) for node in ast.walk(function.node)):
+                return None
+            if not any(isinstance(each, ast.Starred) for each in site.call.args):
+                given = argument_of(site.call, argument.position, argument.name)
+                return Assigned(given, site.scope) if given else None
+    return None
+
+
 def _is_popped_from(inference: Inference, mapping: ast.expr) -> bool:
     pops = (site.node for site in inference.program.calls.get("pop", ()))
     return any(ast.unparse(pop).startswith(f"{ast.unparse(mapping)}.pop(") for pop in pops)
@@ -89,6 +110,9 @@ def bindings_of(inference: Inference, node: ast.expr, scope: Scope) -> list[tupl
         case ast.Attribute() if isinstance(owner := inference.value(node.value, scope), ModuleRef):
             module = inference.program.modules.get(owner.module)
             return _bound_in(inference, module.scope, node.attr) if module else []
+        case ast.Attribute() if isinstance(cls := inference.value(node.value, scope), Class):
+            given = (each.names.get(node.attr) for each in inference.mro_of(cls).own[:1])
+            return [(binding, False) for bindings in given for binding in bindings or ()]
     return []
 
 

@@ -22,7 +22,7 @@ from nnplug.versioning.compat.scopes import (
 )
 from nnplug.versioning.compat.values import ApiSymbol, Class, External, Instance, ModuleRef, Value
 from nnplug.versioning.snapshot import HOOK_PREFIX
-from nnplug_spec import BackendVersion
+from nnplug_spec import BackendVersion, Option
 from nnplug_spec.errors import did_you_mean
 
 _DECLARATIONS = ("ArrayBackend", "BackendDeclaration")
@@ -46,6 +46,10 @@ class RegistrationChecker(Checker):
             self._version(site, given)
             if "create" in given:
                 self._create(site, given["create"])
+        elif isinstance(site.node, ast.Subscript):
+            path = self.inference.member_path(site.node.value, site.scope)
+            if path == "BackendSetup.options" and not site.context.tests:
+                self._option(site, str(getattr(site.node.slice, "value", "")))
 
     def finish(self) -> None:
         """Check that the entry point leads to a hook or to one `ArrayBackend`."""
@@ -186,6 +190,27 @@ class RegistrationChecker(Checker):
                 )
                 fix = fix if name else "Leave it out: the entry point gives the version."
                 self.report(site, "declared-version", message, fix, line=line)
+
+    def _option(self, site: Site, name: str) -> None:
+        """The host gives a backend only the options that it declares."""
+        inference, declared = self.inference, []
+        calls = [each for named in self.program.calls.values() for each in named]
+        if not any(inference.api_class(c.call.func, c.scope) in _DECLARATIONS for c in calls):
+            return
+        for each in calls:  # Any call counts, since `attrs.evolve` may add them.
+            for keyword in each.call.keywords:
+                is_spread = (
+                    not keyword.arg
+                    and inference.api_class(each.call.func, each.scope) in _DECLARATIONS
+                )
+                if keyword.arg == "options" or is_spread:
+                    listed = fold(inference, Assigned(keyword.value, each.scope))
+                    if not isinstance(listed, list | tuple):
+                        return
+                    declared += [option.name for option in listed if isinstance(option, Option)]
+        if name not in declared:
+            fix = did_you_mean(name, declared).strip() or "Add an Option for it to `options`."
+            self.report(site, "unknown-name", f'it declares no option "{name}"', fix)
 
     def _id(self, declared: list[Assigned]) -> None:
         """The host refuses a plugin if nothing that it declares has the entry point's id."""

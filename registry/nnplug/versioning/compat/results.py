@@ -1,14 +1,16 @@
-"""What a plugin's hook, overrides and short-form functions give back to the host."""
+"""What a plugin's hook, overrides, predicates and short-form functions give back to the host."""
 
 import ast
 
 from nnplug.versioning.annotations import head, options, parse_type
 from nnplug.versioning.compat.checker import Checker
 from nnplug.versioning.compat.implementation import parameters_of
+from nnplug.versioning.compat.inference import IMPLEMENTS
 from nnplug.versioning.compat.mismatches import described, mismatch
 from nnplug.versioning.compat.origins import outcomes
 from nnplug.versioning.compat.scopes import Assigned, Function, Scope, Site
-from nnplug.versioning.compat.values import ApiSymbol, External
+from nnplug.versioning.compat.values import ApiSymbol, Class, External
+from nnplug.versioning.signatures import call_mismatch
 from nnplug.versioning.snapshot import HOOK_PREFIX, Passing
 
 _NOT_LISTS = {
@@ -25,7 +27,10 @@ class ResultChecker(Checker):
 
     def check(self, site: Site) -> None:
         """Check one site."""
-        if not isinstance(node := site.node, Function):
+        if isinstance(node := site.node, ast.Call):
+            for keyword in (keyword for keyword in node.keywords if keyword.arg == "when"):
+                self._predicate(site, keyword.value)
+        if not isinstance(node, Function):
             return
         inference, function = self.inference, site.scope.module.definitions[node]
         decorators = inference.decorators(function)
@@ -54,6 +59,22 @@ class ResultChecker(Checker):
             self._wrong(site, function.name, "an empty list", path)
         else:
             self._result(site, function, path, function.name, True)
+
+    def _predicate(self, site: Site, given: ast.expr) -> None:
+        inference = self.inference
+        if inference.value(site.call.func, site.scope) not in (Class("Supports"), IMPLEMENTS):
+            return
+        function = inference.function_of([Assigned(given, site.scope)])
+        if function is None or inference.decorators(function):
+            return
+        assert isinstance(function.node, Function | ast.Lambda)
+        name = function.name or "the lambda"
+        if problem := call_mismatch(parameters_of(function.node), 1, ()):
+            message, fix = f"{name} {problem}, so it cannot be a rule's when", "Take only the node."
+            self.report(site, "wrong-signature", message, fix)
+        elif function.name and _never_returns_a_value(function):
+            fix = "Return True, False or a reason to refuse."
+            self.report(site, "wrong-result", f"{name} returns nothing", fix)
 
     def _kernel(self, site: Site, function: Scope, node: Function) -> None:
         fills = any(p.name == "out" and p.passing is Passing.KEYWORD for p in parameters_of(node))

@@ -50,12 +50,12 @@ class Annotated:
 
     annotation: ast.expr
     scope: "Scope"
-    value: Assigned | None = None
+    value: "Assigned | Argument | None" = None
 
 
 @frozen
 class Argument:
-    """A parameter with no annotation. `position` counts `self`."""
+    """What a function is passed for a parameter. `position` counts `self`."""
 
     function: "Scope"
     name: str
@@ -170,7 +170,7 @@ class Module:
     scope: Scope = field(init=False)
     sites: list[Site] = field(factory=list)
     iterated: list[Site] = field(factory=list)
-    """The expressions that its loops and comprehensions run over."""
+    """The expressions that it loops over, indexes or counts."""
     definitions: dict[ast.AST, Scope] = field(factory=dict)
     imports: list[tuple[str, Site]] = field(factory=list)
     """Every dotted name that it imports and that may be a module."""

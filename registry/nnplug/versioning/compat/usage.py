@@ -18,6 +18,7 @@ from nnplug.versioning.compat.values import (
     External,
     Instance,
     ModuleRef,
+    Table,
     Value,
 )
 from nnplug.versioning.signatures import call_mismatch, format_signature
@@ -60,14 +61,14 @@ class UsageChecker(Checker):
             case ast.Attribute():
                 owner = self.inference.value(node.value, site.scope)
                 self._attribute(site, owner, node.attr)
-                if isinstance(owner, Collection):
-                    self._tuple_member(site, node)
+                if isinstance(owner, Collection | Table):
+                    self._collection_member(site, node)
             case ast.Call():
                 self._call(site, node)
                 self._called_value(site, node)
 
     def finish(self) -> None:
-        """Check that what a loop runs over can be iterated."""
+        """Check that what is used as a collection is one."""
         for site in (site for module in self.program.modules.values() for site in module.iterated):
             assert isinstance(site.node, ast.expr)
             match self.inference.value(site.node, site.scope):
@@ -75,12 +76,8 @@ class UsageChecker(Checker):
                     members = self.snapshot.members(name)
                     if not {"__iter__", "__getitem__"} & set(self.snapshot.symbols[name].protocols):
                         lists = [n for n, m in members.items() if (m.type or "").endswith("...]")]
-                        fix = (
-                            f"Loop over one of: {', '.join(lists)}."
-                            if lists
-                            else "Put it in a list."
-                        )
-                        self.report(site, "wrong-type", f"a {name} cannot be iterated", fix)
+                        fix = f"Use one of: {', '.join(lists)}." if lists else "Put it in a list."
+                        self.report(site, "wrong-type", f"a {name} is not a collection", fix)
 
     def _module(self, site: Site, module: str, line: int | None = None) -> None:
         if module.partition(".")[0] == HOST:
@@ -183,12 +180,15 @@ class UsageChecker(Checker):
             known = self.snapshot.members(base)
             self.report_unknown(site, f"{base}.{name}", known, site.node.end_lineno)
 
-    def _tuple_member(self, site: Site, node: ast.Attribute) -> None:
+    def _collection_member(self, site: Site, node: ast.Attribute) -> None:
         path = self.inference.member_path(node.value, site.scope)
         written = path and self.snapshot.symbols[path].type
         if written and written.startswith("tuple[") and not hasattr((), node.attr):
             message = f'{path} is a tuple, which has no "{node.attr}"'
             self.report(site, "unknown-name", message, "Take one of its items first.")
+        elif written and written.startswith("Mapping[") and not hasattr({}, node.attr):
+            message = f'{path} is a mapping, which has no "{node.attr}"'
+            self.report(site, "unknown-name", message, f'Write ["{node.attr}"].')
 
     def _called_value(self, site: Site, call: ast.Call) -> None:
         """Arm NN has getters where the contract has properties."""
@@ -216,6 +216,16 @@ class UsageChecker(Checker):
                     self.unseen(site, "dynamic-name", message)
             case Class(definition=str(name)), _:
                 self._construction(site, call, name)
+            case Class() as own, _:
+                mro = self.inference.mro_of(own)
+                is_plain = not (mro.incomplete or any(map(self.inference.decorators, mro.own)))
+                inherits = is_plain and len(mro.contract) == 1 and not mro.defines("__init__")
+                if (
+                    inherits
+                    and not mro.defines("__new__")
+                    and (made := self.inference.inherited(mro, "__init__"))
+                ):
+                    self._arguments(site, call, made)
             case ApiSymbol(path=path, is_bound=is_bound), _:
                 self._arguments(site, call, path, skip=int(not is_bound))
                 if path == IMPLEMENTS.path:
