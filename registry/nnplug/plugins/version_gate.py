@@ -1,8 +1,8 @@
 """Keeping from a plugin whatever arrived in the contract after the version it was written for.
 
 An older plugin may already use the name of a member that was added later. So the host reads such
-members only through `member_of`, which `python -m nnplug.api check` enforces. Two more rules for
-changing the contract have no test:
+members only through `member_of`, which `python -m nnplug.api check` enforces. Two more rules hold
+for changing the contract:
 
 - A new private member of an interface begins with two underscores, so no subclass can replace it.
 - A new keyword for short-form functions goes only to plugins that declare its version.
