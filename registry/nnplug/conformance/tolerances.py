@@ -111,6 +111,7 @@ def layer_tolerance(
         terms = compute([np.asarray(np.abs(x)) for x in inputs]).astype(np.float64)
         terms = np.where(np.isfinite(terms), np.abs(terms), size)
         size = (_within_a_tile(layer, terms) + _mean(terms)) / 2
+        size = size + _position_error(node, inputs[0]) / rate
     elif isinstance(layer, spec.LayerNormalization):
         x, scale, bias = (array.astype(np.float64) for array in inputs)
         # Taking the mean away loses the digits that the elements have in common.
@@ -170,6 +171,16 @@ def _within_a_tile(layer: Layer, terms: Array) -> Array:
             np.maximum, [terms.take(index + n, axis, mode="clip") for n in near]
         )
     return terms
+
+
+def _position_error(node: Node, x: Array) -> float:
+    """A bilinear Resize works out its positions in float32, and they grow with the image."""
+    layer = node.layer
+    if not isinstance(layer, spec.Resize) or layer.method is not spec.ResizeMethod.BILINEAR:
+        return 0.0
+    _, height, width, _ = layer.data_layout.split(x.shape)
+    steepest = 2 * float(np.abs(x[np.isfinite(x)].astype(np.float64)).max(initial=0))
+    return 0.0 if x.dtype == np.float64 else (height + width) * 2.0**-23 * steepest
 
 
 def _largest_scores(layer: spec.Attention, inputs: Sequence[Array]) -> Array:

@@ -17,6 +17,12 @@ def test_a_bundled_backend_passes(backend):
     assert all(r.passed for r in report.subjects if "StandIn" not in r.subject)
 
 
+@pytest.mark.slow
+def test_a_large_resize_may_work_out_its_positions_in_float32():
+    report = check("OnnxRuntime", only="rule Resize")
+    assert [str(failure) for failure in report.failures] == [] and report.passed > 10
+
+
 def test_checking_the_reference_says_what_that_cannot_show():
     report = check("cpuref", only="LayerNormalization", effort="quick")
     assert report.passed and not report.failed
