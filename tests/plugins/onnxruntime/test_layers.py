@@ -170,7 +170,7 @@ def claimed_cases():
                 kind = getattr(layer, "operation", None) or getattr(layer, "function", None)
                 name = f"{index}-{kind or type(layer).__name__}-{dtype.name}-{constants}"
                 is_usual = dtype in (DataType.FLOAT32, DataType.QASYMM_S8, DataType.SIGNED32)
-                marks = [] if is_usual and constants else [pytest.mark.slow]
+                marks = [] if is_usual and constants else [pytest.mark.long]
                 yield pytest.param(*case, id=name, marks=marks)
 
 
@@ -190,3 +190,11 @@ def test_the_integer_divisions_on_which_processors_trap_are_safe(name):
     graph, _ = one_layer(layer, [(4, 1), (4,)], DataType.SIGNED32, constants=False)
     extremes = np.array([-(2**31), 2**31 - 1, 0, -1], np.int32)
     compare(graph, {"x0": extremes[:, None], "x1": extremes})
+
+
+def test_a_quantized_constant_may_be_broadcast_against_its_slopes():
+    builder, code = spec.GraphBuilder(), Quantization(0.25, 3)
+    x = builder.constant(np.int8([[-9]]), code)
+    slopes = builder.input("slopes", [2, 1], DataType.QASYMM_S8, code)
+    y = builder.add(spec.ElementwiseBinary(spec.BinaryOperation.PRELU), x, slopes)
+    compare(builder.build({"y": y}), {"slopes": np.int8([[7], [-5]])})

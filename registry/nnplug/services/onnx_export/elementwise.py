@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.services.onnx_export.dispatch import to_onnx
-from nnplug.services.onnx_export.writer import Value, Writer
+from nnplug.services.onnx_export.writer import Value, Writer, int64
 from nnplug_spec import (
     Activation,
     ActivationFunction,
@@ -95,7 +95,10 @@ def _binary(layer: ElementwiseBinary, node: Node, op: Writer) -> Value:
             difference = op("Sub", a, b)
             return op("Mul", difference, difference)
         case BinaryOperation.PRELU:
-            if node.inputs[0].shape == node.output.shape and not node.output.dtype.is_integer:
+            if not node.output.dtype.is_integer:
+                # ONNX broadcasts only the slope.
+                if node.inputs[0].shape != node.output.shape:
+                    a = op("Expand", a, int64(node.output.shape))
                 return op("PRelu", a, b)
             positive = op("Greater", a, 0, gives=bool)
             return op("Where", positive, a, op("Mul", a, b), gives=a.dtype)
