@@ -6,22 +6,25 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxpr
 # The tests start many processes, and without bytecode each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-intel test-torch decoders lint docs clean
+.PHONY: demo test test-slow test-long test-intel test-torch decoders lint docs clean
 
 demo: .venv/.has-product
 	$(BIN)/nnplug demo
 
 test: .venv/.has-tools
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 test-slow: .venv/.has-tools
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+test-long: .venv/.has-tools
+	$(PYTEST) -m long
 
 # The OpenCL backend on a second driver: Intel's runtime for x86-64 CPUs, in an environment of its own.
 INTEL := $(CURDIR)/.venv/intel
 test-intel: .venv/.has-tools $(INTEL)/vendors/intel.icd
 	OCL_ICD_VENDORS=$(INTEL)/vendors LD_LIBRARY_PATH=$(INTEL)/lib OPENCL_TEST_DEVICE="Intel(R) OpenCL" \
-		$(PYTEST) -m "not slow" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
+		$(PYTEST) -m "not slow and not long" $(addprefix tests/plugins/opencl/test_,kernels.py arithmetic.py handles.py programs.py)
 
 # The PyTorch front end, in an environment of its own, so that the other tests stay without torch.
 TORCH := .venv/torch

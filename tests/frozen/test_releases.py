@@ -61,8 +61,9 @@ def test_its_plugins_are_compatible_and_need_no_later_version(release):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plugin", PLUGINS)
-def test_its_plugins_conform(release, plugin):
-    report = conformance.check(plugin, plugin_folders=[release / "plugins"])
+@pytest.mark.parametrize("effort", ["quick", pytest.param("normal", marks=pytest.mark.long)])
+def test_its_plugins_conform(release, plugin, effort):
+    report = conformance.check(plugin, plugin_folders=[release / "plugins"], effort=effort)
     assert report.conforms and report.passed, report.failures
 
 

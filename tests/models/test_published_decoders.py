@@ -8,7 +8,7 @@ from support.litert import noise
 from support.models import assert_agrees
 from support.ort import OnnxRuntime, load
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 STEPS = 200
 SUPPLIED = ("past_key_values.", "use_cache_branch", "cache_position")

@@ -120,7 +120,7 @@ def test_a_profiled_workload_reports_the_devices_time_once_it_has_run(kernels):
     np.testing.assert_array_equal(read(handles[node.output]), 6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_backend_passes_the_conformance_kit(tmp_path):
     report = check("OpenCL", effort="quick", reproducers=tmp_path)
     assert [str(failure) for failure in report.failures] == []

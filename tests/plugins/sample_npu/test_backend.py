@@ -67,9 +67,10 @@ def test_it_says_that_it_is_a_simulator(runtime):
 
 
 @pytest.mark.slow
-def test_it_passes_check(project, tmp_path, monkeypatch):
+@pytest.mark.parametrize("effort", ["quick", pytest.param("normal", marks=pytest.mark.long)])
+def test_it_passes_check(project, tmp_path, monkeypatch, effort):
     monkeypatch.chdir(tmp_path)  # Where any failure is saved.
-    result = cli("check", "SampleNpu", "--plugin-folder", project, "--json")
+    result = cli("check", "SampleNpu", "--plugin-folder", project, "--effort", effort, "--json")
     assert (result.status, result.json["failures"]) == (0, [])
     assert result.json["passed"] > 0
 

@@ -6,7 +6,7 @@ from nnplug import BackendUnavailableError
 from nnplug.conformance import check
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["CpuRef", "OnnxRuntime"])
 def test_a_bundled_backend_passes(backend):
     try:

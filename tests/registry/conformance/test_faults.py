@@ -26,7 +26,7 @@ def _is_late(fault: Fault) -> bool:
 
 
 FLAWS = [
-    pytest.param(flaw, marks=[pytest.mark.slow] if _is_late(fault) else [])
+    pytest.param(flaw, marks=[pytest.mark.long] if _is_late(fault) else [])
     for flaw, fault in FAULTS.items()
 ]
 SOUND = list(dict.fromkeys(fault.make for fault in FAULTS.values()))
@@ -43,6 +43,14 @@ def test_a_fault_is_the_first_thing_that_check_reports(flaw: str) -> None:
     assert fault.kind in [failure.kind for failure in report.failures], str(report.failures[0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flaw", [fault.flaw for fault in real_sizes.FAULTS])
+def test_a_fault_that_needs_real_sizes_fails_its_own_subject(flaw: str) -> None:
+    fault = FAULTS[flaw]
+    report = check(ID, plugins=[fault.plugin], only=fault.subject, fail_fast=True)
+    assert fault.kind in [failure.kind for failure in report.failures]
+
+
 def test_many_inputs_show_a_wrong_order_by_themselves() -> None:
     plugin = FAULTS["inputs_bound_in_order_of_name"].plugin
     assert check(ID, plugins=[plugin], only="the order of inputs").failures
@@ -55,7 +63,7 @@ def test_each_form_of_backend_can_pass(make: Make) -> None:
     assert all(result.passed for result in report.subjects if result.subject.startswith("rule"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("make", SOUND)
 def test_the_same_backends_pass_without_their_faults(make: Make) -> None:
     subjects = [fault.subject for fault in FAULTS.values() if fault.make is make]

@@ -38,7 +38,7 @@ def assert_padded_and_right(runtime, case, backend, inside):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in _UNROLLED)) for name in CASES],
+    [pytest.param(name, marks=[pytest.mark.long] * (name in _UNROLLED)) for name in CASES],
 )
 def test_a_graph_is_padded_and_poison_does_not_reach_its_results(runtime, name):
     assert_padded_and_right(runtime, CASES[name], "CpuRef", inside=True)
@@ -49,7 +49,7 @@ def test_one_padded_tensor_is_masked_anew_for_each_length_that_it_stands_for(run
     assert_padded_and_right(runtime, case, "CpuRef", inside=False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     ["conv-wide", "conv-same", "depthwise", "contraction", "attention-causal-1", "LSTM", "concat"],
@@ -58,7 +58,7 @@ def test_opencl_kernels_that_mix_neighbours_keep_the_padding_out(runtime, name):
     assert_padded_and_right(runtime, CASES[name], "OpenCL", inside=False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::nnplug.ReplanningWarning")
 @pytest.mark.parametrize("name", CASES)
 @settings(

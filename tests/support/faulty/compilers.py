@@ -163,6 +163,6 @@ FAULTS = [
     *faults(compiling, "contract an output that is also", only_sinks_are_outputs="unwritten"),
     *faults(compiling, "contract shared constants", weights_freed_after_first_use="wrong"),
     *faults(compiling, "rule ElementwiseBinary", inputs_bound_in_order_of_name="wrong"),
-    *faults(rewriting, "contract chains", rewrite_drops_a_needed_layer="wrong"),
+    *faults(rewriting, "contract", rewrite_drops_a_needed_layer="wrong"),
     *faults(without_rules, "rule BatchMatMul", support_answers_from_another_table="error"),
 ]

@@ -50,13 +50,13 @@ def test_a_cache_may_be_split_among_warps_and_work_groups(monkeypatch, form):
     assert_right([form(attend((3, 4, 2, 1, 100, 8, 24), length=[99, 5, 0]))])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @PRECISIONS
 def test_heads_may_have_any_size_and_alignment(form):
     assert_right([form(attend((1, 2, 2, 18, 9, 5, 35), softcap=1.5))], bench=Bench)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mask_may_hide_every_key_or_hold_the_lowest_float():
     mask = Draft().draw((1, 2, 3, 20), F32)
     mask[0, 0, 0], mask[0, 0, 1], mask[0, 1, :, 3:] = -np.inf, np.finfo("f").min, -np.inf

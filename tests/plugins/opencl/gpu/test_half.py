@@ -14,7 +14,7 @@ def has_floats(case):
     return any(x.dtype is F32 for node in case.graph.nodes for x in node.inputs + node.outputs)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("group", [name for name in GROUPS if name != "recurrences"])
 def test_each_layer_agrees_with_the_reference(group):
     assert_right([in_half(case) for case in GROUPS[group]() if has_floats(case)], bench=Bench)

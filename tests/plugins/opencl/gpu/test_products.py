@@ -45,7 +45,7 @@ def test_the_tiling_does_not_change_a_convolution(monkeypatch, tiling):
     assert_right(float_cases())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("tiling", ["wide", "split"])
 def test_the_tiling_does_not_change_integer_products_or_those_of_tensors(monkeypatch, tiling):
     use(monkeypatch, TILINGS[tiling])
@@ -63,7 +63,7 @@ def test_tensors_need_only_the_alignment_of_their_elements(monkeypatch):
     assert_right([float_cases()[0], bytewise], bench=Bench)
 
 
-@pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.slow), "sliced"])
+@pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.long), "sliced"])
 def test_tensor_cores_agree_within_the_precision_of_tf32(monkeypatch, tiling):
     use(monkeypatch, evolve(TILINGS[tiling], core=Core.TF32))
     for case, actual, expected in results(float_cases()):
@@ -80,7 +80,7 @@ def test_tensor_cores_round_both_operands_to_the_nearest(monkeypatch):
     np.testing.assert_array_equal(actual, rounded * rounded.T)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compensated_tensor_cores_keep_six_digits_of_a_long_sum(monkeypatch):
     use(monkeypatch, evolve(TILINGS["sliced"], core=Core.COMPENSATED))
     draft = Draft()
@@ -100,8 +100,8 @@ def test_compensated_tensor_cores_keep_infinities_and_the_largest_floats(monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("core", [Core.HALF, Core.SCALAR])
-@pytest.mark.parametrize("tiling", ["wide", "split"])
+@pytest.mark.parametrize("core", [Core.HALF, pytest.param(Core.SCALAR, marks=pytest.mark.long)])
+@pytest.mark.parametrize("tiling", [pytest.param("wide", marks=pytest.mark.long), "split"])
 def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tiling, core):
     use(monkeypatch, evolve(TILINGS[tiling], core=core))
     cases = [
@@ -113,7 +113,7 @@ def test_halves_are_multiplied_in_pairs_whatever_their_number(monkeypatch, tilin
     assert_right([in_half(case) for case in cases])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("core", [Core.HALF, Core.COMPENSATED])
 def test_weights_may_go_directly_to_registers(monkeypatch, core):
     slices = 1 if core is Core.HALF else 2

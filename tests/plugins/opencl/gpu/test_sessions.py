@@ -14,7 +14,7 @@ MODELS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("style", MODELS)
 def test_a_session_decodes_as_onnx_runtime_does(style):
     model = MODELS[style]()

@@ -7,19 +7,21 @@ from pathlib import Path
 
 import pytest
 
+NAMES = ["products", "attention", "chain", "merging", "decoding"]
 
-@pytest.mark.slow
+
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
-@pytest.mark.parametrize("name", ["products", "chain", "merging", "attention", "decoding"])
-def test_oclgrind_finds_no_bad_access_or_race(name):
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-s",
-        str(Path(__file__).with_name(f"test_{name}.py")),
-    ]
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [
+        *(pytest.param(n, "not slow and not long", marks=pytest.mark.slow) for n in NAMES[:2]),
+        *(pytest.param(n, "not long", marks=pytest.mark.slow) for n in NAMES[2:]),
+        *(pytest.param(n, "slow or long", marks=pytest.mark.long) for n in NAMES[:2]),
+    ],
+)
+def test_oclgrind_finds_no_bad_access_or_race(name, marks):
+    path = Path(__file__).with_name(f"test_{name}.py")
+    tests = [sys.executable, "-m", "pytest", "-q", "-s", "-m", marks, str(path)]
     tests += ["-k", "not wide or change_a_convolution"]  # Wide tiles take long to simulate.
     done = subprocess.run(["oclgrind", "--data-races", *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
