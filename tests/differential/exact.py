@@ -27,5 +27,11 @@ def remainder(a, b):
     return a - b * quotient(a, b)
 
 
+def whole_power(x, exponent):
+    """A float to an integer power, whose sign follows the exponent's last bit."""
+    size = np.abs(x.astype(np.float64)) ** exponent.astype(np.float64)
+    return np.where(np.signbit(x) & (exponent % 2 == 1), -size, size).astype(x.dtype)
+
+
 def power(a, b):
     return pow(a, b, 2**64)

@@ -111,14 +111,14 @@ def modulo(g, name):
 
 @recipe("Pow")
 def power(g, name):
-    """ONNX Runtime raises integers in float64, too."""
+    """ONNX Runtime raises integers in float64, and so takes any exponent past 2**53 to be even."""
     x = g.operand(types_of(name), certain=True)
     if x.type in INTEGERS:
         y = g.partner(x, Domain(0, 70), g.pick(x.type, *INTEGERS))
         g.add(name, x, y, spec=exact.on_integers(exact.power))
     else:
         y = g.new(g.pick(x.type, "int32", "int64", "float32"), x.shape[g.integer(0, x.rank) :])
-        g.add(name, x, y, error=FUNCTION)
+        g.add(name, x, y, error=FUNCTION, spec=exact.whole_power if y.type == "int64" else None)
 
 
 @recipe("BitShift")
