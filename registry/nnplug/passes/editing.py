@@ -6,14 +6,14 @@ import numpy as np
 from attrs import evolve
 from numpy.typing import ArrayLike
 
-from nnplug_spec import DYNAMIC, Graph, Node, Shape, Tensor, TensorInfo
+from nnplug_spec import DYNAMIC, Node, Shape, Tensor, TensorInfo
 
 
 class Names:
     """Hands out layer names that a graph does not have yet."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._repeats = dict.fromkeys((node.name for node in graph.nodes), 0)
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self._repeats = dict.fromkeys((node.name for node in nodes), 0)
 
     def fresh(self, wish: str) -> str:
         """Return `wish`, with a number added if it is taken."""

@@ -201,7 +201,7 @@ class _Writer:
 
     def __init__(self, graph: Graph, values: _Values, frozen: Set[Node]) -> None:
         self._graph, self._values, self._frozen = graph, values, frozen
-        self._names = Names(graph)
+        self._names = Names(graph.nodes)
         self._nodes: list[Node] = []
         self._made: defaultdict[Tensor, dict[Shape, Tensor]] = defaultdict(dict)
         self._written = set(graph.inputs)

@@ -106,7 +106,7 @@ class Sweep:
 
     @functools.cached_property
     def _names(self) -> Names:
-        return Names(self._graph)
+        return Names(self._graph.nodes)
 
     def run(self) -> Graph:
         """Return the rewritten graph, which is the same object if nothing changed."""

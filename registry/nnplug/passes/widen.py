@@ -20,7 +20,7 @@ def widen(graph: Graph, nodes: Set[Node]) -> Graph:
     chosen = set(filter(_can_widen, nodes))
     if not chosen:
         return graph
-    names, as_float32 = Names(graph), _Float32Tensors()
+    names, as_float32 = Names(graph.nodes), _Float32Tensors()
     result: list[Node] = []
     written: set[Tensor] = set()
 

@@ -8,9 +8,10 @@ One that is given back goes through the next round, without that backend.
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from nnplug.errors import PlanningError
+from nnplug.passes.editing import Names
 from nnplug.passes.layout import adapt_layouts
 from nnplug.passes.splitting import SPLITTABLE, merge_movements
 from nnplug.passes.widen import widen
@@ -75,6 +76,13 @@ def place(graph: Graph, settings: Settings, restrictions: Restrictions, owner: o
     return _Placer(graph, settings, restrictions, owner).place()
 
 
+def _named_apart(node: Node, parts: Iterable[Node], names: Names) -> Iterator[Node]:
+    """Parts are named after their node, and another layer may have such a name already."""
+    for part in parts:
+        name = part.name if part.name == node.name else names.fresh(part.name)
+        yield part if name == part.name else evolve(part, name=name)
+
+
 class _Placer:
     def __init__(
         self, graph: Graph, settings: Settings, restrictions: Restrictions, owner: object
@@ -119,6 +127,8 @@ class _Placer:
             graph = self._chooser.graph = self._graph
             choices = {n: self._chooser.choose(n) for n in graph.nodes if n not in self._settled}
             if parts := {node: choice.parts for node, choice in choices.items() if choice.parts}:
+                names = Names(layer for node in graph.nodes for layer in members(node))
+                parts = {n: tuple(_named_apart(n, each, names)) for n, each in parts.items()}
                 self._graph = self._with(p for n in graph.nodes for p in parts.get(n, (n,)))
                 split = {p for n in parts if isinstance(n.layer, SPLITTABLE) for p in parts[n]}
                 self._graph = merge_movements(self._graph, split) if split else self._graph

@@ -120,6 +120,22 @@ def test_a_compound_layer_is_lowered_only_for_a_backend_that_takes_all_its_parts
             assert placement(network) == {"l0": whole}
 
 
+def test_a_lowered_part_does_not_take_the_name_of_another_layer():
+    plugin = reference_backed("Parts", (spec.ElementwiseUnary, {}), (spec.ElementwiseBinary, {}))
+    square = spec.ElementwiseBinary(spec.BinaryOperation.SQUARED_DIFFERENCE)
+
+    def graph_with(name):
+        builder = spec.GraphBuilder()
+        x = builder.input("x", (3, 4))
+        return builder.build({"y": builder.add(square, x, builder.add(NEG, x, name=name))})
+
+    with load(graph_with("negated"), ["Parts"], plugin) as network:
+        part = network.plan.layers[1].name
+    with load(graph := graph_with(part), ["Parts"], plugin) as network:
+        assert len(placement(network)) == 3
+        assert_computes(network, graph)
+
+
 def test_an_nchw_model_on_an_nhwc_backend_pays_only_at_its_ends():
     builder, rng = spec.GraphBuilder(), np.random.default_rng(0)
     x = builder.input("x", (1, 3, 5, 6))
