@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from nnplug.execution.context import ExecutionContext, Outputs
-from nnplug.execution.padded import PaddedRun, cropped
+from nnplug.execution.padded import PaddedRun, corner, cropped, padded_to
 from nnplug.execution.pairs import is_placeholder
 from nnplug.execution.pool import ContextPool, PoolClosedError
 from nnplug_spec import Array, Error, Shape
@@ -31,8 +31,7 @@ class Carried:
         if not self._inside.isdisjoint(arrays) or (self._lease and self._lease[0] is not run.pool):
             self.to_host()
         self._lease = self._lease or (run.pool, run.pool.lease())
-        outside = {name: value for name, value in self._host.items() if name not in self._inside}
-        buffers = run.inputs({**outside, **arrays})
+        buffers = run.inputs({**self._padded(run), **arrays})
         try:
             with run.pool.using_lease():
                 results = self._lease[1].run(buffers, {})
@@ -86,6 +85,17 @@ class Carried:
         """Forget every value."""
         self._host, self._inside, self.shapes = {}, set(), {}
         self._end_lease(is_sound=True)
+
+    def _padded(self, run: PaddedRun) -> dict[str, Array]:
+        """Pad the values on the host. Each becomes a view of its copy, to hold a cache once."""
+        outside = {}
+        for end in run.pool.blueprint.inputs:
+            if end.name in self._host and end.name not in self._inside:
+                value = outside[end.name] = self._host[end.name]
+                if end.is_resident and all(map(int.__le__, value.shape, end.tensor.shape)):
+                    outside[end.name] = padded_to(value, end.tensor.shape)
+                    self._host[end.name] = outside[end.name][corner(value.shape)]
+        return outside
 
     def _end_lease(self, *, is_sound: bool) -> None:
         if self._lease is None:

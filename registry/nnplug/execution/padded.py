@@ -66,14 +66,15 @@ def padded_to(array: Array, shape: Shape) -> Array:
     if array.shape == shape:
         return array
     padded = np.zeros(shape, array.dtype.newbyteorder("="))
-    padded[_corner(array.shape)] = array
+    padded[corner(array.shape)] = array
     return padded
 
 
 def cropped(array: Array, shape: Shape) -> Array:
     """Return the true elements of a padded array, densely."""
-    return array if array.shape == shape else np.ascontiguousarray(array[_corner(shape)])
+    return array if array.shape == shape else np.ascontiguousarray(array[corner(shape)])
 
 
-def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    """Return the index of the true elements of a padded array."""
     return tuple(map(slice, shape))
