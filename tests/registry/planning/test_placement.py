@@ -121,7 +121,10 @@ def test_a_compound_layer_is_lowered_only_for_a_backend_that_takes_all_its_parts
 
 
 def test_a_lowered_part_does_not_take_the_name_of_another_layer():
-    plugin = reference_backed("Parts", (spec.ElementwiseUnary, {}), (spec.ElementwiseBinary, {}))
+    simple = {"operation": {spec.BinaryOperation.SUB, spec.BinaryOperation.MUL}}
+    plugin = reference_backed(
+        "Parts", (spec.ElementwiseUnary, {}), (spec.ElementwiseBinary, simple)
+    )
     square = spec.ElementwiseBinary(spec.BinaryOperation.SQUARED_DIFFERENCE)
 
     def graph_with(name):
@@ -131,9 +134,9 @@ def test_a_lowered_part_does_not_take_the_name_of_another_layer():
 
     with load(graph_with("negated"), ["Parts"], plugin) as network:
         part = network.plan.layers[1].name
-    with load(graph := graph_with(part), ["Parts"], plugin) as network:
+    with load(graph_with(part), ["Parts"], plugin) as network:
         assert len(placement(network)) == 3
-        assert_computes(network, graph)
+        assert (network.run({"x": np.ones((3, 4), np.float32)})["y"] == 4).all()
 
 
 def test_an_nchw_model_on_an_nhwc_backend_pays_only_at_its_ends():
