@@ -9,22 +9,6 @@ from numpy.typing import ArrayLike
 from nnplug_spec import DYNAMIC, Node, Shape, Tensor, TensorInfo
 
 
-class Names:
-    """Hands out layer names that a graph does not have yet."""
-
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self._repeats = dict.fromkeys((node.name for node in nodes), 0)
-
-    def fresh(self, wish: str) -> str:
-        """Return `wish`, with a number added if it is taken."""
-        name = wish
-        while name in self._repeats:
-            self._repeats[wish] += 1
-            name = f"{wish}#{self._repeats[wish]}"
-        self._repeats[name] = 0
-        return name
-
-
 def constant_like(model: Tensor, value: ArrayLike, name: str | None = None) -> Tensor:
     """Return a constant with the type and quantization of `model`, holding these stored values."""
     array = np.asarray(value, model.dtype.numpy)

@@ -13,7 +13,8 @@ from typing import Final, TypeAlias
 
 from attrs import evolve, frozen
 
-from nnplug.passes.editing import Names, inverse, permuted, reading
+from nnplug.graphs.names import Names
+from nnplug.passes.editing import inverse, permuted, reading
 from nnplug.passes.mincut import Penalty, cheapest_sides
 from nnplug.passes.reordering import (
     RANK,

@@ -13,7 +13,8 @@ from typing import Any, Final, TypeAlias, TypeVar
 
 from attrs import evolve, frozen
 
-from nnplug.passes.editing import Names, reading
+from nnplug.graphs.names import Names
+from nnplug.passes.editing import reading
 from nnplug.passes.parts import Build, build_parts
 from nnplug_spec import Error, Graph, Layer, LayerValidationError, Node, Reshape, Tensor
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Set
 import numpy as np
 from attrs import evolve
 
+from nnplug.graphs.names import Names
 from nnplug.graphs.precision import NARROW_FLOATS
-from nnplug.passes.editing import Names
 from nnplug_spec import Cast, DataType, Dequantize, Graph, Node, StandIn, Tensor
 
 

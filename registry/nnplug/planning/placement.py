@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from attrs import evolve, frozen
 
 from nnplug.errors import PlanningError
-from nnplug.passes.editing import Names
+from nnplug.graphs.names import Names
 from nnplug.passes.layout import adapt_layouts
 from nnplug.passes.splitting import SPLITTABLE, merge_movements
 from nnplug.passes.widen import widen

@@ -12,6 +12,7 @@ from attrs import evolve, frozen
 
 from nnplug.graphs.folding import FoldingBuilder
 from nnplug.graphs.lengths import hint
+from nnplug.graphs.names import Names
 from nnplug.graphs.probe import Probe, ProbeNeededError, is_small, unknown_value
 from nnplug.graphs.stand_ins import is_foldable, standard
 from nnplug.graphs.symbolic import Measured, holds_lengths, is_short, is_whole, length_values
@@ -67,7 +68,7 @@ class Draft:
         self._sources = {
             t: frozenset([t]) for t in inputs if not t.is_constant and t not in builder.elements
         }
-        self._names = {tensor.name: 0 for tensor in inputs}
+        self._names = Names(inputs)
         self._layers = self._operators = 0
         self._from_dynamic: set[Tensor] = set()
         self._elements = builder.elements
@@ -92,7 +93,7 @@ class Draft:
         require_within(self.builder.limits, "layers", self._layers, "the model")
         infos = [tensor.info for tensor in inputs]
         layer = layer.normalized(infos)
-        name = self._unique(f"{origin}/{_type_of(layer)}")
+        name = self._names.fresh(f"{origin}/{_type_of(layer)}")
         outputs = []
         for index, info in enumerate(layer.infer(*infos)):
             require(info.rank <= MAX_RANK, f"it makes a tensor of rank {info.rank}")
@@ -220,7 +221,7 @@ class Draft:
         uses: collections.Counter[str] = collections.Counter()
         for entry in reversed(live):
             is_result = entry in self._results
-            name = self._unique(entry.origin) if is_result else entry.outputs[0].name
+            name = self._names.fresh(entry.origin) if is_result else entry.outputs[0].name
             inputs, written = [final.get(tensor, tensor) for tensor in entry.inputs], []
             for tensor in entry.outputs:
                 label = self._labels.get(tensor, tensor.name)
@@ -277,14 +278,6 @@ class Draft:
             self._sources[tensor] = sources
         if any(t.info.is_dynamic or t in self._from_dynamic for t in entry.inputs):
             self._from_dynamic.update(entry.outputs)
-
-    def _unique(self, name: str) -> str:
-        unique = name
-        while unique in self._names:
-            self._names[name] += 1
-            unique = f"{name}#{self._names[name]}"
-        self._names[unique] = 0
-        return unique
 
 
 def _type_of(layer: Layer) -> str:
