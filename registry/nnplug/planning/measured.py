@@ -5,6 +5,7 @@ That, and each backend's own, are then timed as whole plans against the preferre
 """
 
 import contextlib
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeAlias
@@ -26,6 +27,9 @@ Planner: TypeAlias = Callable[[Graph, Settings, Restrictions], tuple[Blueprint, 
 
 _NOISE: Final = 0.02
 """Another plan must be quicker by this share to replace the preferred one."""
+_CLOSE: Final = 1.5
+"""Plans within this factor of the quickest are timed again."""
+_TURNS: Final = 3
 _PIECES: Final = 12
 """A compiled partition has one time, so it is also timed in about this many pieces."""
 
@@ -62,16 +66,39 @@ class _Trials:
         costs = self._costs({id: survey for id, survey in surveys.items() if survey})
         start = {name: preferred["homes"][name] for name in costs.operators}
         singles = [{n: s["homes"].get(n, b) for n, b in start.items()} for s in others if s]
-        timed: list[tuple[float, Assignment]] = [(preferred["total"] * (1 - _NOISE), start)]
+        timed: list[tuple[float, Assignment]] = [(preferred["total"], start)]
         timed += zip((survey["total"] for survey in others if survey), singles, strict=True)
         mixed = quickest(costs, min([start, *singles], key=costs.predict))
         if mixed not in [start, *singles] and (
             seconds := self._cached(mixed, self._time, mixed, costs)
         ):
-            timed.append((seconds * (1 + _NOISE), mixed))  # In a tie, one backend is safer.
+            timed.append((seconds, mixed))
+
+        def weighed(pair: tuple[float, Assignment]) -> float:
+            """In a tie the preferred plan stays, and one backend is safer than a mix."""
+            seconds, plan = pair
+            return seconds * (1 - _NOISE if plan is start else 1 if plan in singles else 1 + _NOISE)
+
+        best = min(self._run_off(timed, costs), key=weighed)[1]
         self._progress(total, total)
-        best = min(timed, key=lambda pair: pair[0])[1]
         return Restrictions() if best is start else self._restrictions(best, costs)
+
+    def _run_off(
+        self, timed: list[tuple[float, Assignment]], costs: Costs
+    ) -> list[tuple[float, Assignment]]:
+        """Time the close plans again in turns, since a machine's speed drifts between timings."""
+        least, close = min(seconds for seconds, _ in timed), list[Assignment]()
+        for seconds, assignment in timed:
+            if seconds < _CLOSE * least and assignment not in close:
+                close.append(assignment)
+
+        def in_turns() -> list[float]:
+            rounds = [[self._time(each, costs) for each in close] for _ in range(_TURNS)]
+            return list(map(statistics.median, zip(*rounds, strict=True)))
+
+        if len(close) > 1 and (again := self._cached(close, in_turns)):
+            return list(zip(again, close, strict=True))
+        return timed
 
     def _cached(self, key: object, measure: Callable[..., Any], *arguments: object) -> Any:
         """Return a measurement, or None if its plan is impossible, as under a pin or `strict`."""

@@ -46,7 +46,7 @@ def test_the_assignment_is_the_optimum_for_two_backends_and_within_its_bound_for
 
 class Clock:
     def __init__(self):
-        self.now, self.executed = 0.0, 0
+        self.now, self.executed, self.slowness = 0.0, 0, 1.0
 
     def perf_counter(self):
         self.now += 1e-7
@@ -60,7 +60,8 @@ class Clock:
             def append(self, entry):
                 clock.executed += 1
                 for name in parts.get(entry[0], [entry[0]]):
-                    clock.now += 1e-3 * (first_ms if name.startswith("first") else second_ms)
+                    ms = first_ms if name.startswith("first") else second_ms
+                    clock.now += 1e-3 * ms * clock.slowness
 
         def whole(subgraph):
             parts[subgraph.nodes[0].name] = [node.name for node in subgraph.nodes]
@@ -118,6 +119,15 @@ def test_the_quickest_plan_wins(clock, acme, expected, compiles):
     plugins = [clock.backend("Acme", *acme, compiles), clock.backend("Other", 5, 5)]
     with nnplug.Runtime(plugins=plugins) as runtime:
         assert homes(load(runtime)) == expected
+
+
+def test_a_slow_spell_during_one_backends_timing_does_not_decide(clock):
+    def slow_for_the_second(done, total):
+        clock.slowness = 1.4 if (done, total) == (1, 3) else 1.0
+
+    plugins = [clock.backend("Acme", 6, 6), clock.backend("Other", 5, 5)]
+    with nnplug.Runtime(plugins=plugins) as runtime:
+        assert homes(load(runtime, progress=slow_for_the_second)) == "OOOO"
 
 
 def test_the_reason_is_in_time(clock):
