@@ -8,5 +8,5 @@ compiled = torch.compile(module, backend="nnplug", options={"backends": ["OpenCL
 x = torch.randn(2, 8)
 with torch.no_grad():
     torch.testing.assert_close(compiled(x), module(x))
-    [network] = nnplug.pytorch.networks(compiled, x)
+    [network] = nnplug.pytorch.record_networks(compiled, x)
 assert network.plan.backends == ["OpenCL"]

@@ -21,9 +21,9 @@ def nnplug_backends() -> list[BackendDeclaration]:
             options=[
                 Option("provider", CPU_PROVIDER, "The execution provider, such as CUDA"),
                 Option("threads", 0, "Threads inside one operator; 0 lets ONNX Runtime choose"),
-                Option("library", "", "A plugin provider: its package, or its library's path"),
+                Option("library", "", "A plugin provider: its package or path", loads_code=True),
                 Option("device", "", "Which of its devices: cpu, gpu, npu or a number"),
-                Option("provider_options", "", "The provider's own, as KEY=VALUE;KEY=VALUE"),
+                Option("provider_options", "", "Its own, as KEY=VALUE;KEY=VALUE", loads_code=True),
             ],
             create=OnnxRuntimeBackend,
         )

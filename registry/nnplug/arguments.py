@@ -36,7 +36,7 @@ class LoadArguments(TypedDict, total=False):
     timeout: float | None
     placement: Placement | None
     trust: bool
-    compile: bool
+    allow_compile: bool
 
 
 @frozen

@@ -57,7 +57,7 @@ class Network:
             return loaded.run(buffers or gather_inputs(self.inputs, inputs), outputs)
 
     def session(
-        self, carry: Mapping[str, str] | None = None, *, max_length: int | None = None
+        self, *, carry: Mapping[str, str] | None = None, max_length: int | None = None
     ) -> Session:
         """Start a series of runs that carries a decoder's cache from each to the next.
 

@@ -60,7 +60,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             arguments[name] = value
     if len(marker.args) > 1:
         pytest.fail(f"{_NAME} takes one backend's id, and then keywords", pytrace=False)
-    session = Session(Request(*marker.args, **arguments))
+    isolate = arguments.pop("isolate", None)
+    session = Session(Request(*marker.args, **arguments), isolate)
     config.add_cleanup(session.close)
     try:
         cases = [pytest.param((session, subject), id=subject) for subject in session.subjects]
@@ -90,7 +91,7 @@ def nnplug_check(request: pytest.FixtureRequest) -> "Callable[[], SubjectResult]
         if failures := [describe_failure(failure, folders) for failure in result.failures]:
             pytest.fail("\n\n".join(failures), pytrace=False)
         if not result.passed:
-            reasons = [*(f"declined: {d.message}" for d in result.declines), *result.unexercised]
+            reasons = [*(f"declined: {d.reason}" for d in result.declines), *result.unexercised]
             pytest.skip("; ".join(reasons) or "its layers have failed by themselves")
         return result
 

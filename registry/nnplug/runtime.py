@@ -121,7 +121,7 @@ class Runtime:
         timeout: float | None = None,
         placement: Placement | None = None,
         trust: bool = False,
-        compile: bool = True,
+        allow_compile: bool = True,
     ) -> Network:
         """Read a model and place it.
 
@@ -150,7 +150,7 @@ class Runtime:
             placement: `"measured"` times the backends, and places by the least time. The default
                 is `"preference"`.
             trust: Use a bundle's compiled parts, which are native code.
-            compile: False makes it an error if a bundle does not supply every compiled part.
+            allow_compile: False makes it an error if a bundle lacks a compiled part.
         """
         self._registry.require_open()
         if max_plans < 1 or (max_contexts is not None and max_contexts < 1):
@@ -164,9 +164,9 @@ class Runtime:
         model = open_bundle(model, limits) or model
         if isinstance(model, Bundle):
             fit, models = Fit(model, request, self._registry, isolated), self._models
-            supply = Supply(fit, trust, compile, self._activity, lambda: len(models) == 1)
+            supply = Supply(fit, trust, allow_compile, self._activity, lambda: len(models) == 1)
             request = fit.request
-        elif not compile:
+        elif not allow_compile:
             raise Error("compiling can be forbidden only for a bundle. `nnplug compile` makes one.")
         choice = BackendChoice(self._registry, request.options, isolated)
         settings = evolve(

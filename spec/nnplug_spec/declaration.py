@@ -46,6 +46,8 @@ class Option:
     default: bool | int | float | str
     help: str
     choices: Sequence[Any] = field(default=(), kw_only=True)
+    loads_code: bool = field(default=False, kw_only=True)
+    """Its value may name a library or a program, so the host never takes it from a file."""
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not _is_word(self.name):

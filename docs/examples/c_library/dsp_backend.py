@@ -9,8 +9,9 @@ import numpy as np
 import nnplug_spec as spec
 
 FLOATS = np.ctypeslib.ndpointer(np.float32, flags="C_CONTIGUOUS")
+LIBRARY = spec.Option("library", "libdsp.so", "The library's path", loads_code=True)
 
-backend = spec.ArrayBackend(options=[spec.Option("library", "libdsp.so", "The library's path")])
+backend = spec.ArrayBackend(options=[LIBRARY])
 
 
 @functools.cache

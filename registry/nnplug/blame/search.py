@@ -47,7 +47,7 @@ def diff(
     timeout: float | None = None,
     placement: Placement | None = None,
     trust: bool = False,
-    compile: bool = True,
+    allow_compile: bool = True,
     plugins: Iterable[object] = (),
     plugin_folders: Iterable[str | os.PathLike[str]] = (),
     float_tolerance: float | None = None,
@@ -83,7 +83,7 @@ def diff(
         "limits": limits,
         "lazy": True,
         "trust": trust,
-        "compile": compile,
+        "allow_compile": allow_compile,
     }
     with Runtime(
         plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout

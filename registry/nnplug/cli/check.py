@@ -119,7 +119,7 @@ def command(
         if path:
             with writing(path) as file:
                 file.write(render(report, cli.plugin_folders))
-    cli.emit(report.to_dict())
+    cli.emit(report.to_dict() | {"html": html, "junit": junit})
     return None if report.conforms else NEGATIVE_VERDICT
 
 
@@ -138,7 +138,7 @@ def _declines(report: CheckReport) -> Iterator[str]:
     subjects: dict[str, list[str]] = {}
     for result in report.subjects:
         for decline in result.declines:
-            subjects.setdefault(decline.message, []).append(f"{result.subject} ({decline.count})")
+            subjects.setdefault(decline.reason, []).append(f"{result.subject} ({decline.count})")
     for message, names in subjects.items():
         yield from map(printable, (f"  {', '.join(names)}:", f"    {message}"))
 
@@ -165,8 +165,8 @@ def _verdict(report: CheckReport) -> Text:
     rules = [result for result in report.subjects if result.subject.startswith("rule ")]
     if untested := sum(not (result.passed or result.failed or result.declined) for result in rules):
         counts += f", {counted(untested, 'rule')} not tested"
-    if report.pair_coverage is not None:
-        counts += f", {int(100 * report.pair_coverage)}% of the pairs of traits covered"
+    if report.pair_share is not None:
+        counts += f", {int(100 * report.pair_share)}% of the pairs of traits covered"
     style = "bold red" if report.failed else "bold green" if report.conforms else "bold yellow"
     rest = f": {counts} (seed {report.seed})."
     return Text.assemble(f"{report.backend} ", (verdict(report), style), rest)

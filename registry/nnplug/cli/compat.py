@@ -46,7 +46,7 @@ _STYLES = dict(zip(Severity, ("bold red", "yellow", "cyan", "green"), strict=Tru
     is_flag=True,
     help="Also import each plugin in a child process. This runs its code.",
 )
-@timeout_option(default=20.0, help="How long an import may take.")
+@timeout_option(help="How long an import may take (20 s), or a call to an isolated backend (60 s).")
 @backend_option
 @isolate_option
 def command(
@@ -56,7 +56,7 @@ def command(
     matrix: bool,
     markdown: bool,
     importing: bool,
-    timeout: float,
+    timeout: float | None,
     options: dict[str, dict[str, str]],
     isolate: dict[str, str | None],
 ) -> int | None:
@@ -73,7 +73,7 @@ def command(
     if any(is_bundle(target) or target.lower().endswith(SUFFIX) for target in targets):
         if len(targets) > 1 or apis or matrix or importing:
             raise click.UsageError("Give a bundle alone, without --api, --matrix or --import.")
-        cli.isolate = isolate
+        cli.isolate, cli.timeout = isolate, timeout
         return _judge_bundle(cli, targets[0], Request.of(options=options), markdown)
     if options or isolate:
         raise click.UsageError("--option and --isolate are for a bundle.")
@@ -87,7 +87,7 @@ def command(
     if importing and API_VERSION not in versions:
         cli.note(f"--import can test only this host's version, {API_VERSION.dotted}.")
     elif importing:
-        rows = [[settle(verdict, timeout) for verdict in row] for row in rows]
+        rows = [[settle(verdict, timeout or 20.0) for verdict in row] for row in rows]
     # A plugin's top-level verdict is its first failure, or else that of the latest version.
     chosen = [
         next((v for v in among if not v.compatible), among[-1])
@@ -124,7 +124,7 @@ def _judge_bundle(cli: Invocation, path: str, request: Request, markdown: bool) 
             rows.add_row(Text(printable(id)), Text(verdict, style), Text(printable(reason)))
         cli.print(rows)
     backends = list(map(attrs.asdict, verdicts))
-    cli.emit({"path": path, "nnplug": bundle.manifest.nnplug, "backends": backends})
+    cli.emit({"path": path, "version": bundle.manifest.nnplug, "backends": backends})
     return None if all(each.verdict is fit.Verdict.FITS for each in verdicts) else NEGATIVE_VERDICT
 
 

@@ -55,7 +55,7 @@ def command(
     """
     model = _decoder_in(model) if model.is_dir() else model
     arguments: dict[str, Any] = attrs.asdict(options, recurse=False)
-    del arguments["shapes"], arguments["trust"], arguments["compile"]
+    del arguments["shapes"], arguments["trust"], arguments["allow_compile"]
     with cli.terminal.progress(f"Compiling {model.name}") as progress, hinting_at_limit_flag():
         compiling.compile(
             model,
@@ -88,7 +88,7 @@ def command(
     for name, each in saved.capacities.items():
         cli.print(printable(f"  capacities of {name}: {', '.join(map(str, each))}"))
     about = {"backends": backends, "shapes": saved.shapes, "capacities": saved.capacities}
-    cli.emit({"path": output, "bytes": nbytes, **about})
+    cli.emit({"path": output, "output": output, "bytes": nbytes, **about})
 
 
 def _decoder_in(path: Path) -> Path:

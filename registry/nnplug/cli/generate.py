@@ -113,11 +113,11 @@ def command(
     cli.emit(
         {
             "model": folder.decoder,
-            "backends": network.plan.backends,
+            "backends": [{"id": id} for id in network.plan.backends],
             "text": text,
             "tokens": tokens,
             "prompt_tokens": given,
-            "stop": stop,
+            "finish_reason": stop,
             "prefill_tokens_per_second": generator.prefill.tokens_per_second,
             "decode_tokens_per_second": generator.decode.tokens_per_second,
             "loading_ms": 1e3 * loading.seconds,

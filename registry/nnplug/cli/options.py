@@ -42,7 +42,7 @@ class ModelOptions:
     timeout: float | None = None
     placement: str | None = None
     trust: bool = False
-    compile: bool = True
+    allow_compile: bool = True
 
     def load(self, runtime: Runtime, model: Path | Bundle, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
@@ -244,7 +244,7 @@ _BUNDLE_FLAGS = [
     ),
     click.option(
         "--no-compile",
-        "compile",
+        "allow_compile",
         flag_value=False,
         default=True,
         help="Fail if a bundle does not supply every compiled part.",

@@ -87,8 +87,8 @@ class PlanView:
         rows = table()
         for name, capacity in self._plan.capacities.items():
             rows.add_row(printable(name), f"padded to {capacity:,} in this plan")
-        if self._plan.exact_because:
-            rows.add_row("this plan", self._prose(f"exact: {self._plan.exact_because}"))
+        if self._plan.exact_reason:
+            rows.add_row("this plan", self._prose(f"exact: {self._plan.exact_reason}"))
         for reason in dict.fromkeys(survey.values()):
             names = ", ".join(name for name in survey if survey[name] == reason)
             if reason is None:

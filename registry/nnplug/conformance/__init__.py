@@ -2,17 +2,23 @@
 
 from nnplug.conformance.cases import Element
 from nnplug.conformance.checking import check, replay
-from nnplug.conformance.report import CheckReport, Decline, Failure, SubjectResult, TypeResult
+from nnplug.conformance.report import (
+    CheckReport,
+    DataTypeResult,
+    DeclinedCases,
+    Failure,
+    SubjectResult,
+)
 from nnplug.conformance.reproducer import ReproducerError
 
 __all__ = [
     "CheckReport",
-    "Decline",
+    "DataTypeResult",
+    "DeclinedCases",
     "Element",
     "Failure",
     "ReproducerError",
     "SubjectResult",
-    "TypeResult",
     "check",
     "replay",
 ]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Final
@@ -126,12 +125,7 @@ def replay(
     request = Request(backend, options, plugins, plugin_folders, timeout=timeout)
     request = evolve(request, float_tolerance=saved.float_tolerance)
     if backend.lower() == saved.backend.lower():
-        if saved.library_options and "library" not in request.own_options:
-            raise Error(
-                f"{path} was made with a library, which a file may not load. If you trust that "
-                f"library, add: --option {shlex.join(saved.library_options)}"
-            )
-        request = evolve(request, options={backend: {**saved.options, **request.own_options}})
+        request = evolve(request, saved_options={k: str(v) for k, v in saved.options.items()})
     with tempfile.TemporaryDirectory() as cache:
         runner = CheckService(request, cache) if in_process else Session(request)
         with contextlib.closing(runner):

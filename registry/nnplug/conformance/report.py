@@ -52,7 +52,7 @@ class Failure:
     """The element that is furthest outside its tolerance."""
     reproducer: Path | None = None
     """Where the case was saved."""
-    onnx: Path | None = None
+    onnx_model: Path | None = None
     """The case as an ONNX model, with its inputs and expected outputs beside it."""
     replay_options: tuple[str, ...] = ()
     """What `nnplug replay` must be given again, each after `--option`."""
@@ -66,25 +66,26 @@ class Failure:
 
 
 @frozen(kw_only=True)
-class Decline:
+class DeclinedCases:
     """The cases that a backend's engine would not take, for one reason."""
 
-    message: str
-    """The engine's own."""
+    reason: str
+    """In the engine's own words."""
     count: int
     example: str
     """The smallest of their layers, for people."""
 
 
 @frozen(kw_only=True)
-class TypeResult:
+class DataTypeResult:
     """The outcome of a rule's cases on one type of data."""
 
     dtype: str
+    """The name of a `DataType`, such as `FLOAT32`."""
     passed: int = 0
     failed: int = 0
     declined: int = 0
-    worst_error: float = 0.0
+    worst_tolerance_share: float = 0.0
     """The largest error in a case that passed, as a share of its tolerance."""
 
 
@@ -103,8 +104,8 @@ class SubjectResult:
     failures: tuple[Failure, ...] = ()
     unexercised: tuple[str, ...] = ()
     """What it claims that no case tried, and why, for people."""
-    declines: tuple[Decline, ...] = ()
-    types: tuple[TypeResult, ...] = ()
+    declines: tuple[DeclinedCases, ...] = ()
+    dtypes: tuple[DataTypeResult, ...] = ()
     pairs_drawn: int = 0
     """How many pairs of traits met in the layers that a rule's cases were chosen from."""
     pairs_covered: int = 0
@@ -163,7 +164,7 @@ class CheckReport:
         return sum(result.declined for result in self.subjects)
 
     @property
-    def pair_coverage(self) -> float | None:
+    def pair_share(self) -> float | None:
         """The share of the pairs of traits drawn that met in a case, if any rule was checked."""
         drawn = sum(result.pairs_drawn for result in self.subjects)
         return sum(result.pairs_covered for result in self.subjects) / drawn if drawn else None
@@ -192,7 +193,7 @@ class CheckReport:
             failed=self.failed,
             skipped=self.skipped,
             declined=self.declined,
-            pair_coverage=self.pair_coverage,
+            pair_share=self.pair_share,
             failures=[failure.to_dict() for failure in self.failures],
             unexercised=self.unexercised,
             subjects=[
@@ -222,8 +223,8 @@ def details(failure: Failure, plugin_folders: Iterable[Path]) -> Iterator[str]:
     yield from (f"under the rule {rule}" for rule in failure.rules)
     if failure.reproducer:
         yield replay_command(failure.reproducer, plugin_folders, failure.replay_options)
-    if failure.onnx:
-        yield f"as ONNX, with its data: {failure.onnx}"
+    if failure.onnx_model:
+        yield f"as ONNX, with its data: {failure.onnx_model}"
 
 
 def replay_command(

@@ -20,17 +20,27 @@ from nnplug.conformance.cases import Case, Probe, Trial
 from nnplug.conformance.tolerances import require_float_tolerance
 from nnplug.graphs import stored
 from nnplug.output.files import writing
-from nnplug_spec import API_VERSION, Error, Tensor
+from nnplug.plugins.version_gate import member_of
+from nnplug_spec import API_VERSION, BackendDeclaration, Error, Tensor
 
 FORMAT: Final = "nnplug-reproducer"
 VERSION: Final = 1
 
 _MANIFEST: Final = "manifest.json"
-_SHARED_LIBRARY: Final = re.compile(r"\.(so(\.\d+)*|dll|dylib)$", re.IGNORECASE)
 
 
 class ReproducerError(Error):
     """A reproducer is missing, damaged or newer than this nnplug, or cannot be written."""
+
+
+def code_options(declaration: BackendDeclaration, values: Mapping[str, object]) -> tuple[str, ...]:
+    """Return, as `--option` takes them, the values that a replay must get from its user."""
+    return tuple(
+        f"{declaration.id}.{option.name}={values[option.name]}"
+        for option in declaration.options
+        if member_of(option, "loads_code", declaration.api_version)
+        and str(values.get(option.name, option.default)) != str(option.default)
+    )
 
 
 @frozen(kw_only=True)
@@ -43,15 +53,6 @@ class Reproducer:
     subject: str
     message: str
     case: Case
-
-    @property
-    def library_options(self) -> tuple[str, ...]:
-        """The option that names a shared library, as `--option` takes it, if there is one.
-
-        Loading a library runs its code, so a replay takes this from its user and not from a file.
-        """
-        path = str(self.options.get("library", ""))
-        return (f"{self.backend}.library={path}",) if _SHARED_LIBRARY.search(path) else ()
 
     def save(self, folder: Path) -> Path:
         """Write it into a folder, under a name that follows from its case, and return its path."""

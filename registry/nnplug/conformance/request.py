@@ -57,6 +57,8 @@ class Request:
     float_tolerance: float | None = None
     reproducers: str | os.PathLike[str] | None = None
     models: tuple[Path, ...] = field(default=(), converter=_paths)
+    saved_options: Mapping[str, str] = field(factory=dict)
+    """A reproducer's, which `options` override."""
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.backend, str):

@@ -3,7 +3,8 @@
 import functools
 import importlib.metadata
 import random
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
@@ -18,6 +19,7 @@ from nnplug.conformance.generation.layers import LayerCases, weight
 from nnplug.conformance.generation.models import model_cases
 from nnplug.conformance.generation.networks import CONTRACT_CHECKS, NetworkCases
 from nnplug.conformance.pairs import Traits
+from nnplug.conformance.reproducer import code_options
 from nnplug.conformance.request import Effort, Request
 from nnplug.conformance.running.factories import probes_for, untried
 from nnplug.conformance.running.runner import run_case
@@ -43,6 +45,7 @@ class BackendSummary:
     is_reference: bool
     plugin: str = ""
     """Its distribution and version, and its API version."""
+    replay_options: Sequence[str] = ()
 
 
 @frozen
@@ -69,6 +72,21 @@ class Suite:
     """The layers that a rule's cases were chosen from."""
 
 
+def _options_from_file(request: Request, open_runtime: Callable[[], Runtime]) -> dict[str, str]:
+    """Return the saved options that the caller has left, or raise if one would load code."""
+    left = {k: v for k, v in request.saved_options.items() if k not in request.own_options}
+    if left:
+        with open_runtime() as runtime:
+            declaration = runtime._registry.declaration(runtime._registry.entry(request.backend))
+        if unsafe := code_options(declaration, left):
+            flags = shlex.join(word for option in unsafe for word in ("--option", option))
+            raise Error(
+                "the reproducer was made with an option that loads code, which a file may not "
+                f"set. If you trust it, add: {flags}"
+            )
+    return left
+
+
 class CheckService:
     """Opens the backend, derives its cases, and runs any case."""
 
@@ -86,8 +104,9 @@ class CheckService:
             )
 
         self._models = request.models
+        options = _options_from_file(request, open_runtime) | request.own_options
         self._tested = BackendUnderTest(
-            open_runtime, request.backend, request.own_options, request.float_tolerance
+            open_runtime, request.backend, options, request.float_tolerance
         )
 
     @functools.cached_property
@@ -113,7 +132,8 @@ class CheckService:
         is_reference = backend is self._tested.oracle.reference.backend
         api = f"API {backend.declaration.api_version.dotted}"
         plugin = f"{backend.provider}, {api}" if backend.provider else api
-        return BackendSummary(backend.id, backend.device, subjects, is_reference, plugin)
+        again = code_options(backend.declaration, backend.options)
+        return BackendSummary(backend.id, backend.device, subjects, is_reference, plugin, again)
 
     def suite(self, subject: str, seed: int, effort: Effort, large: bool = False) -> Suite:
         """Derive one subject's cases, or else a rule's large ones. They depend on no others."""

@@ -172,7 +172,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
             names = self._ask("rules_in", case)
             rules = tuple(self.summary.subjects[name] or name for name in names)
         failure = evolve(failure_in(subject, finding, case), count=len(failing), rules=rules)
-        return evolve(failure, reproducer=path, onnx=onnx, replay_options=saved.library_options)
+        again = tuple(self.summary.replay_options)
+        return evolve(failure, reproducer=path, onnx_model=onnx, replay_options=again)
 
 
 def failure_in(subject: str, finding: Finding, case: Case | None = None) -> Failure:

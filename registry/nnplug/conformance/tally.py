@@ -7,7 +7,7 @@ from attrs import evolve
 
 from nnplug.conformance.cases import Case, Finding, Kind, Passed, Probe, Skipped
 from nnplug.conformance.pairs import Traits, pairs_of
-from nnplug.conformance.report import Decline, SubjectResult, TypeResult, describe_node
+from nnplug.conformance.report import DataTypeResult, DeclinedCases, SubjectResult, describe_node
 from nnplug.conformance.service import PlannedCase
 from nnplug_spec import Graph
 
@@ -87,8 +87,8 @@ class Tally:
             skipped=total["skipped"],
             unexercised=(*result.unexercised, *untried),
             declines=tuple(map(_decline, self._declines.items())),
-            types=tuple(
-                TypeResult(dtype=dtype, worst_error=self._errors[dtype], **counts)
+            dtypes=tuple(
+                DataTypeResult(dtype=dtype, worst_tolerance_share=self._errors[dtype], **counts)
                 for dtype, counts in sorted(self._counts.items())
                 if dtype and counts
             ),
@@ -97,7 +97,7 @@ class Tally:
         )
 
 
-def _decline(alike: tuple[str, list[Case]]) -> Decline:
+def _decline(alike: tuple[str, list[Case]]) -> DeclinedCases:
     message, cases = alike
     smallest = min(cases, key=lambda case: sum(trial.size for trial in case.trials))
-    return Decline(message=message, count=len(cases), example=describe_node(smallest.nodes[0]))
+    return DeclinedCases(reason=message, count=len(cases), example=describe_node(smallest.nodes[0]))

@@ -36,7 +36,7 @@ class ImportedBuffer:
     """A buffer that stays imported between runs. `Network.import_buffer` makes one."""
 
     memory: Array | DeviceArray
-    descriptor: DmaBuf | None = None
+    _descriptor: DmaBuf | None = None
     """The same bytes by file descriptor, if `memory` is a mapping of one."""
 
     @property

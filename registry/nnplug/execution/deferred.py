@@ -160,9 +160,9 @@ class Port:
 
     def _import_descriptor(self, buffer: Buffer, stale: dict[Callable[[], None], None]) -> bool:
         factory = self.descriptor_importer
-        if not (factory and isinstance(buffer, ImportedBuffer) and buffer.descriptor):
+        if not (factory and isinstance(buffer, ImportedBuffer) and buffer._descriptor):
             return False
-        tree = self._kept_tree(buffer, buffer.descriptor, MemorySource.DMA_BUF, factory)
+        tree = self._kept_tree(buffer, buffer._descriptor, MemorySource.DMA_BUF, factory)
         if isinstance(tree, Tree) and tree is not self._tree:
             self._switch(tree, stale)
             self._mapped_root = []

@@ -82,7 +82,7 @@ class ExactPlans:
         arguments = self.model, shapes, values, settings, self.reference.fold
         prepare = functools.partial(pipeline.prepare_graph, *arguments)
         plan, backends = pipeline.plan_model(prepare, settings)
-        plan = evolve(plan, exact_because=explain())
+        plan = evolve(plan, exact_reason=explain())
         return ContextPool(plan, backends, settings, self._plans.weights)
 
     def _fall_back(self, error: BackendError) -> None:

@@ -194,7 +194,7 @@ class VaryingLengths:
         model, settings = self._exact.model, self._exact.settings
         assert model is not None, "only an open network plans"
         plan, backends = pipeline.plan_stage(model, *key, settings, self._exact.reference.fold)
-        plan = evolve(plan, exact_because=trace.exact_because)
+        plan = evolve(plan, exact_reason=trace.exact_reason)
         return ContextPool(plan, backends, settings, self._plans.weights)
 
     def _fails(self, trace: Trace) -> bool:
@@ -218,7 +218,7 @@ class VaryingLengths:
             if (trace := self._trace(numbers, arrays)) is None:
                 return None
             self._variation.acquit(trace.symbols)
-            trace = evolve(trace, exact_because=self._variation.confirm())
+            trace = evolve(trace, exact_reason=self._variation.confirm())
             self._traces = [trace, *self._traces][: self._exact.settings.max_plans]
             return trace
 

@@ -116,7 +116,7 @@ class Trace:
     stages: Sequence[Stage]
     tables: Mapping[str, Table]
     """For a session: the outputs that hold indices, and what each indexes."""
-    exact_because: str | None = None
+    exact_reason: str | None = None
     """Why some length that varies has no symbol."""
 
 

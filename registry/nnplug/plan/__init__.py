@@ -54,9 +54,9 @@ class Plan:
         return self._blueprint.capacities
 
     @property
-    def exact_because(self) -> str | None:
+    def exact_reason(self) -> str | None:
         """Why a length that varies is not padded in this plan, naming the layer if there is one."""
-        return self._blueprint.exact_because
+        return self._blueprint.exact_reason
 
     @property
     def copied_bytes(self) -> int:

@@ -79,7 +79,7 @@ class Blueprint:
     """The lengths that are padded, by name."""
     run_time: Mapping[str, LengthValues] = field(factory=dict)
     """The inputs that the host computes from those lengths."""
-    exact_because: str | None = None
+    exact_reason: str | None = None
     """Why a length that varies is planned exactly here."""
 
     @property

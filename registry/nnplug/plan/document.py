@@ -23,7 +23,7 @@ def plan_document(blueprint: Blueprint) -> dict[str, Any]:
         "converted_bytes": blueprint.converted_bytes,
         "memory": _memory(blueprint.memory) | {"budgets": list(map(_budget, blueprint.budgets))},
         "capacities": dict(blueprint.capacities),
-        "exact_because": blueprint.exact_because,
+        "exact_reason": blueprint.exact_reason,
     }
 
 

@@ -1,5 +1,5 @@
 """What users of `torch.compile(module, backend="nnplug")` need. Importing it needs no torch."""
 
-from nnplug.pytorch.reporting import FallbackWarning, ParameterWarning, networks
+from nnplug.pytorch.reporting import FallbackWarning, SlowParametersWarning, record_networks
 
-__all__ = ["FallbackWarning", "ParameterWarning", "networks"]
+__all__ = ["FallbackWarning", "SlowParametersWarning", "record_networks"]

@@ -16,7 +16,7 @@ from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.pytorch.exporting import Arguments, Export, export
 from nnplug.pytorch.parameters import Snapshot
-from nnplug.pytorch.reporting import FallbackWarning, ParameterWarning, record
+from nnplug.pytorch.reporting import FallbackWarning, SlowParametersWarning, record
 from nnplug.pytorch.splitting import Split, split
 from nnplug.readers.exported import to_array, to_tensor
 from nnplug.runtime import load
@@ -148,7 +148,7 @@ class _CompiledGraph:
                     f"the parameters of {self._name()} keep changing, and each change loads its "
                     "network again. Pass a tensor that changes as an argument."
                 )
-                warnings.warn(message, ParameterWarning, stacklevel=2)
+                warnings.warn(message, SlowParametersWarning, stacklevel=2)
             return loaded
 
     def _fall_back(self, error: Error, arguments: Arguments) -> Any:

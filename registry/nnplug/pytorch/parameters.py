@@ -9,7 +9,7 @@ from typing import Final
 import torch
 
 from nnplug.output.wording import size
-from nnplug.pytorch.reporting import ParameterWarning
+from nnplug.pytorch.reporting import SlowParametersWarning
 from nnplug_spec import Array
 
 _SAMPLED_BYTES: Final = 32 << 10
@@ -44,7 +44,7 @@ class Snapshot:
                 f"each call compares {size(compared)} of parameters, because PyTorch does not "
                 "count writes to tensors made in inference mode. Make the module outside that mode."
             )
-            warnings.warn(message, ParameterWarning, stacklevel=2)
+            warnings.warn(message, SlowParametersWarning, stacklevel=2)
 
     def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether the same tensors still hold the same values."""

@@ -13,11 +13,11 @@ class FallbackWarning(UserWarning):
     """A graph runs in PyTorch and not on nnplug's backends. The message says why."""
 
 
-class ParameterWarning(UserWarning):
+class SlowParametersWarning(UserWarning):
     """Keeping a network up to date with a module's parameters is making its calls slow."""
 
 
-def networks(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Network]:
+def record_networks(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Network]:
     """Call a compiled module, or anything that calls one, and return the networks that ran.
 
     Each is listed once, in order of first use. Its `plan` is that of its last run.
@@ -32,6 +32,6 @@ def networks(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> l
 
 
 def record(network: Network) -> None:
-    """Note that a network has run, if `networks` is asking."""
+    """Note that a network has run, if `record_networks` is asking."""
     if (recorded := _recorded.get()) is not None:
         recorded.append(network)

@@ -44,7 +44,7 @@ class Attention(Layer):
 
     input_names = ("query", "key", "value", "mask", "length", "start")
 
-    scale: float = field(default=1.0, converter=float)
+    scale: float = field(converter=float)
     causal: bool = False
     window: int = 0
     softcap: float = field(default=0.0, converter=float)

@@ -86,7 +86,7 @@ CASES = [
     (spec.RotaryEmbedding(), [BOX, (1, 3, 2), (1, 3, 2)]),
     (spec.RotaryEmbedding(interleaved=True), [(2, 3, 5), (2, 1, 2), (2, 1, 2)]),
     (spec.Attention(scale=0.5), HEADS),
-    (spec.Attention(causal=True, window=3, softcap=2), HEADS),
+    (spec.Attention(scale=1, causal=True, window=3, softcap=2), HEADS),
     (spec.CacheUpdate(1), [(2, 9, 4), BOX, (2,)]),
     (spec.BlockQuantizedFullyConnected(block_size=4), [(3, 8), (5, 2, 2), (5, 2), (1, 1), (5,)]),
     (spec.BlockQuantizedGather(bits=2, block_size=4), [(5, 2, 1), (5, 2), (5, 2), (2, 3)]),

@@ -46,21 +46,21 @@ def test_attention_sees_the_keys_that_onnx_sees(causal, window, softcap, lengths
 def test_attention_ignores_nan_beyond_the_length():
     key, value, mask = KEY.copy(), VALUE.copy(), MASK.copy()
     key[:, :, 4:] = value[:, :, 4:] = mask[..., 4:] = np.nan
-    y = run(spec.Attention(), QUERY, key, value, mask, np.int32([4]), FIRST)
+    y = run(spec.Attention(scale=1), QUERY, key, value, mask, np.int32([4]), FIRST)
     assert_is_onnx(y, "Attention", QUERY, KEY[:, :, :4], VALUE[:, :, :4], MASK[..., :4], scale=1.0)
 
 
 def test_a_query_whose_mask_hides_every_key_gives_zeros():
     mask = MASK.copy()
     mask[1, 0, 2] = -np.inf
-    y = run(spec.Attention(), QUERY, KEY, VALUE, mask, ALL, FIRST)
+    y = run(spec.Attention(scale=1), QUERY, KEY, VALUE, mask, ALL, FIRST)
     assert not y[1, :, 2].any()
     assert_is_onnx(y, "Attention", QUERY, KEY, VALUE, mask, scale=1.0)
 
 
 def test_half_floats_are_summed_in_float32():
     x = np.full((1, 1, 2, 8), 200, np.float16)
-    y = run(spec.Attention(), x, x, x, NO_MASK.astype(x.dtype), np.int32([2]), FIRST)
+    y = run(spec.Attention(scale=1), x, x, x, NO_MASK.astype(x.dtype), np.int32([2]), FIRST)
     np.testing.assert_array_equal(y, x)
     np.testing.assert_array_equal(run(spec.RmsNormalization(), 2 * x, x[0, 0, 0]), x)
 
@@ -115,13 +115,29 @@ PRODUCT = spec.BlockQuantizedFullyConnected(block_size=16)
 @pytest.mark.parametrize(
     ("layer", "inputs", "problem"),
     [
-        (spec.Attention(), [QUERY[:, :3], KEY, VALUE, MASK, ALL, FIRST], "3 heads do not make 2"),
-        (spec.Attention(), [QUERY, KEY[..., :4], VALUE, MASK, ALL, FIRST], "key"),
-        (spec.Attention(), [QUERY, KEY, VALUE, MASK[0], ALL, FIRST], "mask"),
-        (spec.Attention(), [QUERY, KEY, VALUE, noise(1, 3, 1, 1), ALL, FIRST], "not broadcast"),
-        (spec.Attention(), [QUERY, KEY, VALUE, MASK, np.int64([7]), FIRST], "length is SIGNED64"),
-        (spec.Attention(), [QUERY, KEY, VALUE, MASK, ALL, FIRST.repeat(3)], r"not \[1\] or \[2\]"),
-        (spec.Attention(window=-1), [QUERY, KEY, VALUE, MASK, ALL, FIRST], "negative"),
+        (
+            spec.Attention(scale=1),
+            [QUERY[:, :3], KEY, VALUE, MASK, ALL, FIRST],
+            "3 heads do not make 2",
+        ),
+        (spec.Attention(scale=1), [QUERY, KEY[..., :4], VALUE, MASK, ALL, FIRST], "key"),
+        (spec.Attention(scale=1), [QUERY, KEY, VALUE, MASK[0], ALL, FIRST], "mask"),
+        (
+            spec.Attention(scale=1),
+            [QUERY, KEY, VALUE, noise(1, 3, 1, 1), ALL, FIRST],
+            "not broadcast",
+        ),
+        (
+            spec.Attention(scale=1),
+            [QUERY, KEY, VALUE, MASK, np.int64([7]), FIRST],
+            "length is SIGNED64",
+        ),
+        (
+            spec.Attention(scale=1),
+            [QUERY, KEY, VALUE, MASK, ALL, FIRST.repeat(3)],
+            r"not \[1\] or \[2\]",
+        ),
+        (spec.Attention(scale=1, window=-1), [QUERY, KEY, VALUE, MASK, ALL, FIRST], "negative"),
         (spec.RmsNormalization(), [QUERY, noise(3)], "scale"),
         (spec.RotaryEmbedding(), [noise(2, 7), noise(2, 4), noise(2, 4)], "4 pairs do not fit"),
         (spec.RotaryEmbedding(), [noise(2, 8), noise(2, 4), noise(1, 4)], "sin"),

@@ -22,7 +22,9 @@ SAMPLE_NPU = Path(__file__).parents[3] / "plugins" / "sample_npu"
 @pytest.fixture
 def load(acme):
     def load(bundle, **arguments):
-        return nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme], **arguments)
+        return nnplug.load(
+            bundle, trust=True, allow_compile=False, plugin_folders=[acme], **arguments
+        )
 
     return load
 
@@ -178,7 +180,10 @@ def test_a_language_model_generates_from_its_bundle_alone(tmp_path):
         assert result["tokens"] == language_models.greedy_tokens(
             decoder, result["prompt_tokens"], 8
         )
-    with nnplug.load(bundle, trust=True, compile=False) as network, network.session() as session:
+    with (
+        nnplug.load(bundle, trust=True, allow_compile=False) as network,
+        network.session() as session,
+    ):
         for count in (1, 4, 1, 7, 1, 20):
             session.run({"input_ids": np.ones((1, count), np.int64)})
 

@@ -37,7 +37,7 @@ def assert_recompiles(bundle, acme, reason, flags=(), **arguments):
     assert verdict == "recompiles" and reason in told
     arguments |= {"trust": True, "plugin_folders": [acme]}
     with pytest.raises(nnplug.PlanningError, match=f"forbidden.*{reason}"):
-        nnplug.load(bundle, compile=False, **arguments)
+        nnplug.load(bundle, allow_compile=False, **arguments)
     assert acme.compiled() == 0
     with one_warning(reason), nnplug.load(bundle, **arguments) as network:
         assert_right(network)
@@ -49,7 +49,9 @@ def test_a_bundle_that_fits_compiles_nothing_wherever_the_plugin_lies(bundle, tm
     elsewhere = Acme.install(tmp_path)
     assert verdicts(bundle, elsewhere).keys() == {"Acme"}
     assert verdicts(bundle, elsewhere)["Acme"][0] == "fits"
-    with nnplug.load(bundle, trust=True, compile=False, plugin_folders=[elsewhere]) as network:
+    with nnplug.load(
+        bundle, trust=True, allow_compile=False, plugin_folders=[elsewhere]
+    ) as network:
         assert_right(network)
         assert "Acme" in network.plan.backends
     assert elsewhere.compiled() == 0 and not cache.exists()
@@ -57,7 +59,7 @@ def test_a_bundle_that_fits_compiles_nothing_wherever_the_plugin_lies(bundle, tm
 
 def test_without_trust_the_model_is_compiled_afresh(bundle, acme):
     with pytest.raises(nnplug.PlanningError, match="trust=True"):
-        nnplug.load(bundle, compile=False, plugin_folders=[acme])
+        nnplug.load(bundle, allow_compile=False, plugin_folders=[acme])
     with one_warning("trust=True"), nnplug.load(bundle, plugin_folders=[acme]) as network:
         assert_right(network)
     assert acme.compiled() == 1
@@ -113,7 +115,7 @@ def test_a_missing_backend_leaves_its_layers_to_the_others(
     assert (found["Acme"][0], found["CpuRef"][0]) == ("missing", "fits")
     assert reason in found["Acme"][1]
     with pytest.raises(nnplug.PlanningError, match=reason):
-        nnplug.load(bundle, trust=True, compile=False, plugin_folders=plugins)
+        nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=plugins)
     with one_warning(reason), nnplug.load(bundle, trust=True, plugin_folders=plugins) as network:
         assert_right(network)
         assert list(network.plan.backends) == ["CpuRef"]
@@ -146,7 +148,7 @@ def test_another_release_uses_the_parts_that_it_still_asks_for(bundle, acme):
     assert importlib.metadata.version("nnplug") != "0.9"
     verdict, reason = verdicts(bundle, acme)["Acme"]
     assert verdict == "fits" and "nnplug 0.9" in reason
-    assert_right(nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]))
+    assert_right(nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]))
 
 
 def test_a_shape_that_was_not_compiled_is_compiled_with_one_warning(bundle, acme):
@@ -161,18 +163,20 @@ def test_a_shape_that_was_not_compiled_is_compiled_with_one_warning(bundle, acme
 def test_a_plugin_cannot_hide_that_compiling_was_forbidden(bundle, acme):
     """This one catches the error, and gives the layer back."""
     with pytest.raises(nnplug.PlanningError, match="forbidden"):
-        nnplug.load(bundle, trust=True, compile=False, shapes={"x": (2, 8)}, plugin_folders=[acme])
+        nnplug.load(
+            bundle, trust=True, allow_compile=False, shapes={"x": (2, 8)}, plugin_folders=[acme]
+        )
     assert acme.compiled() == 0
 
 
 def test_forbidding_compiling_needs_a_bundle(model):
     with pytest.raises(nnplug.Error, match="only for a bundle"):
-        nnplug.load(model, compile=False)
+        nnplug.load(model, allow_compile=False)
 
 
 def test_the_bundles_options_apply_unless_the_caller_gives_others(make, acme):
     bundle = make(options={"Acme": {"level": 3}})
-    with nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]) as network:
+    with nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]) as network:
         assert network.backend("Acme").setup.options["level"] == 3
     with pytest.raises(nnplug.Error, match="takes a whole number"):
         nnplug.load(bundle, options={"Acme": {"level": "high"}}, plugin_folders=[acme])
@@ -247,7 +251,7 @@ def test_a_plugin_that_is_registered_in_the_process_has_no_parts(make, bundle, a
 def test_a_bundle_binds_only_its_own_network(make, model, acme):
     bundle = make()
     with nnplug.Runtime(plugin_folders=[acme]) as runtime:
-        bundled = runtime.load(bundle, trust=True, compile=False)
+        bundled = runtime.load(bundle, trust=True, allow_compile=False)
         plain = runtime.load(model, ["Acme"], shapes={"x": (5, 8)})
         assert plain.backend("Acme") is bundled.backend("Acme") and acme.compiled() == 1
         thread = threading.Thread(target=assert_right, args=(plain, 7))
@@ -277,7 +281,7 @@ def test_a_measured_placement_is_kept_and_measured_again_only_after_a_change(
     assert manifest_of(bundle)["settings"]["measured"]
     assert not any(name.startswith("compiled/") for name in members_of(bundle))  # Only trials.
     monkeypatch.setattr("platform.node", lambda: "another machine")
-    with nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]) as network:
+    with nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]) as network:
         assert_right(network)
         assert list(network.plan.backends) == ["CpuRef"]
     assert acme.compiled() == 0 and not cache.exists()
@@ -293,12 +297,12 @@ def test_a_measured_placement_is_kept_and_measured_again_only_after_a_change(
 def test_an_isolated_backend_gives_and_takes_parts(make, acme, cache):
     bundle = make(isolate=["Acme"])
     arguments = {"trust": True, "plugin_folders": [acme], "isolate": {"Acme": [sys.executable]}}
-    with nnplug.load(bundle, compile=False, **arguments) as network:
+    with nnplug.load(bundle, allow_compile=False, **arguments) as network:
         assert_right(network)
         assert "Acme" in network.plan.backends
         with pytest.raises(nnplug.PlanningError, match="forbidden"):
             assert_right(network, 3)
-    assert_right(nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]))
+    assert_right(nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]))
     assert acme.compiled() == 0 and not cache.exists()
 
 
@@ -307,7 +311,7 @@ def test_a_bundle_is_compiled_again_for_what_has_changed(make, acme, monkeypatch
     monkeypatch.setenv("ACME_DEVICE", "card B")
     nnplug.compile(bundle, output=bundle, plugin_folders=[acme])
     shutil.rmtree(cache)
-    with nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]) as network:
+    with nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]) as network:
         assert network.backend("Acme").setup.options["level"] == 3
         for rows in (5, 2):
             assert_right(network, rows)

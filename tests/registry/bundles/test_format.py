@@ -98,7 +98,7 @@ def test_offsets_beyond_zips_32_bits_are_written_and_read(make, acme, monkeypatc
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
     bundle = make()
     assert b"PK\x06\x06" in bundle.read_bytes()
-    assert_right(nnplug.load(bundle, trust=True, compile=False, plugin_folders=[acme]))
+    assert_right(nnplug.load(bundle, trust=True, allow_compile=False, plugin_folders=[acme]))
 
 
 def test_large_weights_are_used_where_they_lie_until_the_file_is_overwritten(make, tmp_path):

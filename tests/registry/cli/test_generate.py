@@ -31,7 +31,7 @@ def test_greedy_tokens_are_onnx_runtimes(tmp_path, genai, prompt):
     result = generate(export(tmp_path / "model", genai=genai), prompt, "--max-tokens=12")
     assert result["tokens"] == greedy_tokens(result["model"], ids(prompt), 12)
     assert result["text"] == "".join(LETTERS[id] for id in result["tokens"] if id < len(LETTERS))
-    assert result["stop"] == "max_tokens"
+    assert result["finish_reason"] == "max_tokens"
     assert min(result["prefill_tokens_per_second"], result["decode_tokens_per_second"]) > 0
 
 
@@ -48,13 +48,13 @@ def test_it_stops_at_any_end_token_and_leaves_that_out_of_the_text(folder):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [999, tokens[2]]}))
     result = generate(folder)
     assert result["tokens"] == tokens[: tokens.index(tokens[2]) + 1]
-    assert (result["stop"], len(result["text"])) == ("end", len(result["tokens"]) - 1)
+    assert (result["finish_reason"], len(result["text"])) == ("end", len(result["tokens"]) - 1)
 
 
 def test_it_stops_when_the_context_is_full(tmp_path):
     folder = export(tmp_path / "model", genai=True, context_length=8)
     result = generate(folder)
-    assert (len(result["tokens"]), result["stop"]) == (3, "context")
+    assert (len(result["tokens"]), result["finish_reason"]) == (3, "context")
     assert "context of 8" in refusal("generate", folder, "--prompt=Too long for it")
 
 

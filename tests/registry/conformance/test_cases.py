@@ -44,9 +44,9 @@ def test_a_report_gives_each_type_its_counts_and_worst_error_and_more_effort_cov
         check(ID, plugins=[backend], only="rule", effort=e) for e in ("quick", "normal")
     )
     (result,) = normal.subjects
-    single, double = result.types
+    single, double = result.dtypes
     assert single.passed + double.passed == result.passed
-    assert 0.4 < single.worst_error < 0.6 and double.worst_error == 0
+    assert 0.4 < single.worst_tolerance_share < 0.6 and double.worst_tolerance_share == 0
     assert quick.subjects[0].pairs_covered < result.pairs_covered <= result.pairs_drawn
 
 
@@ -106,10 +106,10 @@ def test_a_failure_is_also_saved_as_onnx_that_runs_without_nnplug(tmp_path):
     (failure,) = report.failures
     data = {
         path.stem: onnx.numpy_helper.to_array(onnx.load_tensor(path))
-        for path in failure.onnx.parent.glob("test_data_set_0/*.pb")
+        for path in failure.onnx_model.parent.glob("test_data_set_0/*.pb")
     }
     inputs = {name: array for name, array in data.items() if name.startswith("input")}
-    (y,) = onnxruntime.InferenceSession(failure.onnx).run(None, inputs)
+    (y,) = onnxruntime.InferenceSession(failure.onnx_model).run(None, inputs)
     assert (np.abs(y - data["output_0"]) <= data["tolerance_0"]).all()
     assert data["output_0"][failure.worst.index] == failure.worst.expected
 
@@ -132,13 +132,17 @@ def engine(may_decline):
 def test_what_an_engine_declines_is_neither_passed_nor_failed_if_it_says_that_it_may():
     report = check(ID, plugins=[engine(True)], only=["rule", "chains"], effort="quick")
     assert report.declined and not (report.passed or report.failed or report.conforms)
-    assert {d.message for r in report.subjects for d in r.declines} == {"<b>not today</b>"}
+    assert {d.reason for r in report.subjects for d in r.declines} == {"<b>not today</b>"}
     (failure,) = check(ID, plugins=[engine(False)], only="rule", effort="quick").failures
     assert failure.kind == "refused"
 
 
-def test_a_reproducer_cannot_load_a_library_by_itself(tmp_path):
-    case, options = Case(Probe.DENSE, (stand_in({}),)), {"library": "./a b.so"}
+@pytest.mark.parametrize("in_process", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"), [("library", "./a b.so"), ("library", "a b"), ("provider_options", "a=b c")]
+)
+def test_a_reproducer_cannot_load_code_by_itself(tmp_path, name, value, in_process):
+    case, options = Case(Probe.DENSE, (stand_in({}),)), {name: value}
     saved = Reproducer(backend="OnnxRuntime", options=options, subject="", message="", case=case)
-    with pytest.raises(nnplug.Error, match=r"--option 'OnnxRuntime.library=./a b.so'"):
-        replay(saved.save(tmp_path))
+    with pytest.raises(nnplug.Error, match=f"add: --option 'OnnxRuntime.{name}={value}'"):
+        replay(saved.save(tmp_path), in_process=in_process)

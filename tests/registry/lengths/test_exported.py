@@ -16,7 +16,7 @@ DECODERS = [name for models in exports.TINY.values() for name in models if name 
 
 
 def assert_padded(network):
-    assert network.plan.capacities and not network.plan.exact_because, network.plan.exact_because
+    assert network.plan.capacities and not network.plan.exact_reason, network.plan.exact_reason
 
 
 def decoder_steps(name, counts, padding):

@@ -97,7 +97,7 @@ def test_a_backend_that_must_take_the_masks_and_cannot_gets_exact_plans(runtime,
     for n in (3, 5, 6):
         plan = pair.check(n=n)
         assert {layer.backend for layer in plan.layers} == {"Npu"}
-    assert not plan.capacities and "(Gather)" in plan.exact_because
+    assert not plan.capacities and "(Gather)" in plan.exact_reason
 
 
 def test_a_layer_that_cannot_be_padded_is_named_and_warned_of_once(runtime):
@@ -105,8 +105,8 @@ def test_a_layer_that_cannot_be_padded_is_named_and_warned_of_once(runtime):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         plans = [pair.check(b=1, n=n) for n in range(4, 24, 2)]
-    assert plans[0].exact_because is None
-    assert all("y (Resize) cannot be padded" in plan.exact_because for plan in plans[1:])
+    assert plans[0].exact_reason is None
+    assert all("y (Resize) cannot be padded" in plan.exact_reason for plan in plans[1:])
     assert [warning.category for warning in caught] == [nnplug.ReplanningWarning]
     assert "y (Resize)" in str(caught[0].message)
 
@@ -139,7 +139,7 @@ def test_bad_inputs_are_refused_and_leave_no_mark(runtime):
     assert pair.check(n=3, m=3).capacities == {}
     for n in range(4, 10):
         refuse((n, 4), (n + 7, 4))
-    assert pair.check(n=1, m=1).exact_because is None
+    assert pair.check(n=1, m=1).exact_reason is None
     assert pair.check(n=6, m=6).capacities
     refuse((6, 5), (6, 5))
     refuse((6, 4), (7, 4))
@@ -170,7 +170,7 @@ def test_a_small_integer_input_that_decides_a_shape_is_padded_too(runtime):
 def test_a_padded_plan_beyond_the_limits_gives_way_to_the_exact_one(runtime, monkeypatch):
     pair = Pair(runtime, RELU, limits=nnplug.Limits(tensor_bytes=14 * 16))
     pair.check(n=3)
-    assert "the padded plan failed" in pair.check(n=12).exact_because
+    assert "the padded plan failed" in pair.check(n=12).exact_reason
     assert pair.check(n=7).capacities
     monkeypatch.setattr("nnplug.pipeline.trace_model", None)  # Another trace would fail alike.
     assert not pair.check(n=13).capacities

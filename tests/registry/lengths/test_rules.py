@@ -33,7 +33,7 @@ def assert_padded_and_right(runtime, case, backend, inside):
             check(pair, case, _FIRST)
             for lengths in _PADDED:
                 plan = check(pair, case, lengths)
-                assert plan.capacities and not plan.exact_because, plan.exact_because
+                assert plan.capacities and not plan.exact_reason, plan.exact_reason
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def test_positions_are_not_guessed_once_a_sliding_window_has_dropped_tokens(runt
         graph(inputs, body, "int64[] y, int64[1, k] kept"),
         {"input_ids": np.int64([[7, 7]])},
     )
-    with load(runtime, model).session({"kept": "past"}) as session:
+    with load(runtime, model).session(carry={"kept": "past"}) as session:
         session.run(feed)
         assert session.run(feed)["y"].tolist() == [[0, -1, -2, -3]]
         with pytest.raises(nnplug.InputError, match="position_ids"):
@@ -258,7 +258,7 @@ def test_an_output_that_comes_out_empty_is_carried_as_empty(runtime):
     )
     model = graph("float[1, n] x, float[1, m] left", body, "float[1, k] y, float[1, r] rest")
     signal = noise(1, 24)
-    with load(runtime, model).session({"rest": "left"}) as session:
+    with load(runtime, model).session(carry={"rest": "left"}) as session:
         blocks = [session.run({"x": x})["y"] for x in np.split(signal, [6, 12, 19], 1)]
     np.testing.assert_array_equal(np.concatenate(blocks, 1), signal)
 
@@ -273,14 +273,14 @@ def test_an_output_that_comes_out_empty_is_carried_as_empty(runtime):
 )
 def test_a_pair_that_cannot_be_carried_is_refused(runtime, carry, message):
     with pytest.raises(nnplug.InputError, match=message):
-        load(runtime, MODELS["spelled-out"]).session(carry)
+        load(runtime, MODELS["spelled-out"]).session(carry=carry)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
 def test_silero_carries_its_state(runtime, batch):
     path = model_path("silero_vad.onnx")
     peer, state = OnnxRuntime(path), np.zeros((2, batch, 128), np.float32)
-    with load(runtime, path).session({"stateN": "state"}) as session:
+    with load(runtime, path).session(carry={"stateN": "state"}) as session:
         for seed in range(3):
             feed = {"input": noise(batch, 576, seed=seed) / 4, "sr": np.array(16000)}
             expected = peer.run(feed | {"state": state})

@@ -105,7 +105,7 @@ def assert_padded_and_right(runtime, g, tolerance):
         for count, shape in enumerate([(2, 19, 14), (3, 11, 6), (3, 14, 5), (1, 7, 9)]):
             x = noise(*shape, 2, dtype=g.x.dtype)
             plan = pair.compare({"x": x}, tolerance)
-            assert not count or (plan.capacities and not plan.exact_because), plan.exact_because
+            assert not count or (plan.capacities and not plan.exact_reason), plan.exact_reason
 
 
 @pytest.mark.parametrize("name", FLOATS | ANY_TYPE)

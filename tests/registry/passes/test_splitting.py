@@ -62,7 +62,7 @@ def test_attention_keeps_nan_beyond_the_length_out(assert_splits, fields, mask, 
 )
 def test_constants_that_hide_nothing_cost_no_part(fields, mask, masking):
     inputs = QUERY[:, :2], KEY, VALUE, mask, np.int32([7]), np.int32([4])
-    graph, _ = alone(spec.Attention(**fields), inputs, 3)
+    graph, _ = alone(spec.Attention(**{"scale": 1, **fields}), inputs, 3)
     types = [part.type for part in split(graph.nodes[0])]
     assert types == ["Transpose", "BatchMatMul", *masking, "Softmax", "BatchMatMul"]
 
@@ -73,7 +73,7 @@ def test_only_a_mask_that_may_hide_every_key_is_guarded(fill, guards):
     flags = builder.input("flags", (2, 1, 1, 7), spec.DataType.BOOLEAN)
     mask = builder.add(spec.Select(), flags, *np.float32([[0], [fill]]))
     query = builder.input("query", QUERY.shape)
-    y = builder.add(spec.Attention(), query, KEY, VALUE, mask, np.int32([7]), np.int32([0]))
+    y = builder.add(spec.Attention(scale=1), query, KEY, VALUE, mask, np.int32([7]), np.int32([0]))
     graph = builder.build({"y": y})
     assert [part.type for part in split(graph.nodes[1], graph.producer)].count("Select") == guards
 

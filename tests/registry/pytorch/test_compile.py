@@ -16,7 +16,7 @@ from torch.testing import assert_close  # noqa: E402
 
 import nnplug  # noqa: E402
 from nnplug import blame, coverage  # noqa: E402
-from nnplug.pytorch import FallbackWarning, ParameterWarning, networks  # noqa: E402
+from nnplug.pytorch import FallbackWarning, SlowParametersWarning, record_networks  # noqa: E402
 from nnplug_spec import ArrayBackend, Attention, FullyConnected  # noqa: E402
 from support.pages import DOCS  # noqa: E402
 
@@ -81,7 +81,7 @@ def test_a_plugin_takes_its_layers_in_front_of_opencl():
     module[1].running_mean.normal_()
     run = compiled(module, backends=["Pointwise", "OpenCL"], plugin_folders=[POINTWISE])
     assert_close(run(x), module(x))
-    [network] = networks(run, x)
+    [network] = record_networks(run, x)
     assert network.plan.backends == ["OpenCL", "Pointwise"]
     assert len(network.inputs) == 1  # Parameters and buffers are constants.
 
@@ -94,7 +94,7 @@ def test_attention_and_rms_normalisation_stay_whole():
     module, tokens = Block().eval(), torch.randint(50, (2, 5))
     run = compiled(module)
     assert_close(run(tokens), module(tokens))
-    assert layer_types(*networks(run, tokens)) >= {Attention.__name__, "RmsNormalization"}
+    assert layer_types(*record_networks(run, tokens)) >= {Attention.__name__, "RmsNormalization"}
 
 
 def test_the_fast_paths_of_torchs_transformer_layers_run():
@@ -123,7 +123,7 @@ def test_lengths_that_vary_share_one_export_and_are_padded(exports):
     for length in (5, 6, 11, 7, 40):
         tokens = torch.randint(50, (1, length))
         assert_close(run(tokens), module(tokens))
-    [network] = networks(run, tokens)
+    [network] = record_networks(run, tokens)
     assert len(exports) == 1
     assert min(network.plan.capacities.values()) >= 40
 
@@ -166,7 +166,7 @@ def test_each_graph_between_breaks_is_a_network_and_outputs_may_nest():
     run = compiled(function)
     arguments = torch.rand(3), {"bias": torch.tensor(1.0)}
     assert_close(run(*arguments), function(*arguments))
-    assert len(networks(run, *arguments)) == 2
+    assert len(record_networks(run, *arguments)) == 2
 
 
 def test_strided_inputs_are_read_and_outputs_have_pytorchs_strides():
@@ -199,7 +199,7 @@ def test_outputs_share_memory_just_where_pytorchs_do():
 
 def test_a_graph_of_views_alone_needs_no_network():
     run, x = compiled(lambda x: x[1:].t()), torch.randn(3, 2)
-    assert networks(run, x) == []
+    assert record_networks(run, x) == []
     assert run(x).data_ptr() == x[1].data_ptr()
 
 
@@ -249,12 +249,12 @@ def test_the_next_call_follows_every_kind_of_change_to_a_parameter(exports):
         lambda: setattr(first.weight, "data", first.weight.data.flip(0)),
         lambda: module.share_memory(),
     ]
-    with pytest.warns(ParameterWarning, match="keep changing") as caught:
+    with pytest.warns(SlowParametersWarning, match="keep changing") as caught:
         for change in changes:
             change()
             assert_close(run(x), module(x))
-    assert len(exports) == [w.category for w in caught].count(ParameterWarning) == 1
-    assert networks(run, x) == networks(run, x)
+    assert len(exports) == [w.category for w in caught].count(SlowParametersWarning) == 1
+    assert record_networks(run, x) == record_networks(run, x)
 
 
 def test_parameters_made_in_inference_mode_are_followed_too():
@@ -263,14 +263,14 @@ def test_parameters_made_in_inference_mode_are_followed_too():
         run = compiled(module)
         for _ in range(2):
             module[0].weight[0].add_(x[0])
-            with pytest.warns(ParameterWarning, match="Make the module outside"):
+            with pytest.warns(SlowParametersWarning, match="Make the module outside"):
                 assert_close(run(x), module(x))
 
 
 def test_modules_that_share_a_graph_have_their_own_networks_until_they_are_freed(exports):
     modules, x = [perceptron(), perceptron()], torch.randn(2, 8)
     run = compiled(lambda module, x: module(x))
-    held = [weakref.ref(*networks(run, module, x)) for module in modules]
+    held = [weakref.ref(*record_networks(run, module, x)) for module in modules]
     assert_close([run(module, x) for module in modules], [module(x) for module in modules])
     assert len(exports) == 1
     modules.pop()
@@ -337,7 +337,7 @@ def test_training_runs_in_pytorch_and_inference_still_on_nnplug():
         run(x).sum().backward()
         twin(x).sum().backward()
     assert_close(module[0].weight.grad, twin[0].weight.grad)
-    assert len(networks(run, x)) == 1
+    assert len(record_networks(run, x)) == 1
 
 
 def test_strict_makes_a_fallback_an_error_before_anything_is_written():

@@ -541,6 +541,7 @@ _USES = {name: short(_layer_rule(name)) for name in NEWER_LAYERS} | {
     ),
     "BackendSetup.offline": Variant(DEVICE, {"__init__(setup)": "__init__(setup); setup.offline"}),
     "BlockQuantizedLayer": short("from nnplug_spec import BlockQuantizedLayer"),
+    "Option.loads_code": short("spec.Option('library', '', 'Its path', loads_code=True)"),
     "DmaBuf": short("def descriptor(memory: spec.DmaBuf): return memory.fd"),
     "IBackendInternal.weight_bytes": Variant(
         DEVICE, {BACKEND: f"{BACKEND}    def weight_bytes(self, node): return 0\n"}

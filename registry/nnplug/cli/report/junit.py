@@ -39,10 +39,10 @@ def _account(result: SubjectResult) -> Iterator[str]:
     yield f"{result.passed} passed, {result.failed} failed, {result.declined} declined"
     if result.pairs_drawn:
         yield f"{pair_share(result)} of the pairs of traits covered"
-    for each in result.types:
+    for each in result.dtypes:
         yield (
             f"{each.dtype}: {each.passed} passed, {each.failed} failed, {each.declined} declined, "
-            f"worst error {each.worst_error:.0%} of its tolerance"
+            f"worst error {each.worst_tolerance_share:.0%} of its tolerance"
         )
-    yield from (f"declined in {d.count}: {d.message}" for d in result.declines)
+    yield from (f"declined in {d.count}: {d.reason}" for d in result.declines)
     yield from (f"not exercised: {claim}" for claim in result.unexercised)

@@ -11,7 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from nnplug.conformance import CheckReport, SubjectResult, TypeResult
+from nnplug.conformance import CheckReport, DataTypeResult, SubjectResult
 from nnplug.conformance.report import details
 from nnplug.output.wording import counted, printable
 
@@ -96,8 +96,8 @@ def _masthead(header: Element, report: CheckReport) -> None:
         "Declined": f"{report.declined:,}",
         "Skipped until fixed": f"{report.skipped:,}",
     }
-    if report.pair_coverage is not None:
-        totals["Pairs covered"] = f"{int(100 * report.pair_coverage)}%"
+    if report.pair_share is not None:
+        totals["Pairs covered"] = f"{int(100 * report.pair_share)}%"
     for name, terms in (("totals", totals), ("facts", facts(report))):
         listing = add(header, "dl", id=name)
         for term, value in terms.items():
@@ -130,16 +130,16 @@ def _table(
         if more:
             add(row, "td", pair_share(result), class_="number")
             types = add(row, "td")
-            for each in result.types:
+            for each in result.dtypes:
                 _chip(types, each)
 
 
-def _chip(cell: Element, result: TypeResult) -> None:
+def _chip(cell: Element, result: DataTypeResult) -> None:
     counts = (("", result.passed), ("✗", result.failed), ("⊘", result.declined))
     chip = add(cell, "span", class_=f"chip {_state(result.passed, result.failed)}")
     add(chip, "b", result.dtype).tail = "".join(f" {mark}{n}" for mark, n in counts if n)
     if result.passed:
-        add(chip, "small", f" · {result.worst_error:.0%}")
+        add(chip, "small", f" · {result.worst_tolerance_share:.0%}")
 
 
 def _failures(body: Element, report: CheckReport, plugin_folders: Sequence[Path]) -> None:
@@ -166,7 +166,7 @@ def _declines(body: Element, report: CheckReport) -> None:
         add(card, "summary", f"{result.subject}: {counted(result.declined, 'case')}")
         for decline in result.declines:
             example = f"in {counted(decline.count, 'case')}, such as {decline.example}"
-            add(card, "pre", f"{decline.message}\n{example}")
+            add(card, "pre", f"{decline.reason}\n{example}")
 
 
 def _state(passed: int, failed: int) -> str:

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from nnplug.cli.report.junit import render_junit
 from nnplug.cli.report.scorecard import render_scorecard
-from nnplug.conformance import CheckReport, Decline, Failure, SubjectResult, TypeResult
+from nnplug.conformance import CheckReport, DataTypeResult, DeclinedCases, Failure, SubjectResult
 from support.browser import browser_page
 from support.cli import nnplug, plugin_project
 
@@ -19,13 +19,13 @@ FAILED = SubjectResult(
     description=MARKUP,
     passed=2,
     failures=(Failure(subject=f"rule {MARKUP}", kind="wrong", message=MARKUP),),
-    types=(TypeResult(dtype="FLOAT32", passed=2, failed=1, worst_error=0.25),),
+    dtypes=(DataTypeResult(dtype="FLOAT32", passed=2, failed=1, worst_tolerance_share=0.25),),
     unexercised=(MARKUP,),
     pairs_covered=199,
     pairs_drawn=200,
 )
 DECLINED = SubjectResult(
-    subject="rule Pad", declines=(Decline(message=MARKUP, count=3, example=""),)
+    subject="rule Pad", declines=(DeclinedCases(reason=MARKUP, count=3, example=""),)
 )
 REPORT = CheckReport(
     backend="Acme",
