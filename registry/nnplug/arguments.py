@@ -13,9 +13,9 @@ from nnplug_spec import Error
 from nnplug_spec.errors import did_you_mean
 
 Options: TypeAlias = Mapping[str, Mapping[str, object]]
-Placement: TypeAlias = Literal["preference", "measured"]
+PlacementPolicy: TypeAlias = Literal["preference", "measured"]
 
-PLACEMENTS: Final = get_args(Placement)
+PLACEMENTS: Final = get_args(PlacementPolicy)
 
 
 class LoadArguments(TypedDict, total=False):
@@ -34,7 +34,7 @@ class LoadArguments(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
     isolate: Isolate | None
     timeout: float | None
-    placement: Placement | None
+    placement: PlacementPolicy | None
     trust: bool
     allow_compile: bool
 
@@ -49,7 +49,7 @@ class Request:
     options: Options
     signature: str | None
     optimizations: Optimizations
-    placement: Placement | None
+    placement: PlacementPolicy | None
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Request:
         options: Options | None = None,
         signature: str | None = None,
         optimizations: Optimizations | None = None,
-        placement: Placement | None = None,
+        placement: PlacementPolicy | None = None,
     ) -> Self:
         """Check what a caller has given."""
         if placement is not None and placement not in PLACEMENTS:

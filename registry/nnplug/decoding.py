@@ -1,14 +1,12 @@
 """A decoder's steps as a session plans them, for the tools that examine one step at a time."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from nnplug.errors import InputError
 from nnplug.execution.buffers import gather_inputs, on_host
-from nnplug.execution.context import ExecutionContext
 from nnplug.execution.padded import PaddedRun
 from nnplug.execution.pairs import cache_pairs
 from nnplug.graphs.decoder import POSITIONS, Decoder
@@ -113,25 +111,3 @@ def host_copies(network: Network, inputs: Mapping[str, Any]) -> dict[str, Array]
     """Return whatever `Network.run` takes as plain arrays."""
     buffers = zip(network.inputs, gather_inputs(network.inputs, inputs), strict=True)
     return {spec.name: np.array(on_host(buffer)) for spec, buffer in buffers}
-
-
-@contextlib.contextmanager
-def borrow_context(
-    network: Network, inputs: Mapping[str, Any], step: int | None, *, profiled: bool
-) -> Iterator[tuple[ExecutionContext, list[Any]]]:
-    """Lend a context and its buffers, for a run on these inputs or for a session's step."""
-    run = None
-    if step is not None:
-        decoding = Decoding(network)
-        inputs = decoding.at_step(host_copies(network, inputs), step)
-        run = decoding.padded_run(inputs, bind=True)
-    if run is None:
-        with network._loaded.borrow_context(inputs, profiled=profiled) as lent:
-            yield lent
-        return
-    with network._loaded.activity, run.pool.borrow(profiled=profiled) as context:
-        context.run(run.inputs(inputs), {})
-        # The cache now lies in the context, as it does between a session's steps.
-        ends = run.pool.blueprint.inputs
-        inside = {end.name for end in ends if end.is_resident} & set(decoding.pairs.values())
-        yield context, run.inputs({name: x for name, x in inputs.items() if name not in inside})

@@ -8,9 +8,9 @@ from attrs import evolve
 from nnplug.errors import PlanningError, within_memory
 from nnplug.graphs.demand import demand
 from nnplug.graphs.folding import Evaluate, FoldingBuilder
-from nnplug.graphs.lengths import hint
 from nnplug.graphs.model import Model
 from nnplug.graphs.symbolic import sized
+from nnplug.graphs.symbols import hint
 from nnplug.graphs.tracer import Tracer
 from nnplug.lengths.carrying import resident_inputs, with_indices_as_outputs
 from nnplug.lengths.padding import pad_graph
@@ -140,10 +140,10 @@ def _fitting_plan(
             plan = lay_out(placement, settings, {node.name for node in graph.nodes})
             if not restrict(plan, placement, restrictions):
                 require_within(settings.limits, "memory_bytes", plan.memory.total_bytes, "a run")
-                unless_kept.pop_all()
                 if settings.on_answer:
                     for answer in placement.answers:
                         settings.on_answer(*answer)
+                unless_kept.pop_all()
                 return plan, placement.used
         del placement, plan  # An older plugin's payloads are freed by their finalizers.
 

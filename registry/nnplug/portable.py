@@ -15,7 +15,7 @@ from nnplug.network import Network
 from nnplug.runtime import load
 
 # A scheduler unpickles a task's arguments afresh as it pleases, so what has been loaded must be
-# remembered by the process. This is nnplug's only state outside a runtime.
+# remembered by the process.
 _KEPT = 8
 _loaded: OrderedDict[tuple[int, str], Network] = OrderedDict()
 _loading = threading.Lock()

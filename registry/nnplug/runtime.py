@@ -12,7 +12,7 @@ from attrs import evolve
 from nnplug.arguments import (
     LoadArguments,
     Options,
-    Placement,
+    PlacementPolicy,
     Request,
     backend_ids,
     require_kind,
@@ -119,7 +119,7 @@ class Runtime:
         progress: Callable[[int, int], None] | None = None,
         isolate: Isolate | None = None,
         timeout: float | None = None,
-        placement: Placement | None = None,
+        placement: PlacementPolicy | None = None,
         trust: bool = False,
         allow_compile: bool = True,
     ) -> Network:
@@ -166,6 +166,7 @@ class Runtime:
             fit, models = Fit(model, request, self._registry, isolated), self._models
             supply = Supply(fit, trust, allow_compile, self._activity, lambda: len(models) == 1)
             request = fit.request
+            isolated = {id: entry for id, entry in isolated.items() if id not in fit.missing}
         elif not allow_compile:
             raise Error("compiling can be forbidden only for a bundle. `nnplug compile` makes one.")
         choice = BackendChoice(self._registry, request.options, isolated)

@@ -14,6 +14,7 @@ from nnplug.execution.loaded import LoadedModel
 from nnplug.execution.pairs import checked_pairs, fed_lengths, first_value, growing_axes
 from nnplug.execution.pool import PoolClosedError
 from nnplug.execution.tokens import Tokens
+from nnplug.graphs.decoder import TOKENS
 from nnplug.graphs.signature import check_shapes, require_known
 from nnplug.lengths.tracing import Source, Trace
 from nnplug_spec import Array, Error
@@ -42,6 +43,11 @@ class Session:
         self._carried = Carried(pairs)
         self._fed = [spec for spec in loaded.inputs if spec.name not in self._growing]
         self._cache_axis = next(((n, axes[0]) for n, axes in self._growing.items() if axes), None)
+        if max_length is not None and not (self._cache_axis and specs.keys() & TOKENS):
+            raise InputError(
+                "max_length counts a decoder's tokens, and this model has no cache that grows with "
+                f"an input {' or '.join(TOKENS)}. Leave it out."
+            )
         self._tokens = Tokens(specs, max_length)
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, loaded.activity.when_idle, self._carried.clear)

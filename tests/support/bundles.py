@@ -15,6 +15,7 @@ from nnplug.bundles.archive import write_archive
 from support.ort import make_model
 
 PLUGIN = """
+import contextvars
 import os
 import threading
 import time
@@ -61,11 +62,20 @@ class Backend(spec.IBackendInternal):
         if not os.environ.get("ACME_THREADS"):
             return self.setup.cache.get_or_build(part, build)
         found = []
-        thread = threading.Thread(
-            target=lambda: found.append(self.setup.cache.get_or_build(part, build))
-        )
+        is_carried = os.environ["ACME_THREADS"] == "with context"
+        context = contextvars.copy_context() if is_carried else contextvars.Context()
+
+        def look_up():
+            try:
+                found.append(self.setup.cache.get_or_build(part, build))
+            except spec.Error as error:
+                found.append(error)
+
+        thread = threading.Thread(target=context.run, args=[look_up])
         thread.start()
         thread.join()
+        if isinstance(found[0], spec.Error):
+            raise found[0]
         return found[0]
 
     def optimize_subgraph_view(self, subgraph):

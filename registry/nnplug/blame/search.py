@@ -10,7 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from attrs import evolve
 
-from nnplug.arguments import Placement
+from nnplug.arguments import PlacementPolicy
 from nnplug.blame.judge import Judge
 from nnplug.blame.report import DiffReport
 from nnplug.conformance.tolerances import require_float_tolerance
@@ -45,7 +45,7 @@ def diff(
     limits: Limits | None = None,
     isolate: Isolate | None = None,
     timeout: float | None = None,
-    placement: Placement | None = None,
+    placement: PlacementPolicy | None = None,
     trust: bool = False,
     allow_compile: bool = True,
     plugins: Iterable[object] = (),
@@ -88,7 +88,15 @@ def diff(
     with Runtime(
         plugins=plugins, plugin_folders=plugin_folders, isolate=isolate, timeout=timeout
     ) as runtime:
-        network = runtime.load(model, backends, pins=pins, placement=placement, **arguments)
+        network = runtime.load(
+            model,
+            backends,
+            pins=pins,
+            placement=placement,
+            isolate=isolate,
+            timeout=timeout,
+            **arguments,
+        )
         for id, reason in network._loaded.settings.unavailable.items():
             raise BackendUnavailableError(f"nothing was compared, because {id} is {reason}")
         judge = Judge(runtime, network, float_tolerance)

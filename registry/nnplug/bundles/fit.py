@@ -60,8 +60,11 @@ class Fit:
         """By id: the free-text options that had been set, and that the caller has left out."""
         self._registry, self._isolated = registry, isolated
         self._options = {id.lower(): dict(values) for id, values in given.options.items()}
-        self._missing: dict[str, str] = {}
+        self.missing: dict[str, str] = {}
+        """By id in lower case: why each backend that cannot be created is missing."""
         self._changes: dict[str, str] = {}
+        self._moved: list[str] = []
+        """The backends that have gone into a worker, or come out of one."""
         saved = bundle.manifest.settings
         self._follows_bundle = _lowered(given.backends or saved.backends) == _lowered(
             saved.backends
@@ -85,23 +88,24 @@ class Fit:
         key = build.id.lower()
         given = self._options.get(key, {})
         try:
-            entry = self._isolated.get(key) or self._registry.entry(build.id)
+            entry = self._registry.entry(build.id, self._isolated)
         except Error:
-            self._missing[key] = "it is not installed"
+            self.missing[key] = "it is not installed"
             return
         try:
             options = _accepted(build, self._registry.declaration(entry)) | given
             backend = self._registry.backend(entry, options)
         except BackendUnavailableError as error:
-            self._missing[key] = f"it is unavailable: {error}".rstrip(".")
+            self.missing[key] = f"it is unavailable: {error}".rstrip(".")
         except BackendError as error:
             if given:
                 raise  # The caller's own options may be at fault.
-            self._missing[key] = error.problem.rstrip(".")
+            self.missing[key] = error.problem.rstrip(".")
         else:
             self._options[key] = options
             with_digest = bool(build.code and build.code.editable)
             now = describe(backend, with_digest)
+            self._moved += [build.id] * (now.isolated != build.isolated)
             left_out = {n: x for n, x in now.text_options.items() if n not in given}
             if names := sorted(n for n, x in left_out.items() if build.text_options.get(n, x) != x):
                 self.withheld[build.id] = names
@@ -111,7 +115,7 @@ class Fit:
                 self.unchanged.add(backend)
 
     def _merged(self, given: Request) -> Request:
-        saved, missing = self.bundle.manifest.settings, self._missing
+        saved, missing = self.bundle.manifest.settings, self.missing
         switches = attrs.asdict(given.optimizations)
         request = evolve(
             given,
@@ -138,8 +142,8 @@ class Fit:
 
     def _verdict(self, build: Build) -> BackendFit:
         key, parts = build.id.lower(), len(self.bundle.folder(compiled_folder(build.id)))
-        if key in self._missing:
-            return BackendFit(build.id, Verdict.MISSING, self._missing[key], parts)
+        if key in self.missing:
+            return BackendFit(build.id, Verdict.MISSING, self.missing[key], parts)
         # With no parts there is nothing to lose, but the user must hear of an option that is lost.
         if not (parts or self.bundle.manifest.settings.measured or build.id in self.withheld):
             return BackendFit(build.id, Verdict.FITS, "the bundle holds no part of it", parts)
@@ -155,8 +159,12 @@ class Fit:
 
     def _displacement(self, key: str) -> str | None:
         """Say why an unchanged backend is given other layers than it compiled."""
+        if self._moved and self.bundle.manifest.settings.measured:
+            return (
+                f"the placement is measured again, since {self._moved[0]}'s isolation has changed"
+            )
         for other in self._ahead_of(key):
-            if other.id.lower() in self._missing:
+            if other.id.lower() in self.missing:
                 return f"it is offered the layers of {other.id}"
             if other.id.lower() in self._changes and self.bundle.manifest.settings.measured:
                 return f"the placement is measured again, since {other.id} has changed"
@@ -186,6 +194,7 @@ def describe(backend: Backend, with_digest: bool) -> Build:
         device=backend.device,
         options={name: value for name, value in backend.options.items() if name not in text},
         text_options={name: digest(backend.options[name]) for name in text},
+        isolated=isinstance(backend.instance, ProxyBackend),
     )
 
 

@@ -34,6 +34,8 @@ class SavedSettings:
     shapes: list[dict[str, list[int]]]
     """Each set of the inputs' shapes that was compiled exactly."""
     capacities: dict[str, list[int]]
+    capacities_asked: dict[str, list[int]] = field(factory=dict)
+    """By the caller's patterns. The lengths that one of those matches vary together."""
 
 
 @frozen(kw_only=True)
@@ -47,6 +49,7 @@ class Build:
     options: dict[str, bool | int | float | str]
     text_options: dict[str, str]
     """The digest of each option that takes any text, since that may be a path or a secret."""
+    isolated: bool = False
 
 
 @frozen(kw_only=True)
@@ -109,7 +112,7 @@ def _typed(kind: Any, value: Any, path: str) -> Any:
     if origin is dict and isinstance(value, Mapping):
         return {key: _typed(arguments[1], item, path) for key, item in value.items()}
     if attrs.has(kind) and isinstance(value, Mapping):
-        fields = attrs.fields(kind)
+        fields = [f for f in attrs.fields(kind) if f.name in value or f.default is attrs.NOTHING]
         return kind(**{f.name: _typed(f.type, value[f.name], f"{path}.{f.name}") for f in fields})
     if type(value) is not kind:
         raise TypeError(f"{path} cannot be {value!r:.40}")

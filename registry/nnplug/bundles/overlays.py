@@ -4,6 +4,8 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 from attrs import evolve
@@ -22,6 +24,11 @@ from nnplug.plugins.backend import Backend
 from nnplug.services.cache import IOverlay
 from nnplug.services.digest import digest
 from nnplug_spec import Node, TensorInfo
+
+_refusals: ContextVar[Mapping["Supply", list[str]]] = ContextVar(
+    "refusals", default=MappingProxyType({})
+)
+"""For each bundle whose network is being called: the compiling that has been refused meanwhile."""
 
 
 class Supply:
@@ -78,7 +85,12 @@ class Supply:
             settings = evolve(settings, stopwatch=_OverlaidStopwatch(settings.stopwatch, timings))
         saved = bundle.manifest.settings
         shapes = [[tuple(each.get(spec.name, ())) for spec in inputs] for each in saved.shapes]
-        return evolve(settings, exact_shapes=shapes, capacities=saved.capacities)
+        return evolve(
+            settings,
+            exact_shapes=shapes,
+            capacities=saved.capacities,
+            on_answer=self._raise_refusal,
+        )
 
     def close(self) -> None:
         """Take the parts off again, and let go of the file."""
@@ -89,8 +101,8 @@ class Supply:
 
     @property
     def is_asking(self) -> bool:
-        """Whether a lookup is this network's. One from a plugin's own thread could be anyone's."""
-        return self.activity.depth > 0 or self._is_alone()
+        """Whether a lookup is this network's. One from outside its context could be anyone's."""
+        return self in _refusals.get() or self._is_alone()
 
     def require_unchanged(self) -> None:
         """Raise if the file has been written over, since weights are used where they lie."""
@@ -111,11 +123,16 @@ class Supply:
             with contextlib.suppress(IndexError):  # Another thread has just given it.
                 warnings.warn(self._warnings.pop(), BundleWarning, stacklevel=2)
 
+    def _raise_refusal(self, *_: object) -> None:
+        """A plugin may have caught it and given its layers back. That plan must not be kept."""
+        if refusals := _refusals.get().get(self):
+            raise PlanningError(refusals[0])
+
     def _report(self, reason: str) -> None:
         name, reason = self._bundle.name, printable(reason)
         if not self._may_compile:
             message = f"{name} needs compiling, which is forbidden. {reason}."
-            self.activity.refusal = message if self.activity.depth else None
+            _refusals.get().get(self, []).append(message)
             raise PlanningError(message)
         if not self._has_warned:
             self._has_warned = True
@@ -127,8 +144,7 @@ class _Calls(Activity):
 
     def __init__(self, runtime: Activity, supply: Supply) -> None:
         self._runtime, self._supply = runtime, supply
-        self.depth = 0
-        self.refusal: str | None = None
+        self._depth = 0
 
     def when_idle(self, close: Callable[[], object]) -> None:
         self._runtime.when_idle(close)
@@ -136,17 +152,23 @@ class _Calls(Activity):
     def __enter__(self) -> None:
         self._supply.require_unchanged()
         self._runtime.__enter__()
-        self.depth += 1
+        self._depth += 1
+        if self._depth == 1:
+            _refusals.set({**_refusals.get(), self._supply: []})
 
     def __exit__(self, *exception: object) -> None:
-        self.depth -= 1
+        self._depth -= 1
+        if self._depth:
+            self._runtime.__exit__(*exception)
+            return
+        calls = dict(_refusals.get())
+        refusals = calls.pop(self._supply, [])
+        _refusals.set(calls)
         self._runtime.__exit__(*exception)
-        if not self.depth:
-            refusal, self.refusal = self.refusal, None
-            # The plugin has been blamed for the refusal, or has caught it and given layers back.
-            if refusal and isinstance(exception[1], Exception | None):
-                raise PlanningError(refusal) from None
-            self._supply.warn()
+        # The plugin may have been blamed for the refusal.
+        if refusals and isinstance(exception[1], Exception | None):
+            raise PlanningError(refusals[0]) from None
+        self._supply.warn()
 
 
 class _Parts(IOverlay):

@@ -11,12 +11,12 @@ from nnplug.cli.feeds.feed import Feed, grouped
 from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation
 from nnplug.cli.options import InputOptions, ModelOptions
+from nnplug.compiling.samples import inputs_within_capacities
 from nnplug.errors import ModelError
 from nnplug.graphs.signature import TensorSpec
 from nnplug.network import Network
 from nnplug.plan import Plan
 from nnplug.readers import read_model
-from nnplug.samples import inputs_within_capacities
 from nnplug_spec import Array, Error, LayerValidationError
 
 

@@ -6,8 +6,7 @@ from typing import Final
 import numpy as np
 
 from nnplug.errors import InputError
-from nnplug.graphs.signature import TensorSpec, require_known
-from nnplug.lengths.tracing import UNNAMED
+from nnplug.graphs.signature import UNNAMED, TensorSpec, require_known
 from nnplug_spec import Array
 
 _PAST: Final = "past_key_values."

@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Final, TypeAlias
 
 from nnplug.errors import PlanningError, ReplanningWarning
-from nnplug.graphs.lengths import PinnedError
 from nnplug.graphs.probe import SMALL_INPUT
-from nnplug.graphs.signature import TensorSpec, check_shapes
-from nnplug.lengths.tracing import UNNAMED, Numbers, Slot, Source, Symbols
+from nnplug.graphs.signature import UNNAMED, TensorSpec, check_shapes
+from nnplug.graphs.symbols import PinnedError
+from nnplug.lengths.tracing import Numbers, Slot, Source, Symbols
 from nnplug_spec import Array, Shape
 
 Culprit: TypeAlias = Slot | None
 """None stands for all the lengths that data decides."""
 
-_CHANCES: Final = 3
+CHANCES: Final = 3
 """A length is given up after this many failures in a row that could each have been chance."""
 _REPLANS_BEFORE_WARNING: Final = 3
 
@@ -119,7 +119,7 @@ class Variation:
         suspects, self._suspects = self._suspects, {}
         for culprit, why in suspects.items():
             self._failures[culprit] += 1
-            if self._failures[culprit] >= _CHANCES:
+            if self._failures[culprit] >= CHANCES:
                 self._obstacles[culprit] = why
         reason = reason or next(iter([*suspects.values(), *self._obstacles.values()]), None)
         self._replanned += reason is not None

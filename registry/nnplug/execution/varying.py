@@ -1,6 +1,7 @@
 """Finding the trace and the padded plan for each run, and making those that are missing."""
 
 import functools
+import itertools
 import math
 import threading
 import weakref
@@ -15,10 +16,10 @@ from nnplug.execution.exact import ExactPlans
 from nnplug.execution.padded import PaddedRun
 from nnplug.execution.plan_cache import PlanCache
 from nnplug.execution.pool import ContextPool
-from nnplug.execution.variation import Variation
-from nnplug.graphs.lengths import PinnedError
+from nnplug.execution.variation import CHANCES, Variation
 from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ValueNeededError
+from nnplug.graphs.symbols import PinnedError
 from nnplug.graphs.tracer import Tracer
 from nnplug.lengths.stages import Stage
 from nnplug.lengths.tracing import Evaluator, Numbers, Slot, Source, Symbols, Trace, label_of
@@ -49,8 +50,9 @@ class VaryingLengths:
         self._deciders: set[str] = set()
         """The computed tensors that do."""
         self._traces: list[Trace] = []
-        self._unplannable: weakref.WeakKeyDictionary[Trace, dict[_Key, str]]
+        self._unplannable: weakref.WeakKeyDictionary[Trace, dict[_Key, tuple[str, int]]]
         self._unplannable = weakref.WeakKeyDictionary()
+        """Why each of these plans failed, and how many more times it will be tried."""
         self._refusal: str | None = None
         """Why the padded plan of the latest run failed."""
         self._lock = threading.RLock()
@@ -146,21 +148,24 @@ class VaryingLengths:
     ) -> PaddedRun | None:
         """Return the stage's plan for these values of the symbols."""
         key = _Key(stage, self._capacities(stage, symbols, carry), carry)
-        if refusal := self._unplannable.get(trace, {}).get(key):
+        refusal, chances = self._unplannable.get(trace, {}).get(key, (None, CHANCES))
+        if not chances:
             self._refusal = refusal
             return None
         try:
             pool = self._plans.get(key, functools.partial(self._pool, trace, key), bind=bind)
-        except (PinnedError, PlanningError) as error:
+        except PinnedError as error:
             with self._lock:
                 self._variation.blame(trace.symbols, error)
                 self._traces = [other for other in self._traces if other is not trace]
             return None
-        except (BackendError, LayerValidationError, ModelError) as error:
+        except (BackendError, LayerValidationError, ModelError, PlanningError) as error:
             # The exact plan is smaller, and may fit the limits or the device. If not, it says why.
             self._plans.discard(key)
             self._refusal = f"the padded plan failed: {error}"
-            self._unplannable.setdefault(trace, {})[key] = self._refusal
+            # A worker that crashed starts again, and memory may be given back.
+            chances = chances - 1 if isinstance(error, BackendError) else 0
+            self._unplannable.setdefault(trace, {})[key] = self._refusal, chances
             return None
         # Padding may have added guards.
         values = trace.symbols.space.resolve(symbols)
@@ -170,12 +175,28 @@ class VaryingLengths:
         self, numbers: Numbers, arrays: Mapping[str, Array], carry: Carry, *, bind: bool = True
     ) -> tuple[Trace, PaddedRun] | None:
         """Return the plan for a session's step, which must be of one stage, and its trace."""
-        for trace, symbols in self.traces(numbers, arrays):
+        traces = itertools.chain(self.traces(numbers, arrays), self._unpadded(numbers, arrays))
+        for trace, symbols in traces:
             if len(trace.stages) > 1:
                 break
             if run := self.plan(trace, trace.stages[0], symbols, carry, bind=bind):
                 return trace, run
         return None
+
+    def _unpadded(
+        self, numbers: Numbers, arrays: Mapping[str, Array]
+    ) -> Iterator[tuple[Trace, list[int]]]:
+        """Yield a trace for just this step of a session, if its padded plan has failed."""
+        if not (self._for_sessions and self._refusal):
+            return
+        with self._lock:
+            if (trace := self._trace(numbers, arrays, may_pad=False)) is None:
+                return
+            trace = evolve(trace, exact_reason=self.note_exact_plan())
+            # It goes last, so that it pushes out no more than one trace that pads.
+            self._traces = [*self._traces[: max(self._exact.settings.max_plans - 1, 1)], trace]
+        if (symbols := trace.symbols.match(numbers)) is not None:
+            yield trace, symbols
 
     def _capacities(self, stage: Stage, symbols: list[int], carry: Carry) -> tuple[int, ...]:
         """Once the network holds all the plans that it may, prefer a roomier one to a new one."""
@@ -222,13 +243,15 @@ class VaryingLengths:
             self._traces = [trace, *self._traces][: self._exact.settings.max_plans]
             return trace
 
-    def _trace(self, numbers: Numbers, arrays: Mapping[str, Array]) -> Trace | None:
+    def _trace(
+        self, numbers: Numbers, arrays: Mapping[str, Array], *, may_pad: bool = True
+    ) -> Trace | None:
         """Trace with a symbol for each length that varies, less those that turn out to fail.
 
         A session's step is traced even with none, since only a trace shows a table running out.
         """
         model, settings, reference = self._exact.model, self._exact.settings, self._exact.reference
-        pads = settings.optimizations.padding
+        pads = may_pad and settings.optimizations.padding
         varying = {source for source, _ in self._variation.symbolic(numbers)}
         if all(source.is_value for source in varying):
             # With no shape to trace for, only the exact plans have shown which values matter.

@@ -10,11 +10,11 @@ from attrs import define, evolve, field
 from numpy.typing import ArrayLike
 
 from nnplug.graphs.folding import FoldingBuilder
-from nnplug.graphs.lengths import hint, is_symbolic, surely_equal
 from nnplug.graphs.precision import NARROW_FLOATS, RoundingTracker, holds_exactly
 from nnplug.graphs.shapes import normalize_axis, slice_layer
 from nnplug.graphs.stand_ins import standard
 from nnplug.graphs.symbolic import Positions, holds_lengths, length_values
+from nnplug.graphs.symbols import hint, is_symbolic, surely_equal
 from nnplug_spec import (
     DYNAMIC,
     Activation,

@@ -8,8 +8,8 @@ import numpy as np
 from attrs import field, frozen
 
 from nnplug.graphs.composer import Composer, Operand
-from nnplug.graphs.lengths import is_symbolic, surely_equal
 from nnplug.graphs.shapes import normalize_axis, product, strides
+from nnplug.graphs.symbols import is_symbolic, surely_equal
 from nnplug_spec import (
     DYNAMIC,
     ActivationFunction,

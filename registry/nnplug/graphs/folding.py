@@ -8,11 +8,11 @@ from attrs import evolve
 
 from nnplug.errors import ModelError
 from nnplug.graphs.demand import demand
-from nnplug.graphs.lengths import PinnedError, hint
 from nnplug.graphs.probe import Probe, ProbeNeededError, unknown_value
 from nnplug.graphs.sharing import SharedConstants
 from nnplug.graphs.stand_ins import is_foldable
 from nnplug.graphs.symbolic import Elements, holds_lengths, is_whole, length_values
+from nnplug.graphs.symbols import PinnedError, hint
 from nnplug.graphs.tracer import Tracer
 from nnplug.limits import Limits, require_within
 from nnplug_spec import Array, Graph, GraphBuilder, Layer, Node, Tensor

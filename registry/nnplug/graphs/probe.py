@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Final
 
 from nnplug.errors import ModelError
-from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.stand_ins import is_random
+from nnplug.graphs.symbols import is_symbolic
 from nnplug_spec import Array, ElementwiseUnary, Node, Tensor, UnaryOperation
 
 _ROUNDINGS: Final = (UnaryOperation.CEIL, UnaryOperation.FLOOR, UnaryOperation.ROUND)

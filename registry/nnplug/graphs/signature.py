@@ -11,7 +11,7 @@ from nnplug.errors import InputError
 from nnplug_spec import Array, DataType, Quantization, Shape, TensorInfo
 from nnplug_spec.errors import did_you_mean
 
-_FREE = "?"
+UNNAMED = "?"
 _T = TypeVar("_T")
 
 
@@ -96,7 +96,7 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> di
                 + _shape_remedy(shape, stated)
             )
         for wanted, length in zip(stated, shape, strict=True):
-            if isinstance(wanted, str) and wanted != _FREE:
+            if isinstance(wanted, str) and wanted != UNNAMED:
                 # Exporters reuse a name for axes that need not agree, so the layers judge that.
                 symbols.setdefault(wanted, length)
     return symbols

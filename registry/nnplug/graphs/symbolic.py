@@ -7,7 +7,7 @@ from typing import Any, Final
 import numpy as np
 from attrs import field, frozen
 
-from nnplug.graphs.lengths import Length, by_identity, is_symbolic, substituted
+from nnplug.graphs.symbols import Length, by_identity, is_symbolic, substituted
 from nnplug_spec import (
     Array,
     BinaryOperation,

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnplug.errors import ModelError
-from nnplug.graphs.lengths import LengthSpace, hint
 from nnplug.graphs.symbolic import LengthValues, Measured, Positions, sized
+from nnplug.graphs.symbols import LengthSpace, hint
 from nnplug_spec import Array, Node, Tensor
 
 Run: TypeAlias = Callable[[Node, Sequence[Array]], Sequence[Array]]

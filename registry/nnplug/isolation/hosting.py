@@ -16,6 +16,7 @@ from nnplug.execution.pool import ContextPool
 from nnplug.isolation import segments, serving
 from nnplug.limits import Limits
 from nnplug.pipeline import make_plan
+from nnplug.planning.placement import GIVEN_BACK
 from nnplug.planning.settings import Settings
 from nnplug.plugins.discovery import discover, with_plugin_path
 from nnplug.plugins.importing import Code, describe_code
@@ -172,7 +173,7 @@ class PluginService:
         make = functools.partial(ContextPool, plan, backends, self._settings, self._plans.weights)
         self._pools[part] = self._plans.get(part, make, bind=False)
         given_back = {
-            layer.name: layer.declined[backend_id].removeprefix("it gave the layer back: ")
+            layer.name: layer.declined[backend_id].removeprefix(GIVEN_BACK)
             for layer in plan.layers
             if layer.name in names and backend_id in layer.declined
         }

@@ -196,12 +196,10 @@ class Remote:
         parts = [number for number in dropped if self._planned.pop(number, None) is not None]
         for number in parts:
             self._bound.pop(number, None)
-        # A part that is dropped in planning is followed by another that has the same constants.
-        unused = (
-            self._stored.difference(*self._planned.values())
-            if UNUSED_CONSTANTS in dropped
-            else set()
-        )
+        unused = self._stored.difference(*self._planned.values())
+        if UNUSED_CONSTANTS not in dropped:
+            # A part that is dropped in planning is followed by another with the same constants.
+            unused -= set(self._digests.values())
         self._stored -= unused
         if (parts or unused) and self._worker.is_running:
             self._worker.call("forget", parts, list(unused))

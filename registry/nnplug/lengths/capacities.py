@@ -5,7 +5,7 @@ from typing import Final
 
 from attrs import frozen
 
-from nnplug.graphs.lengths import Length, LengthSpace, lengths_in
+from nnplug.graphs.symbols import Length, LengthSpace, lengths_in
 from nnplug_spec import Concat, Graph
 
 _SMALLEST_CACHE: Final = 128

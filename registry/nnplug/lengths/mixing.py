@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 from attrs import evolve
 
-from nnplug.graphs.lengths import Length, hint, is_symbolic, surely_equal
+from nnplug.graphs.symbols import Length, hint, is_symbolic, surely_equal
 from nnplug.lengths.moving import clamped, pad_at_run_time
 from nnplug.lengths.padder import Padder, Results, padded_axes, rule
 from nnplug_spec import (

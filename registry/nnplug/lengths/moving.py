@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from attrs import evolve
 
-from nnplug.graphs.lengths import Length, is_symbolic, surely_equal
 from nnplug.graphs.shapes import strides, with_length
 from nnplug.graphs.symbolic import LengthValues, Positions
+from nnplug.graphs.symbols import Length, is_symbolic, surely_equal
 from nnplug.lengths.padder import Padder, Results, padded_axes, rule
 from nnplug_spec import (
     BinaryOperation,

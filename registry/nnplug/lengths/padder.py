@@ -8,8 +8,8 @@ import numpy as np
 from attrs import define, field
 
 from nnplug.graphs.composer import Composer
-from nnplug.graphs.lengths import Length, by_identity, lengths_in, substituted
 from nnplug.graphs.symbolic import LengthValues, Positions
+from nnplug.graphs.symbols import Length, by_identity, lengths_in, substituted
 from nnplug_spec import (
     ComparisonOperation,
     DataType,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from attrs import evolve, frozen
 
 from nnplug.graphs.folding import FoldingBuilder
-from nnplug.graphs.lengths import Length, PinnedError, is_symbolic
 from nnplug.graphs.precision import NARROW_FLOATS
 from nnplug.graphs.stand_ins import STANDARD
 from nnplug.graphs.symbolic import LengthValues, sized
+from nnplug.graphs.symbols import Length, PinnedError, is_symbolic
 from nnplug.lengths.mixing import needs_lowering
 from nnplug.lengths.padder import Padder, Results, rule
 from nnplug.lengths.unpadded import ignores_padding, without_padding

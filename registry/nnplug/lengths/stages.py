@@ -6,8 +6,8 @@ from typing import Any
 from attrs import evolve, frozen
 
 from nnplug.errors import ModelError
-from nnplug.graphs.lengths import LengthSpace
 from nnplug.graphs.symbolic import Measured
+from nnplug.graphs.symbols import LengthSpace
 from nnplug.lengths.capacities import Ladder
 from nnplug_spec import Graph, Node, Tensor
 

@@ -7,14 +7,12 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 from attrs import frozen
 
-from nnplug.graphs.lengths import Length, LengthSpace
 from nnplug.graphs.polynomials import evaluate
-from nnplug.graphs.signature import TensorSpec
+from nnplug.graphs.signature import UNNAMED, TensorSpec
+from nnplug.graphs.symbols import Length, LengthSpace
 from nnplug.lengths.carrying import Table
 from nnplug.lengths.stages import Stage
 from nnplug_spec import Array, Shape
-
-UNNAMED: Final = "?"
 
 _HINT_FOR_ONE: Final = 7
 """A length of 1 would pass for a broadcast, so it is traced as another and checked afterwards."""

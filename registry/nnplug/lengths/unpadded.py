@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from nnplug.graphs.lengths import is_symbolic, substituted, surely_equal
 from nnplug.graphs.stand_ins import STANDARD, is_random
 from nnplug.graphs.symbolic import Measured
+from nnplug.graphs.symbols import is_symbolic, substituted, surely_equal
 from nnplug.lengths.moving import row_major
 from nnplug.lengths.padder import Padder, Results, padded_axes
 from nnplug_spec import DYNAMIC, Node, Reshape, Shape, StandIn, StridedSlice, Tensor

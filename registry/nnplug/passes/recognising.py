@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from attrs import evolve
 
-from nnplug.graphs.lengths import is_symbolic
+from nnplug.graphs.symbols import is_symbolic
 from nnplug.passes.editing import constant_like
 from nnplug.passes.formula import ADD, DIV, MUL, SUB, Formula, as_number, with_number
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites

@@ -6,8 +6,8 @@ Converters drop the reduced axis and put it back at any later step, so reshapes 
 import numpy as np
 from attrs import evolve
 
-from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.precision import NARROW_FLOATS, holds_exactly
+from nnplug.graphs.symbols import is_symbolic
 from nnplug.passes.editing import constant_like
 from nnplug.passes.formula import DIV, MUL, POWER, Formula, as_number
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites

@@ -3,7 +3,7 @@
 import numpy as np
 from attrs import evolve
 
-from nnplug.graphs.lengths import is_symbolic
+from nnplug.graphs.symbols import is_symbolic
 from nnplug.passes.editing import constant_like, is_empty, only_reshapes, permuted, reading
 from nnplug.passes.rewriting import Replacement, Sweep, rewrites
 from nnplug_spec import (

@@ -33,6 +33,9 @@ from nnplug_spec import (
     SubgraphView,
 )
 
+GIVEN_BACK = "it gave the layer back: "
+"""The start of the reason for a layer that a backend claimed and then refused."""
+
 # Lowering gives layers that may need widening, then a layout, whose transposes may need widening.
 _ADAPTATION_ROUNDS = 8
 _LAYERS_IN_AN_ERROR = 8
@@ -194,7 +197,7 @@ class _Placer:
                 self._settled |= dict.fromkeys(answer.kept, backend)
                 for failed, reason in answer.failed:
                     layers = [layer for node in failed for layer in members(node)]
-                    self._chooser.exclude(layers, backend, f"it gave the layer back: {reason}")
+                    self._chooser.exclude(layers, backend, f"{GIVEN_BACK}{reason}")
                     gave_back = True
             groups = [group for group in groups if group]
             if gave_back:

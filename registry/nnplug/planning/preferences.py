@@ -51,6 +51,11 @@ class BackendChoice:
         if strict and not preferred and not pins:
             raise PlanningError("strict mode needs at least one backend. Name one.")
         pinned = {key: self._backend(backend_id) for key, backend_id in pins.items()}
+        # An id with a command need not be installed, but one that nothing names may be a slip.
+        named = {backend_id.lower() for backend_id in (*(ids or ()), *pins.values())}
+        for key, entry in self._isolated.items():
+            if key not in named:
+                self._registry.own_entry(entry.id)
         is_demanded = ids is not None or strict or unavailable or preferred[0] in pinned.values()
         return Settings(
             preferred=tuple(dict.fromkeys(preferred)),
@@ -64,7 +69,7 @@ class BackendChoice:
         return self._registry.named(self._entry(backend_id), self._options)
 
     def _entry(self, backend_id: str) -> Entry:
-        return self._isolated.get(backend_id.lower()) or self._registry.entry(backend_id)
+        return self._registry.entry(backend_id, self._isolated)
 
 
 def warn_of_fallback(error: Exception, reference: Backend) -> None:

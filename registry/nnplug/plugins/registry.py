@@ -123,9 +123,10 @@ class BackendRegistry:
             self._entries |= added
         return [declared.id for declared in declarations]
 
-    def entry(self, backend_id: str) -> Entry:
-        """Return the entry with this id, preferring a usable one."""
-        return self.isolated.get(backend_id.lower()) or self.own_entry(backend_id)
+    def entry(self, backend_id: str, isolated: Mapping[str, Entry] | None = None) -> Entry:
+        """Return the entry with this id, preferring a usable one. `isolated` is one network's."""
+        stand_ins = {**self.isolated, **(isolated or {})}
+        return stand_ins.get(backend_id.lower()) or self.own_entry(backend_id)
 
     def own_entry(self, backend_id: str) -> Entry:
         """Return the plugin's own entry, even if an isolated one stands in for it."""

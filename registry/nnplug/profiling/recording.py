@@ -8,12 +8,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nnplug.decoding import borrow_context
 from nnplug.execution.buffers import Buffer
 from nnplug.execution.context import Call, ExecutionContext
 from nnplug.network import Network
 from nnplug.plan.steps import Execute, Step, Wait
 from nnplug.plugins.guard import Guard
+from nnplug.profiling.contexts import borrow_context
 from nnplug.profiling.results import Profile, summarize
 from nnplug.profiling.samples import Run, Sample, TimedStep
 from nnplug_spec import Error

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from nnplug.decoding import borrow_context
 from nnplug.network import Network
+from nnplug.profiling.contexts import borrow_context
 from nnplug_spec import Error
 
 _FEWEST_RUNS = 5

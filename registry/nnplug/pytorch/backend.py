@@ -1,9 +1,10 @@
 """The backend of `torch.compile`: each of Dynamo's graphs runs as a network, or says why not."""
 
+import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -12,14 +13,16 @@ from attrs import frozen
 
 from nnplug.arguments import require_kind, require_load_arguments
 from nnplug.errors import ModelError, PlanningError
+from nnplug.graphs.model import Model
 from nnplug.limits import Limits
 from nnplug.network import Network
+from nnplug.plugins.discovery import with_plugin_path
 from nnplug.pytorch.exporting import Arguments, Export, export
 from nnplug.pytorch.parameters import Snapshot
 from nnplug.pytorch.reporting import FallbackWarning, SlowParametersWarning, record
 from nnplug.pytorch.splitting import Split, split
 from nnplug.readers.exported import to_array, to_tensor
-from nnplug.runtime import load
+from nnplug.runtime import Folders, Runtime
 from nnplug_spec import Error
 
 _MOST_EXPORTS: Final = 8
@@ -27,6 +30,8 @@ _RELOADS_BEFORE_WARNING: Final = 3
 
 _preparing = threading.RLock()
 """PyTorch's exporters change global state, so one graph is prepared at a time."""
+_runtimes: weakref.WeakValueDictionary[object, Runtime] = weakref.WeakValueDictionary()
+"""By their plugins. Each closes once its last network is gone."""
 
 
 def compile_graph(
@@ -43,6 +48,20 @@ def compile_graph(
     require_load_arguments({name: v for name, v in options.items() if name != "backends"})
     require_kind("limits", options.get("limits"), Limits)
     return _CompiledGraph(module, options).run
+
+
+def _load_beside_others(
+    model: Model, *, plugins: Any = (), plugin_folders: Folders = (), **arguments: Any
+) -> Network:
+    """Graphs share a runtime, and with it their devices' memory and their workers."""
+    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    if isinstance(plugin_folders, str | os.PathLike):
+        plugin_folders = [plugin_folders]
+    folders = with_plugin_path(plugin_folders)
+    key = os.getpid(), *map(id, plugins), *folders
+    if (runtime := _runtimes.get(key)) is None:
+        runtime = _runtimes[key] = Runtime(plugins=plugins, plugin_folders=folders)
+    return runtime.load(model, **arguments)
 
 
 @frozen(eq=False)
@@ -138,7 +157,7 @@ class _CompiledGraph:
             del earlier  # Its network closes now, unless a run or the user still holds it.
             snapshot = Snapshot(parameters)
             constants = dict(zip(exported.parameters, map(to_array, parameters), strict=True))
-            network = load(exported.conversion.model(constants), **self._options)
+            network = _load_beside_others(exported.conversion.model(constants), **self._options)
             watchers = [weakref.ref(p, lambda _: self._loaded.pop(key, None)) for p in parameters]
             self._loaded[key] = loaded = _Loaded(network, snapshot, watchers)
             # Each load that is not in use any more was for parameters that changed or were freed.

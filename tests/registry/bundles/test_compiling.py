@@ -42,8 +42,26 @@ def test_a_length_is_padded_to_the_least_capacity_that_was_compiled(make, load):
         for rows, capacity in [(17, 40), (2, 10), (1, None), (40, 40), (10, 10), (11, 40)]:
             assert_right(network, rows)
             assert network.plan.capacities.get("rows") == capacity
-        with pytest.raises(nnplug.PlanningError, match="forbidden"):
-            assert_right(network, 41)
+        for _ in range(2):  # The plugin gives its layer back, and that plan must not be kept.
+            with pytest.raises(nnplug.PlanningError, match="forbidden"):
+                assert_right(network, 41)
+        assert_right(network, 12)
+        assert network.plan.capacities == {"rows": 40} and "Acme" in network.plan.backends
+
+
+def test_lengths_that_vary_together_still_do_when_a_bundle_is_compiled_again(make, tmp_path):
+    text = "(float[n] a, float[m] b) => (float[k] y) { z = Add(a, b) y = Neg(z) }"
+    onnx.save(make_model(text), source := tmp_path / "add.onnx")
+    first = make(source, capacities={"*": [4, 16]})
+    assert members_of(make(first, name="again.nnplug")) == members_of(first)
+
+
+def test_a_capacity_for_a_length_that_cannot_be_padded_brings_a_warning(make, tmp_path):
+    text = """(float[1, 1, n] x) => (float[1, 1, k] y) {
+        s = Constant<value=float[3] {1, 1, 1.5}>() y = Resize<mode="linear">(x, , s) }"""
+    onnx.save(make_model(text), source := tmp_path / "stretch.onnx")
+    with pytest.warns(nnplug.BundleWarning, match=r"y \(Resize\) cannot be padded"):
+        make(source, capacities={"n": 16})
 
 
 @pytest.mark.parametrize(

@@ -273,6 +273,23 @@ def test_a_plugin_may_compile_on_threads_of_its_own(make, acme, monkeypatch):
             assert_right(network, 3)
 
 
+def test_a_thread_that_carries_the_context_is_refused_beside_other_networks(
+    make, acme, model, monkeypatch
+):
+    monkeypatch.setenv("ACME_THREADS", "with context")
+    with nnplug.Runtime(plugin_folders=[acme]) as runtime, runtime.load(model, ["CpuRef"]):
+        network = runtime.load(make(), trust=True, allow_compile=False)
+        with pytest.raises(nnplug.PlanningError, match="forbidden"):
+            assert_right(network, 3)
+    assert acme.compiled() == 0
+
+
+@pytest.mark.slow
+def test_a_placement_measured_through_a_worker_does_not_fit_without_one(make, acme):
+    verdict, reason = verdicts(make(placement="measured", isolate=iter(["Acme"])), acme)["Acme"]
+    assert verdict == "recompiles" and "Acme's isolation" in reason
+
+
 def test_a_measured_placement_is_kept_and_measured_again_only_after_a_change(
     make, acme, monkeypatch, cache
 ):

@@ -199,3 +199,8 @@ def test_a_fork_of_the_host_gets_an_error_and_leaves_the_worker_alone():
 def test_a_mistake_in_the_arguments_is_named(arguments, words):
     with pytest.raises(nnplug.Error, match=words):
         nnplug.load(model(), ["CpuRef"], **arguments)
+
+
+def test_a_misspelt_id_with_a_command_is_an_error():
+    with pytest.raises(nnplug.Error, match=r'no backend "CpuRf"\. Did you mean "CpuRef"'):
+        nnplug.load(model(), ["CpuRef"], isolate={"CpuRf": "python3"})

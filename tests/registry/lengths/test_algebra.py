@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from nnplug.graphs.lengths import Length, LengthSpace, PinnedError
 from nnplug.graphs.shapes import sliced
+from nnplug.graphs.symbols import Length, LengthSpace, PinnedError
 from nnplug.lengths.capacities import cache_capacity_for, capacity_for
 from nnplug.lengths.tracing import Evaluator
 

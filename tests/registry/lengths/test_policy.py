@@ -176,6 +176,33 @@ def test_a_padded_plan_beyond_the_limits_gives_way_to_the_exact_one(runtime, mon
     assert not pair.check(n=13).capacities
 
 
+def relu_plugin(when=lambda node: True):
+    backend = spec.ArrayBackend("Relu")
+    backend.implements(spec.Activation, when=when)(lambda _, x: np.maximum(x, 0))
+    return backend
+
+
+def test_a_capacity_that_no_backend_takes_leaves_the_smaller_ones_padded(runtime):
+    runtime.register(relu_plugin(lambda node: node.output.shape[0] <= 14))
+    pair = Pair(runtime, RELU, backends=["Relu"], strict=True)
+    assert [pair.check(n=n).capacities for n in (3, 13, 7)] == [{}, {}, {"n": 8}]
+
+
+@pytest.mark.filterwarnings("ignore::nnplug.ReplanningWarning")
+@pytest.mark.parametrize(("failures", "capacities"), [(2, {"n": 16}), (3, {})])
+def test_a_capacity_that_a_backend_fails_on_is_tried_three_times(runtime, failures, capacities):
+    due = [RuntimeError("the driver is busy")] * failures
+
+    def takes(node):
+        if node.output.shape[0] == 16 and due:
+            raise due.pop()
+        return True
+
+    runtime.register(relu_plugin(takes))
+    pair = Pair(runtime, RELU, backends=["Relu"])
+    assert [pair.check(n=n).capacities for n in (3, 9, 10, 11, 12)][-1] == capacities
+
+
 def test_threads_get_right_answers_while_their_plans_are_evicted(runtime):
     pair = Pair(runtime, SOFTMAX, max_plans=2, max_contexts=2)
     with ThreadPoolExecutor(6) as threads:

@@ -9,6 +9,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug import pipeline
 from support import decoders
 from support.freeze import FROZEN
 from support.litert import LiteRt, noise
@@ -129,6 +130,29 @@ def test_a_step_past_the_context_is_refused_and_changes_nothing(runtime, name, o
         with pytest.raises(nnplug.InputError, match=r"past the (model's )?context"):
             session.run({"input_ids": np.int64([[5, 6, 7]])})
         follow(session, expected[2:])
+
+
+@pytest.mark.filterwarnings("ignore::nnplug.ReplanningWarning")
+def test_a_step_past_the_context_is_refused_when_no_padded_plan_can_be_made(runtime, monkeypatch):
+    def plan_stage(model, stage, capacities, *rest):
+        if capacities:
+            raise nnplug.ModelError("it is over a limit")
+        return real(model, stage, capacities, *rest)
+
+    real, model = pipeline.plan_stage, MODELS["runtime-operators"]
+    monkeypatch.setattr(pipeline, "plan_stage", plan_stage)
+    expected = steps(model, [250, 4, 2])
+    with (network := load(runtime, model)).session() as session:
+        follow(session, expected[:2])
+        assert "over a limit" in network.plan.exact_reason
+        with pytest.raises(nnplug.InputError, match="past the model's context"):
+            session.run({"input_ids": np.int64([[5, 6, 7]])})
+        follow(session, expected[2:])
+
+
+def test_max_length_is_refused_where_there_are_no_tokens_to_count(runtime):
+    with pytest.raises(nnplug.InputError, match="max_length counts"):
+        load(runtime, graph("float[n] x", "y = Relu(x)")).session(max_length=8)
 
 
 @on_each_model

@@ -8,7 +8,7 @@ from typing import Any, Final
 from attrs import frozen
 
 from nnplug.bundles.bundle import TEXT, Bundle
-from nnplug.compiling import TEXT_FILES, TOKENIZER, text_folder
+from nnplug.bundles.text import TEXT_FILES, TOKENIZER, text_folder
 from nnplug.errors import ModelError
 
 _DECODERS: Final = ("model.onnx", "decoder_model_merged.onnx")

@@ -8,8 +8,8 @@ from typing import NoReturn
 import jinja2.sandbox
 import tokenizers
 
+from nnplug.bundles.text import TOKENIZER
 from nnplug.cli.text.folder import read_json
-from nnplug.compiling import TOKENIZER
 from nnplug.errors import ModelError
 
 

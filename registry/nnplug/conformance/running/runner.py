@@ -16,6 +16,8 @@ from nnplug.conformance.generation.claims import Claims
 from nnplug.conformance.running.factories import try_factory
 from nnplug.conformance.running.probes import run_networks
 from nnplug.errors import BackendError, PlanningError
+from nnplug.execution.room import is_out_of_memory
+from nnplug.planning.placement import GIVEN_BACK
 from nnplug.plugins.guard import describe, raise_if_interrupt
 
 _MIN_CAPACITY_BYTES: Final = 128_000
@@ -41,11 +43,9 @@ def run_case(tested: BackendUnderTest, case: Case) -> Finding | Skipped | None:
         raise_if_interrupt(error)
         call = error.call if isinstance(error, BackendError) else None
         if isinstance(error, PlanningError) and tested.backend.capabilities.may_decline:
-            return Skipped(
-                _trace(error).rpartition("it gave the layer back: ")[2], is_declined=True
-            )
+            return Skipped(_trace(error).rpartition(GIVEN_BACK)[2], is_declined=True)
         is_refusal = isinstance(error, PlanningError) or call in _LOADING_CALLS
-        is_full = (call or "").startswith(("allocat", "storing a constant"))
+        is_full = isinstance(error, BackendError) and is_out_of_memory(error)
         is_large = sum(trial.size for trial in case.trials) > _MIN_CAPACITY_BYTES
         if (is_refusal or is_full) and is_large:
             return Skipped(_trace(error), is_too_large=True)

@@ -11,11 +11,11 @@ import numpy as np
 from attrs import evolve, frozen
 
 from nnplug.graphs.folding import FoldingBuilder
-from nnplug.graphs.lengths import hint
 from nnplug.graphs.names import Names
 from nnplug.graphs.probe import Probe, ProbeNeededError, is_small, unknown_value
 from nnplug.graphs.stand_ins import is_foldable, standard
 from nnplug.graphs.symbolic import Measured, holds_lengths, is_short, is_whole, length_values
+from nnplug.graphs.symbols import hint
 from nnplug.graphs.tracer import Tracer
 from nnplug.limits import require_within
 from nnplug.readers.onnx.limits import (

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from nnplug.graphs.composer import Composer
 from nnplug.graphs.folding import FoldingBuilder
-from nnplug.graphs.lengths import PinnedError, is_symbolic
 from nnplug.graphs.stand_ins import STANDARD, standard
+from nnplug.graphs.symbols import PinnedError, is_symbolic
 from nnplug.limits import require_within
 from nnplug.readers.onnx.draft import Draft
 from nnplug.readers.onnx.limits import MAX_RANK, require

@@ -6,8 +6,8 @@ from typing import Final
 import numpy as np
 
 from nnplug.graphs import compositions
-from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.stand_ins import standard
+from nnplug.graphs.symbols import is_symbolic
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, UnsupportedConstant, Value, translates
 from nnplug.readers.onnx.operators.movement import expand

@@ -7,7 +7,7 @@ from typing import Final, TypeAlias
 from attrs import frozen
 
 from nnplug.graphs.compositions import Gate, LstmCell
-from nnplug.graphs.lengths import is_symbolic, rounded_up
+from nnplug.graphs.symbols import is_symbolic, rounded_up
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, filled, translates
 from nnplug.readers.onnx.operators.linear import dense

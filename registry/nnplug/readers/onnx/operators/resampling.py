@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import evolve, frozen
 
-from nnplug.graphs.lengths import hint, is_symbolic
 from nnplug.graphs.shapes import may_equal, normalize_axis
+from nnplug.graphs.symbols import hint, is_symbolic
 from nnplug.readers.onnx.limits import require
 from nnplug.readers.onnx.operator import Operator, Takes, filled, translates
 from nnplug_spec import (

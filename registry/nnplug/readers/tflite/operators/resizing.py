@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnplug.graphs.lengths import is_symbolic, surely_equal
+from nnplug.graphs.symbols import is_symbolic, surely_equal
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.operators.spatial import as_real
 from nnplug.readers.tflite.table import reads

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from nnplug.graphs import compositions
-from nnplug.graphs.lengths import is_symbolic
 from nnplug.graphs.shapes import normalize_axis
+from nnplug.graphs.symbols import is_symbolic
 from nnplug.readers.tflite.operation import Operation
 from nnplug.readers.tflite.table import reads
 from nnplug_spec import DYNAMIC, BroadcastTo, DataType, Reshape, Shape, Tensor, TensorInfo

@@ -5,12 +5,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 import attrs
 from attrs import evolve, frozen
 
-from nnplug.arguments import Options, Placement, Request, backend_ids, require_kind
+from nnplug.arguments import Options, PlacementPolicy, Request, backend_ids, require_kind
 from nnplug.bundles.bundle import (
     SUFFIX,
     TEXT,
@@ -23,28 +23,18 @@ from nnplug.bundles.bundle import (
 from nnplug.bundles.fit import Fit, Verdict, describe
 from nnplug.bundles.manifest import Build, SavedSettings
 from nnplug.bundles.overlays import Recorder
+from nnplug.bundles.text import read_text_files
+from nnplug.compiling.samples import Capacities, Samples, Shapes
 from nnplug.errors import BackendError, BundleWarning, ModelError
 from nnplug.graphs.decoder import Decoder
 from nnplug.graphs.model import Model
-from nnplug.isolation.entries import Isolate
+from nnplug.isolation.entries import Isolate, commands_of
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import read_model
 from nnplug.runtime import Folders, Runtime
-from nnplug.samples import Capacities, Samples, Shapes
 from nnplug_spec import BackendUnavailableError, Error, Graph
-
-TOKENIZER: Final = "tokenizer.json"
-TEXT_FILES: Final = (
-    TOKENIZER,
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "genai_config.json",
-)
-"""What `nnplug generate` reads beside a decoder."""
 
 
 def compile(
@@ -61,7 +51,7 @@ def compile(
     signature: str | None = None,
     optimizations: Optimizations | None = None,
     limits: Limits | None = None,
-    placement: Placement | None = None,
+    placement: PlacementPolicy | None = None,
     isolate: Isolate | None = None,
     timeout: float | None = None,
     plugins: Iterable[object] = (),
@@ -87,6 +77,7 @@ def compile(
     plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
     if not isinstance(plugin_folders, str | os.PathLike):
         plugin_folders = list(plugin_folders)
+    isolate = {id: command or None for id, command in commands_of(isolate).items()}
 
     def new_runtime() -> Runtime:
         # A backend that has compiled something already might not ask the cache for it again.
@@ -102,13 +93,15 @@ def compile(
         _require_nothing_lost(fit)
         request, saved = fit.request, bundle.manifest.settings
         if shapes is None and capacities is None:
-            shapes, capacities = saved.shapes, saved.capacities
+            shapes, capacities = saved.shapes, saved.capacities_asked or saved.capacities
         files = bundle.model_files
         read = files.read(request.signature, limits)
         text = {name: data.tobytes() for name, data in bundle.folder(TEXT).items()}
     elif isinstance(model, str | os.PathLike | bytes | bytearray | memoryview | Graph):
         read = read_model(model, request.signature, limits)
-        files, text = ModelFiles.of(model, read), _text_files(model, read)
+        files, text = ModelFiles.of(model, read), {}
+        if isinstance(model, str | os.PathLike) and Decoder.of(read.inputs):
+            text = read_text_files(Path(model))
     else:
         raise ModelError(
             f"a bundle holds a path's model, bytes or a Graph, not {type(model).__name__}. "
@@ -186,6 +179,7 @@ class _Job:
             measured=settings.stopwatch is not None,
             shapes=[{n: list(shape) for n, shape in each.items()} for each in samples.shapes],
             capacities=samples.capacities,
+            capacities_asked=samples.asked,
         )
         return saved, builds, parts
 
@@ -231,16 +225,3 @@ def _output_path(output: str | os.PathLike[str]) -> Path:
         problem = "it is a folder" if path.is_dir() else "its folder does not exist"
         raise Error(f"cannot write {path}: {problem}. Choose another path.")
     return path
-
-
-def text_folder(near: Path) -> Path | None:
-    """Return the folder that has a language model's tokenizer: this one, or the one above."""
-    return next((p for p in (near, near.absolute().parent) if (p / TOKENIZER).is_file()), None)
-
-
-def _text_files(source: object, model: Model) -> dict[str, bytes]:
-    if not (isinstance(source, str | os.PathLike) and Decoder.of(model.inputs)):
-        return {}
-    folder = text_folder(Path(source).parent)
-    paths = [folder / name for name in TEXT_FILES] if folder else []
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, SupportsIndex, TypeAlias
 
@@ -12,7 +13,7 @@ from attrs import evolve
 
 from nnplug.arguments import require_names
 from nnplug.decoding import Decoding
-from nnplug.errors import InputError, ModelError
+from nnplug.errors import BundleWarning, InputError, ModelError
 from nnplug.graphs.decoder import Decoder
 from nnplug.graphs.signature import TensorSpec, known_shapes, matching, require_known
 from nnplug.network import Network
@@ -42,16 +43,15 @@ class Samples:
         require_names("capacities", capacities, '{"LENGTH": [32, 128]}')
         require_known(network.inputs, inputs, "input")
         self._network, self._loaded = network, network._loaded
+        self._has_warned = False
         self._inputs = {name: np.asarray(value) for name, value in inputs.items()}
         self._lengths = {
             (source.name, axis): name
             for (source, axis), name in self._loaded.session_lengths.open_lengths.items()
         }
+        self.asked = {key: _checked(key, each) for key, each in (capacities or {}).items()}
         # Each group of lengths is given one value at a time.
-        self._groups = [
-            (self._matching(pattern), _checked(pattern, each))
-            for pattern, each in (capacities or {}).items()
-        ]
+        self._groups = [(self._matching(pattern), each) for pattern, each in self.asked.items()]
         if self._groups and not self._loaded.settings.optimizations.padding:
             raise InputError("capacities need padding, which is switched off.")
         self.capacities = {name: each for names, each in self._groups for name in names}
@@ -131,6 +131,7 @@ class Samples:
         chosen = {name: length for (names, _), length in pairs for name in names}
         base = self.shapes[0] if self.shapes else self._completed({})
         self._run(_with_lengths(self._network, base, chosen))
+        self._warn_unless_padded()
 
     def _step(self, decoding: Decoding, count: int, past: int) -> None:
         """Take a session's step of `count` tokens after `past` others, whose cache is zeros."""
@@ -144,6 +145,13 @@ class Samples:
             feed = decoding.after(feed, past, tokens(count))
         with self._network.session() as session:
             session.run(feed)
+        self._warn_unless_padded()
+
+    def _warn_unless_padded(self) -> None:
+        if (reason := self._network.plan.exact_reason) and not self._has_warned:
+            self._has_warned = True
+            message = f"the bundle's capacities will not serve every shorter length: {reason}"
+            warnings.warn(message, BundleWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def _blaming_made_up_values(self) -> Iterator[None]:
