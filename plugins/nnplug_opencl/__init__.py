@@ -1,16 +1,16 @@
 """OpenCL: the fast backend, for GPUs and CPUs.
 
-- `support`, `merging`: the rules and fusions, and the larger groups that a GPU takes.
+- `support`, `merging`: the rules and fusions, and larger groups of layers.
 - `layers`: from a layer to a list of `Kernel`s, which are plain data.
 - `problems`: convolutions and matrix products, as they are put to a kernel family.
 - `cpu`, `gpu`: the two families' kernels for those. Tile sizes come from the layer's shape and the
-  device's properties. What a family leaves, such as a product whose weights are known only at run
-  time, goes to a direct kernel that takes anything.
+  device's properties. What a family leaves goes to a direct kernel that takes anything.
 - `codegen`: loops, indices, formulas and the epilogue, which both families use.
-- `handles`, `factories`, `memory`: tensors, buffers and the queue.
+- `handles`, `factories`, `memory`, `transfers`: tensors, buffers, the queue and copies.
 - `devices`, `limits`, `pocl`: choosing a device, keeping within its limits, and setting up PoCL.
+- `target`, `weights`: what generators may know of the device, and of constants.
 - `compiler`, `programs`: building and caching programs.
-- `workloads`, `queued`, `batched`: launching kernels.
+- `launching`: workloads, and the ways to launch their kernels.
 
 To check the kernels' memory accesses, install Oclgrind and run
 `pytest tests/plugins/opencl -k oclgrind`.

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from nnplug_opencl.batched import BatchedWorkloadFactory
 from nnplug_opencl.codegen.kernel import scratch_bytes
-from nnplug_opencl.cpu_merging import merge_for_cpu
 from nnplug_opencl.devices import choose_device, describe, open_context, shares_host_memory
 from nnplug_opencl.factories import ClImportTensorHandleFactory, ClTensorHandleFactory
-from nnplug_opencl.gpu.chained import ChainedWorkloadFactory
 from nnplug_opencl.ids import FACTORY_ID, IMPORT_FACTORY_ID
+from nnplug_opencl.launching.cpu_table import BatchedWorkloadFactory
+from nnplug_opencl.launching.gpu_chains import ChainedWorkloadFactory
+from nnplug_opencl.launching.queued import QueuedWorkloadFactory
 from nnplug_opencl.layers import generate
 from nnplug_opencl.limits import DeviceSupport, decline_large_scratch
 from nnplug_opencl.memory import Stream
-from nnplug_opencl.merging import merge
+from nnplug_opencl.merging.cpu import merge_for_cpu
+from nnplug_opencl.merging.gpu import merge
 from nnplug_opencl.programs import Programs
-from nnplug_opencl.queued import QueuedWorkloadFactory
 from nnplug_opencl.support import GPU_FUSIONS, GPU_LAYER_SUPPORT
 from nnplug_spec import (
     BackendSetup,
@@ -49,9 +49,13 @@ class ClBackend(IBackendInternal):
         device = self.device
         # Mali's driver version stays the same across updates. Its device version has the release.
         versions = f"{device.version.strip()}, driver {device.driver_version}"
-        # Kernels are shaped by the number of cores, which a virtual machine may limit.
-        units = f"{self.target.compute_units} compute units"
-        return f"{device.name.strip()} ({device.platform.name}, {versions}, {units})"
+        # Kernels are shaped by the cores, their cache and their extensions, which a VM may limit.
+        target = self.target
+        shape = f"{target.compute_units} compute units"
+        if target.is_batched:
+            features = " ".join(sorted(target.x86_features))
+            shape += f", {target.cache_bytes >> 10} KiB of L2, {features}"
+        return f"{device.name.strip()} ({device.platform.name}, {versions}, {shape})"
 
     @property
     def layer_support(self) -> ILayerSupport:

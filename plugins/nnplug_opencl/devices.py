@@ -124,6 +124,7 @@ def describe(device: cl.Device, kernels: str, *, tf32: bool, shares_memory: bool
         cache_bytes=_second_level_cache_bytes() if features else USUAL_CACHE_BYTES,
         x86_features=features,
         compute_capability=capability,
+        is_portable=not special,
         tf32=tf32,
     )
 

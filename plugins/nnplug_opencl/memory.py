@@ -8,8 +8,8 @@ import numpy as np
 import pyopencl as cl
 
 from nnplug_opencl.devices import is_forked, kind_of, require_unforked
-from nnplug_opencl.gpu.transfers import Transfers
 from nnplug_opencl.target import Target
+from nnplug_opencl.transfers import Transfers
 from nnplug_spec import Array, Error, HostAllocator, ICustomAllocator, TensorHandleError
 
 _PAGE = 4096

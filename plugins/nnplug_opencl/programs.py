@@ -25,7 +25,7 @@ class Programs:
         self._context = context
         self._cache = cache
         self._skips_header = target.is_batched
-        self._options = "-cl-std=CL1.2 -w"
+        self._options = "-cl-std=CL1.2 -w" + " -DPORTABLE" * target.is_portable
         if context.devices[0].single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         else:
@@ -33,7 +33,7 @@ class Programs:
         self._by_kernel: dict[str, Program] = {}
         self._built: set[tuple[str, ...]] = set()
         self._batches: dict[tuple[str, ...], Program] = {}
-        self._standalone: dict[str, Program] = {}
+        self._standalone: dict[tuple[str, str], Program] = {}
         self._lock = threading.Lock()
 
     def build(self, sources: Iterable[KernelSource]) -> None:
@@ -64,9 +64,9 @@ class Programs:
     def standalone_kernel(self, source: str, name: str, options: str = "") -> cl.Kernel:
         """Return a kernel object from a whole program's text, built with these further options."""
         # With no lock, several are built at once. At worst, two threads build the same one.
-        if source not in self._standalone:
-            self._standalone[source] = self._program(source, options)
-        return cl.Kernel(self._standalone[source], name)
+        if (key := (source, options)) not in self._standalone:
+            self._standalone[key] = self._program(source, options)
+        return cl.Kernel(self._standalone[key], name)
 
     def _program(self, source: str, further_options: str = "") -> Program:
         """Load the first cached binary that the driver accepts, or else build and cache one.

@@ -30,6 +30,9 @@ class Target:
     compute_capability: tuple[int, int] | None = None
     """An NVIDIA device's generation, where inline PTX may be used."""
 
+    is_portable: bool = False
+    """Whether the user has ruled out all that is special to one compiler."""
+
     tf32: bool = False
     """Whether the user lets float32 products round their operands to TF32."""
 

@@ -8,7 +8,7 @@
 #define LOCAL_MEMORY(quads) local float4 local_memory[quads] __attribute__((aligned(128)))
 #define JOIN(a, b) a##b
 
-#if defined(__clang__) && defined(__x86_64__)
+#if defined(__clang__) && defined(__x86_64__) && !defined(PORTABLE)
 #define INLINE_MATH 1
 #define PRAGMA(text) _Pragma(#text)
 // The loop that follows carries nothing between iterations but reductions.
@@ -160,7 +160,7 @@ FUNCTION float hyperbolic_tangent(float x) { return tanh(x); }
 #endif
 
 // NVIDIA's native functions are within 2 ulp, and take one instruction where others take ten.
-#ifdef __NV_CL_C_VERSION
+#if defined(__NV_CL_C_VERSION) && !defined(PORTABLE)
 #define RECIPROCAL(x) native_recip(x)
 #define GAUSSIAN(x) native_exp2((x) * (x) * -1.44269504f)
 #else

@@ -30,7 +30,7 @@ class KernelSource:
     pointer_types: tuple[str, ...]
     local_bytes: int = 0
     step: str | None = None
-    """The same as a function for `gpu/chain.cl` to call, if it suits that."""
+    """The same as a function for `launching/chain.cl` to call, if it suits that."""
     streamed: tuple[int, ...] = ()
     """The positions of `Kernel.streamed` among the arguments."""
 

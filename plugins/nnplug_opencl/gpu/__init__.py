@@ -9,7 +9,6 @@
 - `attention.cl`: attention in one pass, on tensor cores. `views.py` finds its heads.
 - `winograd.cl`: the two transforms of F(4 x 4, 3 x 3).
 - `depthwise.cl`: four channels of up to 4 x 2 pixels for each work item.
-- `chain.cl`: many brief layers in one launch.
 - `instructions.cl`, `warps.cl`: the PTX instructions, each beside its portable form.
 
 Loads and stores are 128 bits wide where a layer's tensors start on 16 bytes, as those in the arena
@@ -23,7 +22,7 @@ the waiting between groups.
 """
 
 from nnplug_opencl.codegen.kernel import Kernel
-from nnplug_opencl.gpu import operands, widening, winograd
+from nnplug_opencl.gpu import channel_padding, operands, winograd
 from nnplug_opencl.gpu.channelwise import depthwise
 from nnplug_opencl.gpu.product import multiply
 from nnplug_opencl.problems import Convolution, MatrixProduct
@@ -39,8 +38,8 @@ def convolution(problem: Convolution, target: Target) -> list[Kernel] | None:
     """Multiply the image's patches, gathered as they are needed, by the weights."""
     if problem.groups > 1 and problem.filters // problem.groups < _NARROWEST_GROUP:
         return None
-    if widening.pays(problem, target):
-        return widening.convolve(problem, target)
+    if channel_padding.pays(problem, target):
+        return channel_padding.convolve(problem, target)
     if winograd.pays(problem, target):
         return winograd.convolve(problem, target)
     return multiply(operands.of_convolution(problem, target), target)

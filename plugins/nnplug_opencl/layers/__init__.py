@@ -12,8 +12,8 @@ from nnplug_opencl.layers import elementwise, movement, products, recurrent, red
 from nnplug_opencl.layers.attention import attention
 from nnplug_opencl.layers.blocks import block_gather, block_product
 from nnplug_opencl.layers.cache_update import cache_update
+from nnplug_opencl.layers.cpu_groups import merged_kernels
 from nnplug_opencl.layers.job import Job
-from nnplug_opencl.layers.merged import merged_kernels
 from nnplug_opencl.layers.rearranging import is_traceable, rearrange
 from nnplug_opencl.layers.rotary import rotary_embedding
 from nnplug_opencl.layers.transposed import transposed_convolution

@@ -9,7 +9,7 @@ import pytest
 
 import nnplug_spec as spec
 from nnplug_opencl import compiler
-from nnplug_opencl.native import NativeWorker
+from nnplug_opencl.launching.calling_thread import NativeWorker
 from support.opencl import Bench, disagreements, make_backend, read
 from support.opencl_cases import ADD, F32, single, weighted
 

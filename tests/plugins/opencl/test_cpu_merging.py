@@ -69,21 +69,32 @@ def test_a_widened_input_is_kept_if_it_is_needed_or_is_not_whole_vectors():
     assert merged_sizes(draft.case(*outputs)) == []
 
 
-def dynamic_product(*, reach=127, weight_step=1.0, rounds=True):
+def dynamic_product(
+    *, reach=127, weight_step=1.0, rounds=True, gate=lambda draft: draft.data([21], F32)
+):
     """A product as the readers spell one of dynamically quantized numbers."""
     draft = Draft()
+    factor = gate(draft)
     zero = draft.add(SATURATE, draft.add(ROUND, draft.given(np.float32(101.3))))
     steps = draft.add(MUL, draft.data((2, 9, 70)), np.float32(60))
     codes = draft.add(SATURATE, draft.add(ADD, draft.add(ROUND, steps) if rounds else steps, zero))
     weights = draft.random.integers(-reach, reach + 1, (21, 70)).astype("f") * weight_step
     y = draft.add(spec.FullyConnected(), draft.add(SUB, codes, zero), weights, np.zeros(21, "f"))
-    return draft.case(draft.add(MUL, y, draft.data([21], F32)))
+    return draft.case(draft.add(MUL, y, factor))
 
 
 @pytest.mark.usefixtures("integers")
 @pytest.mark.parametrize("reach", [127, 255])
 def test_floats_that_hold_bytes_are_multiplied_exactly_as_integers(reach):
     assert len(merged_sizes(dynamic_product(reach=reach), tolerance=0)) == 1
+
+
+@pytest.mark.usefixtures("integers")
+def test_arithmetic_that_broadcasts_a_result_of_its_own_is_no_epilogue():
+    def gate(draft):
+        return draft.add(spec.Activation(spec.ActivationFunction.SIGMOID), draft.data((2, 1, 21)))
+
+    assert len(merged_sizes(dynamic_product(gate=gate))) == 1
 
 
 @pytest.mark.usefixtures("integers")

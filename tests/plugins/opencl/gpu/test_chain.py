@@ -9,9 +9,10 @@ from pyopencl.array import to_device
 
 import nnplug
 import nnplug_spec as spec
-from nnplug_opencl.gpu import chain, chained, product
-from nnplug_opencl.gpu.phases import Access, phases
+from nnplug_opencl.gpu import product
 from nnplug_opencl.gpu.tiling import Tiling
+from nnplug_opencl.launching import chain, gpu_chains
+from nnplug_opencl.launching.phases import Access, phases
 from nnplug_opencl.target import Target
 from support.models import assert_agrees
 from support.opencl import disagreements, make_backend
@@ -30,8 +31,8 @@ def launched(monkeypatch):
         monkeypatch.setattr(chain, "GROUPS_IN_A_CHAIN", 1)
     elif not backend.target.is_chained:
         pytest.skip("needs an NVIDIA GPU, or Oclgrind, under which test_simulated.py runs it")
-    monkeypatch.setattr(chained, "_FEWEST_WORKLOADS", 1)
-    monkeypatch.setattr(chained, "_MOST_GROUPS_PER_UNIT", 32)
+    monkeypatch.setattr(gpu_chains, "_FEWEST_WORKLOADS", 1)
+    monkeypatch.setattr(gpu_chains, "_MOST_GROUPS_PER_UNIT", 32)
     kinds, enqueue = [], cl.enqueue_nd_range_kernel
 
     def record(queue, kernel, *sizes):
@@ -104,7 +105,7 @@ def test_a_chain_of_many_buffers_launches_its_first_steps_ahead(launched, monkey
 
 
 def test_many_kinds_of_kernel_are_shared_among_a_few_chains(launched, monkeypatch):
-    monkeypatch.setattr(chained, "_KERNELS_WORTH_A_PROGRAM", 2)
+    monkeypatch.setattr(gpu_chains, "_KERNELS_WORTH_A_PROGRAM", 2)
     assert_runs_agree(block(), launched)
     assert launched == ["run", "run"]
 
@@ -113,7 +114,7 @@ def test_a_long_layer_is_launched_between_those_around_it(launched, monkeypatch)
     def is_brief(self, workload):
         return not workload.launches[0].source.name.startswith("depthwise")
 
-    monkeypatch.setattr(chained.ChainedWorkloadFactory, "_is_brief", is_brief)
+    monkeypatch.setattr(gpu_chains.ChainedWorkloadFactory, "_is_brief", is_brief)
     assert_runs_agree(block(), launched)
     assert launched == ["run", "depthwise", "run"]
 
@@ -124,7 +125,7 @@ def test_a_chain_stops_where_another_backend_takes_over(launched):
 
 
 def test_layers_with_more_buffers_than_a_kernel_takes_get_several_chains(launched, monkeypatch):
-    monkeypatch.setattr(chained, "_MOST_PARAMETER_BYTES", 8 * (chain.OWN_PARAMETERS + 4))
+    monkeypatch.setattr(gpu_chains, "_MOST_PARAMETER_BYTES", 8 * (chain.OWN_PARAMETERS + 4))
     assert_runs_agree(block(), launched)
     assert launched == ["run", "run"]
 

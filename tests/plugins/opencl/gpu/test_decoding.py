@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import nnplug
 import nnplug_spec as spec
 from nnplug_opencl.gpu import matrix_vector
 from nnplug_opencl.gpu.matrix_vector import Sharing
+from nnplug_opencl.layers.rearranging import MOST_READS
 from support.opencl import Bench, make_backend, read
 from support.opencl_cases import ADD, F32, MUL, S8, Draft, single, weighted
 from support.opencl_gpu import AlignedBench, assert_merged, assert_right, in_half
@@ -87,6 +89,19 @@ def test_products_stay_apart_if_one_needs_what_is_made_of_the_other():
     x = draft.data((1, 8))
     shares = draft.add(spec.Softmax(), plain(draft, x, 6))
     assert_merged(draft.case(draft.add(MUL, plain(draft, x, 6), shares)), [])
+
+
+def test_arithmetic_that_doubles_its_source_at_each_step_is_cut_short():
+    draft = Draft()
+    y = plain(draft, draft.data((1, 8)), 8)
+    for _ in range(14):
+        y = draft.add(ADD, y, draft.add(SIGMOID, y))
+    with nnplug.load(
+        draft.case(y).graph, ["OpenCL"], options={"OpenCL": {"kernels": "gpu"}}, lazy=True
+    ) as network:
+        layers = [node.layer for node in network.plan.graph.nodes]
+    sizes = [len(layer.payload.nodes) for layer in layers if isinstance(layer, spec.PreCompiled)]
+    assert sizes and 2 ** (max(sizes) // 2) <= 2 * MOST_READS
 
 
 def test_a_norm_that_others_read_is_stored():

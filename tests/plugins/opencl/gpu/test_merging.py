@@ -8,7 +8,7 @@ import nnplug
 import nnplug_spec as spec
 from nnplug_opencl.codegen import teams
 from nnplug_opencl.layers.rearranging import MOST_READS
-from nnplug_opencl.merging import merge
+from nnplug_opencl.merging.gpu import merge
 from nnplug_opencl.target import Target
 from nnplug_spec import GraphBuilder, SubgraphView
 from support.models import assert_agrees

@@ -8,7 +8,7 @@ import pytest
 from attrs import evolve
 
 import nnplug_spec as spec
-from nnplug_opencl.gpu import channelwise, product, widening, winograd
+from nnplug_opencl.gpu import channel_padding, channelwise, product, winograd
 from nnplug_opencl.gpu.tiling import Core, Tiling
 from support.models import relative_error
 from support.opencl import Bench
@@ -123,7 +123,7 @@ def test_weights_may_go_directly_to_registers(monkeypatch, core):
 
 
 def test_an_image_of_three_channels_may_be_given_a_fourth(monkeypatch):
-    monkeypatch.setattr(widening, "pays", lambda problem, target: problem.channels == 3)
+    monkeypatch.setattr(channel_padding, "pays", lambda problem, target: problem.channels == 3)
     assert_right([in_half(weighted(Conv(kernel=5, stride=2, padding=2), F32, (2, 9, 8, 3), 12))])
 
 

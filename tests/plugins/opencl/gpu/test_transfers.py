@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from nnplug_opencl.gpu import transfers
+from nnplug_opencl import transfers
 from support.opencl import make_backend
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 import pyopencl as cl
 
 from nnplug_opencl.devices import require_unforked
+from nnplug_opencl.launching.workloads import ClWorkload, ClWorkloadFactory, Launch
 from nnplug_opencl.memory import ClMemory
 from nnplug_opencl.programs import Programs
-from nnplug_opencl.workloads import ClWorkload, ClWorkloadFactory, Launch
 from nnplug_spec import WorkloadInfo
 
 _pack_offset = struct.Struct("Q").pack

@@ -9,13 +9,13 @@ from attrs import evolve
 
 from nnplug_opencl.codegen.kernel import ceil_div, read_source, round_up
 from nnplug_opencl.codegen.program import STEP_GROUP, KernelSource, program_text
-from nnplug_opencl.gpu.phases import Access, phases
 from nnplug_opencl.gpu.quads import instructions, ptx_level
 from nnplug_opencl.gpu.tiling import GROUPS_IN_A_CHAIN
+from nnplug_opencl.launching.phases import Access, phases
+from nnplug_opencl.launching.workloads import Launch, Place
 from nnplug_opencl.memory import ClMemory, Stream
 from nnplug_opencl.programs import Programs
 from nnplug_opencl.target import Target
-from nnplug_opencl.workloads import Launch, Place
 
 OWN_PARAMETERS = 4
 """The kernel's parameters before the buffers, in pointers' worth."""

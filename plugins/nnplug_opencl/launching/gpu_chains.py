@@ -9,20 +9,21 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
-from nnplug_opencl.gpu.chain import OWN_PARAMETERS, Chain, owners
 from nnplug_opencl.gpu.tiling import CHAIN_LOCAL_BYTES
+from nnplug_opencl.launching.chain import OWN_PARAMETERS, Chain, owners
+from nnplug_opencl.launching.queued import QueuedWorkload, QueuedWorkloadFactory
+from nnplug_opencl.launching.workloads import Launch, Place
 from nnplug_opencl.memory import ClMemory
-from nnplug_opencl.queued import QueuedWorkload, QueuedWorkloadFactory
-from nnplug_opencl.workloads import Launch, Place
 from nnplug_spec import WorkloadInfo
 
 _FEWEST_WORKLOADS = 3
 """Starting a chain costs about as much as two launches."""
 _KERNELS_WORTH_A_PROGRAM = 10
 """The assembler's time grows faster than a chain's kernels, and it takes chains side by side."""
-_MOST_PROGRAMS = 3
-"""Each further chain costs a launch in every run."""
+_MOST_CUTS_IN_RUNS = 2
+"""Each cut within a run of brief workloads costs a launch in every run."""
 _MOST_GROUPS_PER_UNIT = 16
 _MOST_LAUNCHES = 16
 _MOST_ARGUMENTS = 32
@@ -88,7 +89,11 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
                 alone += run
         shares = list(self._shares(runs))
         with ThreadPoolExecutor(thread_name_prefix="nnplug-build") as threads:
-            joins = [threads.submit(self._join, share, share is shares[0]) for share in shares]
+            # The context tells the host which network's bundle is asked for each program.
+            joins = [
+                threads.submit(copy_context().run, self._join, share, share is shares[0])
+                for share in shares
+            ]
             super()._build(alone)
         for join in joins:
             join.result()
@@ -121,7 +126,7 @@ class ChainedWorkloadFactory(QueuedWorkloadFactory):
         most_buffers = min(device.max_parameter_size, _MOST_PARAMETER_BYTES) // 8 - OWN_PARAMETERS
         workloads, starts = [each for run in runs for each in run], {run[0] for run in runs}
         count = len({launch.source.name for each in workloads for launch in each.launches})
-        programs = min(max(count // _KERNELS_WORTH_A_PROGRAM, 1), _MOST_PROGRAMS)
+        programs = min(max(count // _KERNELS_WORTH_A_PROGRAM, 1), _MOST_CUTS_IN_RUNS + 1)
         share: list[_Workload] = []
         known: set[Hashable] = set()
         seen: set[str] = set()

@@ -1,4 +1,4 @@
-"""What both ways of running kernels have in common: preparing a layer, and finding its memory."""
+"""What the ways of running kernels have in common: preparing a layer, and finding its memory."""
 
 import abc
 from collections.abc import Iterator, Sequence

@@ -20,10 +20,10 @@ import pyopencl as cl
 
 from nnplug_opencl.codegen.program import STEP_HEADER
 from nnplug_opencl.devices import is_forked
+from nnplug_opencl.launching.calling_thread import NativeWorker
+from nnplug_opencl.launching.workloads import ClWorkload, ClWorkloadFactory, Launch
 from nnplug_opencl.memory import ClMemory, Stream
-from nnplug_opencl.native import NativeWorker
 from nnplug_opencl.programs import Programs
-from nnplug_opencl.workloads import ClWorkload, ClWorkloadFactory, Launch
 from nnplug_spec import Array, HostAllocator, WorkloadInfo
 
 _pack_range = struct.Struct("7Q").pack

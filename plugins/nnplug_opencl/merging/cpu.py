@@ -1,11 +1,10 @@
-"""Finding the layers that a CPU runs together, beyond the chains that a `Fusion` can declare."""
+"""Finding the layers that a CPU runs together."""
 
 from collections.abc import Mapping
 
-from nnplug_opencl.gpu.groups import is_arithmetic, layers_of, sole_reader
+from nnplug_opencl.layers.cpu_groups import merged_kernels
 from nnplug_opencl.layers.job import Job
-from nnplug_opencl.layers.merged import merged_kernels
-from nnplug_opencl.merging import graph_of, substitute
+from nnplug_opencl.merging.groups import graph_of, is_arithmetic, layers_of, sole_reader, substitute
 from nnplug_opencl.target import Target
 from nnplug_opencl.weights import is_byte_differences
 from nnplug_spec import (
@@ -103,7 +102,7 @@ def _tail(graph: Graph, product: Node, taken: set[Node]) -> list[Node]:
     reader = sole_reader(graph, product)
     if reader is None or reader in taken or not is_arithmetic(reader):
         return []
-    return [reader] if reader.output.shape == product.output.shape else []
+    return [reader] if _keeps_shape(reader) and reader.output.shape == product.output.shape else []
 
 
 def _holds_bytes(tensor: Tensor, makers: Mapping[Tensor, Node]) -> bool:

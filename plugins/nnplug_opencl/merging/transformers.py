@@ -1,4 +1,4 @@
-"""The layers of a transformer that a GPU's kernels take together. `merging.py` substitutes them."""
+"""The layers of a transformer that a GPU's kernels take together."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,11 +6,9 @@ from nnplug_opencl.gpu import attention, matrix_vector
 from nnplug_opencl.gpu.layers import ancestors
 from nnplug_opencl.gpu.views import result_view, source_view
 from nnplug_opencl.layers.rearranging import is_traceable
+from nnplug_opencl.merging.groups import count_reads, is_arithmetic, layers_of, sole_reader
 from nnplug_opencl.target import Target
 from nnplug_spec import (
-    Activation,
-    ElementwiseBinary,
-    ElementwiseUnary,
     Fused,
     Graph,
     Node,
@@ -22,26 +20,6 @@ from nnplug_spec import (
 )
 
 _MOST_NODES = 16
-
-
-def layers_of(node: Node) -> Sequence[Node]:
-    """Return the layers that a node stands for."""
-    return node.layer.subgraph.nodes if isinstance(node.layer, Fused) else [node]
-
-
-def is_arithmetic(node: Node) -> bool:
-    """Whether the node is elementwise arithmetic on floats."""
-    return all(
-        isinstance(layer.layer, Activation | ElementwiseBinary | ElementwiseUnary)
-        and all(tensor.dtype.is_float for tensor in layer.inputs + layer.outputs)
-        for layer in layers_of(node)
-    )
-
-
-def sole_reader(graph: Graph, node: Node) -> Node | None:
-    """Return the one node that needs this one's result, if nobody else does."""
-    readers = set(graph.consumers(node.output))
-    return readers.pop() if len(readers) == 1 and not graph.is_output(node.output) else None
 
 
 class Grouper:
@@ -138,11 +116,14 @@ class Grouper:
         return []
 
     def _with_arithmetic(self, group: Sequence[Node], products: Sequence[Node]) -> list[Node]:
-        reached = list(products)
+        reached, reads = list(products), dict[Tensor, int]()
         for node in reached:
             for reader in dict.fromkeys(self._graph.consumers(node.output)):
                 is_new = reader not in reached and len(reached) < _MOST_NODES
-                if is_new and is_arithmetic(reader) and reader.output.shape == node.output.shape:
+                suits = (
+                    is_new and is_arithmetic(reader) and reader.output.shape == node.output.shape
+                )
+                if suits and count_reads(reader, reads):
                     reached.append(reader)
         return [*group, *reached]
 

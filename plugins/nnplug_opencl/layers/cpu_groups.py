@@ -1,4 +1,4 @@
-"""The kernels of the groups that `cpu_merging` makes."""
+"""The kernels of the groups that `merging.cpu` makes."""
 
 from collections.abc import Sequence
 

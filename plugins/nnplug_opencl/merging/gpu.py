@@ -1,9 +1,17 @@
-"""Finding the layers that a GPU runs together, beyond the chains that a `Fusion` can declare."""
+"""Finding the layers that a GPU runs together."""
 
 from collections.abc import Iterator, Sequence
 
-from nnplug_opencl.gpu.groups import Grouper, is_arithmetic, layers_of, sole_reader
-from nnplug_opencl.layers.rearranging import MOST_READS, is_traceable
+from nnplug_opencl.layers.rearranging import is_traceable
+from nnplug_opencl.merging.groups import (
+    count_reads,
+    graph_of,
+    is_arithmetic,
+    layers_of,
+    sole_reader,
+    substitute,
+)
+from nnplug_opencl.merging.transformers import Grouper
 from nnplug_opencl.target import Target
 from nnplug_spec import (
     BatchMatMul,
@@ -42,24 +50,6 @@ def merge(partition: SubgraphView, target: Target) -> OptimizationViews:
     return substitute(graph, groups)
 
 
-def graph_of(partition: SubgraphView) -> Graph:
-    """Return a partition as a graph, which knows each tensor's readers."""
-    outputs = {str(number): y for number, y in enumerate(partition.outputs)}
-    return Graph(partition.nodes, partition.inputs, outputs)
-
-
-def substitute(graph: Graph, groups: Sequence[Sequence[Node]]) -> OptimizationViews:
-    """Make each group one layer, and leave the other layers as they are."""
-    views = OptimizationViews()
-    parts = [part for group in groups if (part := SubgraphView.of(graph, group)).outputs]
-    for part in parts:
-        layers = [layer for node in part.nodes for layer in layers_of(node)]
-        views.add_precompiled(part, SubgraphView(layers, part.inputs, part.outputs))
-    merged = {node for part in parts for node in part.nodes}
-    rest = [node for node in graph.nodes if node not in merged]
-    return views.add_untouched(SubgraphView.of(graph, rest)) if rest else views
-
-
 def _epilogues(graph: Graph) -> Iterator[list[Node]]:
     """Pair a product with arithmetic that follows a reshape, or that reads its result twice."""
     taken = set()
@@ -85,20 +75,13 @@ def _runs(nodes: Sequence[Node], taken: set[Node]) -> Iterator[list[Node]]:
     reads: dict[Tensor, int] = {}
     for node in nodes:
         suits = node not in taken and (is_traceable(node) or is_arithmetic(node))
-        if not suits or len(run) == _LONGEST_RUN or not _count_reads(node, reads):
+        if not suits or len(run) == _LONGEST_RUN or not count_reads(node, reads):
             yield run
             run, reads = [], {}
-            suits = suits and _count_reads(node, reads)
+            suits = suits and count_reads(node, reads)
         if suits:
             run.append(node)
     yield run
-
-
-def _count_reads(node: Node, reads: dict[Tensor, int]) -> bool:
-    """Note how many places an element of each output comes from, and say if they are few enough."""
-    for layer in layers_of(node):
-        reads |= dict.fromkeys(layer.outputs, sum(reads.get(x, 1) for x in layer.inputs))
-    return reads[layers_of(node)[-1].outputs[0]] <= MOST_READS
 
 
 def _trimmed(run: Sequence[Node]) -> list[Node]:
