@@ -196,7 +196,7 @@ def test_free_text_is_never_stored_and_so_must_be_given_again(make, acme):
     assert b"secret" not in bundle.read_bytes()
     assert_recompiles(bundle, acme, "the option library was not ''")
     assert not (acme.folder / "opened").exists()
-    trusted = {"trust": True, "compile": False, "plugin_folders": [acme]}
+    trusted = {"trust": True, "allow_compile": False, "plugin_folders": [acme]}
     assert_right(nnplug.load(bundle, options=options, **trusted))
 
 
