@@ -65,9 +65,10 @@ def compare(row, models, *, threads, rounds, seconds, cold):
         for name, worker in list(workers.items()):
             with unless_optional(name):
                 figures[name]["load_s"], answers[name] = load(worker)
-        for name in list(workers):
-            with unless_optional(name):
-                _check(answers[name], answers[row.peers[0].name], row.tolerance)
+        for engine in (each for each in (row.ours, *row.peers) if each.name in workers):
+            with unless_optional(engine.name):
+                tolerance = max(row.tolerance, engine.tolerance)
+                _check(answers[engine.name], answers[row.peers[0].name], tolerance)
 
         turns = {name: [] for name in workers}
         for _ in range(rounds):

@@ -91,4 +91,16 @@ def scaling(rounds, seconds):
     return [_figure(name, ratio, "x", 15) for name, ratio in growth(min(rounds, 3))]
 
 
-MEASUREMENTS = {"host/overhead": overhead, "host/planning": planning, "host/scaling": scaling}
+def bandwidth(rounds, seconds):
+    """What bounds decoding: numpy's product of a vector with a matrix far beyond the caches."""
+    matrix, vector = np.ones((1 << 17, 2048), np.float32), np.ones(2048, np.float32)
+    durations = time_calls(matrix.__matmul__, vector, rounds * seconds)
+    return [_figure("Reading memory", matrix.nbytes / 1e9 / np.median(durations), "GB/s", None)]
+
+
+MEASUREMENTS = {
+    "host/bandwidth": bandwidth,
+    "host/overhead": overhead,
+    "host/planning": planning,
+    "host/scaling": scaling,
+}

@@ -28,7 +28,7 @@ def decoding(start, step, prompt=PROMPT, steps=STEPS):
     return run
 
 
-def _calls(work, start, step, **lengths):
+def calls(work, start, step, **lengths):
     if work == "token":
         return decoding(start, step, **lengths)
     return lambda inputs: {"logits": start(inputs["tokens"][:, :PROMPT])}
@@ -47,7 +47,7 @@ def nnplug(threads, work, device="cpu", **lengths):
             session.reset()
             return step(tokens)
 
-        return _calls(work, start, step, **lengths)
+        return calls(work, start, step, **lengths)
 
     return "nnplug", load
 
@@ -82,7 +82,7 @@ def onnxruntime(threads, work):
             cache.update({name: value(empty) for name in pasts})
             return step(tokens)
 
-        return _calls(work, start, step)
+        return calls(work, start, step)
 
     return "onnxruntime", load
 
@@ -107,7 +107,7 @@ def genai(threads, work):
             generator.rewind_to(0)
             return step(tokens)
 
-        return _calls(work, start, step)
+        return calls(work, start, step)
 
     return "onnxruntime-genai", load
 
@@ -139,6 +139,7 @@ def rows():
     from rows import Engine, Row
 
     from support import hub
+    from support.exports import SMOLLM2
 
     def decoder(name, work, folder, tolerance):
         def prepare(_):
@@ -153,6 +154,11 @@ def rows():
         if "optimum" not in folder:
             python = os.environ.get("NNPLUG_GENAI_PYTHON", sys.executable)
             peers.append(Engine("onnxruntime-genai", "language.genai", given, python))
+            kind = "Q4_0" if name == "int4" else "F32"
+            converted = given | {"checkpoint": SMOLLM2, "quantization": kind}
+            python = os.environ.get("NNPLUG_LLAMA_PYTHON", sys.executable)
+            # Its cache is in float16.
+            peers.append(Engine("llama.cpp", "llama_peer.engine", converted, python, 1e-2))
         return Row(
             name=f"language/smollm2-{name}-{work}",
             prepare=prepare,

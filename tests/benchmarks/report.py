@@ -2,7 +2,7 @@
 
 from xml.sax.saxutils import escape
 
-_COLOURS = ("#2b6cb0", "#a0aec0", "#cbd5e0")
+_COLOURS = ("#2b6cb0", "#a0aec0", "#cbd5e0", "#e2e8f0")
 _BAR, _GAP, _LABELS, _SCALE = 15, 12, 230, 330
 
 

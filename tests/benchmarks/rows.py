@@ -24,6 +24,8 @@ class Engine:
     function: str
     given: Mapping[str, object] = field(factory=dict)
     python: str = sys.executable
+    tolerance: float = 0.0
+    """For a peer that computes in less precision than its row's tolerance allows."""
 
 
 @frozen(kw_only=True)
