@@ -6,6 +6,7 @@ class that it wraps raises none.
 """
 
 import functools
+import linecache
 from typing import cast
 
 import pyopencl as cl
@@ -14,7 +15,7 @@ from pyopencl._cl import _Program as Program
 from nnplug_opencl import pocl
 from nnplug_spec import Error
 
-__all__ = ["KernelBuildError", "Program", "binary_of", "from_binary", "from_source"]
+__all__ = ["KernelBuildError", "Program", "binary_of", "from_binary", "from_source", "kernel_of"]
 
 _POCL_HEADER_BYTES = 4 << 20
 _POCL_BYTES_PER_CHARACTER = 16
@@ -45,6 +46,16 @@ def from_source(context: cl.Context, source: str, options: str) -> Program:
         log = str(program.get_build_info(device, cl.program_build_info.LOG)).strip()
         raise KernelBuildError(device.name.strip(), log or str(error), source) from None
     return program
+
+
+def kernel_of(program: Program, name: str) -> cl.Kernel:
+    """Return a new kernel object."""
+    kernel = cl.Kernel(program, name)
+    # pyopencl writes a caller for each object, and would leave its source in linecache for good.
+    for file in list(linecache.cache):
+        if file.startswith("<generated: 'pyopencl") and name in file:
+            linecache.cache.pop(file, None)
+    return kernel
 
 
 def binary_of(program: Program) -> bytes:

@@ -8,7 +8,14 @@ import pyopencl as cl
 
 from nnplug_opencl.codegen.kernel import read_source
 from nnplug_opencl.codegen.program import KernelSource, batch_text, program_text
-from nnplug_opencl.compiler import KernelBuildError, Program, binary_of, from_binary, from_source
+from nnplug_opencl.compiler import (
+    KernelBuildError,
+    Program,
+    binary_of,
+    from_binary,
+    from_source,
+    kernel_of,
+)
 from nnplug_opencl.target import Target
 from nnplug_spec import ICompileCache
 
@@ -51,7 +58,7 @@ class Programs:
 
     def kernel(self, name: str) -> cl.Kernel:
         """Return a kernel object for one caller alone, since it holds its arguments."""
-        return cl.Kernel(self._by_kernel[name], name)
+        return kernel_of(self._by_kernel[name], name)
 
     def batch_kernel(self, sources: Sequence[KernelSource]) -> cl.Kernel:
         """Return a kernel object that calls these functions as a table directs."""
@@ -59,14 +66,14 @@ class Programs:
         with self._lock:
             if names not in self._batches:
                 self._batches[names] = self._program(batch_text(sources))
-            return cl.Kernel(self._batches[names], "run_steps")
+            return kernel_of(self._batches[names], "run_steps")
 
     def standalone_kernel(self, source: str, name: str, options: str = "") -> cl.Kernel:
         """Return a kernel object from a whole program's text, built with these further options."""
         # With no lock, several are built at once. At worst, two threads build the same one.
         if (key := (source, options)) not in self._standalone:
             self._standalone[key] = self._program(source, options)
-        return cl.Kernel(self._standalone[key], name)
+        return kernel_of(self._standalone[key], name)
 
     def _program(self, source: str, further_options: str = "") -> Program:
         """Load the first cached binary that the driver accepts, or else build and cache one.

@@ -1,10 +1,9 @@
 """Calling a function that PoCL has compiled, from the thread that wants its result."""
 
 import ctypes
+import mmap
 import os
 import weakref
-
-from nnplug_spec import HostAllocator
 
 _STACK_BYTES = 8 << 20
 """As much as PoCL's own threads have. The caller's may be far smaller."""
@@ -17,8 +16,9 @@ class NativeWorker:
 
     def __init__(self, address: int) -> None:
         self._function = _SIGNATURE(address)
-        self._stack = HostAllocator().allocate(_STACK_BYTES, 64)
-        self._top = self._stack.ctypes.data + _STACK_BYTES
+        # From the heap, it would leave huge pages behind that only its top had touched.
+        self._stack = mmap.mmap(-1, _STACK_BYTES, mmap.MAP_PRIVATE)
+        self._top = ctypes.addressof(ctypes.c_char.from_buffer(self._stack)) + _STACK_BYTES
 
         # PoCL closes the libraries that it has not launched lately, so hold this one open.
         loader, found = ctypes.CDLL(None), (ctypes.c_char_p * 4)()  # A Dl_info: the path is first.

@@ -1,5 +1,6 @@
 """Networks in a long-lived program: threads, teardown and memory."""
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -155,7 +156,16 @@ def test_after_a_fork_opencl_gives_an_error_and_the_child_can_exit():
 
 def resident_bytes():
     gc.collect()
+    # Python moves its table of interned strings now and then, and glibc keeps the old 2 MB.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def test_a_load_leaves_no_generated_source_behind():
+    nnplug.load(GRAPH, **PLACEMENTS["split"]).close()
+    before = set(linecache.cache)
+    nnplug.load(GRAPH, **PLACEMENTS["split"]).close()
+    assert set(linecache.cache) <= before
 
 
 def growth(what, placement, count):
