@@ -14,6 +14,7 @@ from nnplug_spec import Tensor
 
 _STRIP = 16
 """The columns that a product of few rows finishes together."""
+_MOST_UNROLLED_WORDS = 16
 
 
 def multiply_blocks(
@@ -37,10 +38,13 @@ def multiply_blocks(
     if is_few and words >= target.lanes and block_words.bit_count() == 1:
         return [_few_rows(rows, matrix, block_words, arguments, defines, target)]
     tiling = choose_tiling(target, rows, matrix.rows, depth, 1, repacks=True)
-    if 4 * depth * tiling.panel_columns > STACK_BYTES:
+    # The stack holds a panel, and one vector's words with at most a scale and a zero for each.
+    if 4 * (depth * tiling.panel_columns + 3 * words * tiling.lanes) > STACK_BYTES:
         return None
     tiling = evolve(tiling, prefetches=True)
     defines["PANEL_STEP_BYTES"] = tiling.panel_columns * matrix.layer.bits // 8
+    defines["INTEGERS"] = f"int{tiling.lanes}"
+    defines["FEW_AT_ONCE"] = "UNROLL" if block_words <= _MOST_UNROLLED_WORDS else "NO_UNROLL"
     panel = read_source(__package__, "block_panel.cl")
     return [gemm_kernel(tiling, FLOATS, 1, arguments, defines | DENSE_LEFT, panel=panel)]
 

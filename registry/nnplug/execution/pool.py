@@ -112,12 +112,14 @@ class ContextPool:
                 self._changed.notify_all()
 
     def end_lease(self, context: ExecutionContext, *, is_sound: bool) -> None:
-        """Take a session's context back. A large one is closed, since its caches would lie idle."""
+        """Take a session's context back. One whose caches are large is closed, to free them."""
+        ends = self.blueprint.inputs
+        is_small = sum(end.tensor.info.nbytes for end in ends if end.is_resident) <= _IDLE_BYTES
         with self._lock:
             if context not in self._leased:
                 return
             self._leased.remove(context)
-            if is_sound and not self._idle and self.blueprint.memory.total_bytes <= _IDLE_BYTES:
+            if is_sound and not self._idle and is_small:
                 self._idle.append(context)
                 return
         with contextlib.suppress(*(() if is_sound else (Error,))):
