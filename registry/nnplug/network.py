@@ -4,12 +4,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
-import numpy as np
-
 from nnplug.arguments import require_kind, require_names
 from nnplug.errors import InputError
 from nnplug.execution.buffers import (
-    Buffer,
     ImportedBuffer,
     as_buffer,
     gather_inputs,
@@ -38,7 +35,6 @@ class Network:
         self._loaded = loaded
         self._runtime = runtime  # Its backends must outlive this network.
         self._close = close
-        self._exact = [(spec.name, spec.static_shape, spec.dtype.numpy) for spec in loaded.inputs]
         weakref.finalize(self, loaded.close)
 
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> Outputs:
@@ -51,10 +47,9 @@ class Network:
         """
         loaded = self._loaded
         with loaded.activity:
-            buffers, pool = self._as_expected(inputs), loaded.fixed
-            if buffers is not None and pool is not None and outputs is None and not loaded.states:
-                return pool.run(buffers, {})
-            return loaded.run(buffers or gather_inputs(self.inputs, inputs), outputs)
+            if outputs is None and (results := loaded.repeat(inputs)) is not None:
+                return results
+            return loaded.run(gather_inputs(self.inputs, inputs), outputs)
 
     def session(
         self, *, carry: Mapping[str, str] | None = None, max_length: int | None = None
@@ -148,15 +143,3 @@ class Network:
             ", ".join(s.name for s in specs) for specs in (self.inputs, self.outputs)
         )
         return f"<network ({inputs}) -> ({outputs})>"
-
-    def _as_expected(self, inputs: Mapping[str, Any]) -> list[Buffer] | None:
-        """The usual case, kept quick: plain arrays of just the right shapes and types."""
-        if type(inputs) is not dict or len(inputs) != len(self._exact):
-            return None
-        buffers: list[Buffer] = []
-        for name, shape, dtype in self._exact:
-            array = inputs.get(name)
-            if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
-                return None
-            buffers.append(array)
-        return buffers

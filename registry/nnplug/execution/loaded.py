@@ -42,8 +42,8 @@ class LoadedModel:
         self._exact = ExactPlans(model, settings, reference, self.plans)
         self._varying = VaryingLengths(model, self._exact, self.plans, for_sessions=False)
         self.session_lengths = VaryingLengths(model, self._exact, self.plans, for_sessions=True)
-        self.fixed: ContextPool | None = None
-        """The only pool that there can be, once it is bound."""
+        self._is_fixed = False
+        """Whether the only pool that there can be has been bound."""
         self.on_close: Callable[[], None] = lambda: None
         self._names = [spec.name for spec in model.inputs]
         self._shapes = self._last_shapes = shapes
@@ -102,6 +102,24 @@ class LoadedModel:
         with self.activity:
             return self._varying.survey(arrays)
 
+    def repeat(self, inputs: Mapping[str, Any]) -> Outputs | None:
+        """The usual case, kept quick: run if these are plain arrays just like the last run's."""
+        pool = self.plans.latest
+        if pool is None or type(inputs) is not dict or len(inputs) != len(self._names):
+            return None
+        if (expected := pool.expected) is None:
+            return None
+        buffers: list[Buffer] = []
+        for name, shape, dtype in expected:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+                return None
+            buffers.append(array)
+        try:
+            return pool.run(buffers, {})
+        except PoolClosedError:
+            return None
+
     def run(self, buffers: Sequence[Buffer], outputs: Mapping[str, Any] | None) -> Outputs:
         """Run once, and advance the state. `outputs` has the caller's buffers for some results."""
         if not self.states:
@@ -121,6 +139,9 @@ class LoadedModel:
         """Run on the plan for just these shapes. `varying` is what has found no padded one."""
         while True:
             pool = self._exact_pool(buffers, varying=varying)
+            if pool.expected is None and not (self.states or self.deciding):
+                ends = zip(self.inputs, buffers, strict=True)
+                pool.expected = [(s.name, tuple(x.shape), s.dtype.numpy) for s, x in ends]
             tensors = pool.blueprint.graph.outputs
             given = {} if outputs is None else gather_outputs(self.outputs, outputs, tensors)
             with contextlib.suppress(PoolClosedError):
@@ -143,7 +164,6 @@ class LoadedModel:
     def close(self) -> None:
         """Wait for the runs in progress, then release everything."""
         try:
-            self.fixed = None
             self.plans.close()
         finally:
             self._let_go_of_model()
@@ -164,7 +184,7 @@ class LoadedModel:
         """Return the inputs by name, unless their exact plan serves them."""
         arrays = {n: b for n, b in zip(self._names, buffers, strict=True) if type(b) is np.ndarray}
         # Memory that the caller has imported, or keeps on a device, is used where it lies.
-        if len(arrays) < len(buffers) or self.fixed or not self.settings.optimizations.padding:
+        if len(arrays) < len(buffers) or self._is_fixed or not self.settings.optimizations.padding:
             return None
         shapes = [array.shape for array in arrays.values()]
         if not self._has_run:
@@ -204,9 +224,9 @@ class LoadedModel:
         if (
             bind
             and is_static
-            and not (self.fixed or self.deciding or cache_pairs(self.inputs, self.outputs))
+            and not (self._is_fixed or self.deciding or cache_pairs(self.inputs, self.outputs))
         ):
-            self.fixed = pool
+            self._is_fixed = True
             self._let_go_of_model()  # No other plan can come, and its weights may be a second copy.
         return pool
 

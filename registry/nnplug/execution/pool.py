@@ -3,7 +3,9 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
+
+import numpy as np
 
 from nnplug.errors import BackendError
 from nnplug.execution.buffers import Buffer
@@ -15,7 +17,7 @@ from nnplug.plan import Plan
 from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.settings import Settings
 from nnplug.plugins.backend import Backend, release_resources
-from nnplug_spec import Error
+from nnplug_spec import Error, Shape
 
 _IDLE_BYTES: Final = 16 << 20
 
@@ -45,6 +47,8 @@ class ContextPool:
         self.plan = Plan(blueprint)
         self.backends = backends
         self.is_loaded = False
+        self.expected: Sequence[tuple[str, Shape, np.dtype[Any]]] | None = None
+        """Each input's name, shape and type, once a run has shown that they alone lead here."""
         self._limit = settings.max_contexts
         self._settings = settings
         self._constants = Constants(backends, weights)

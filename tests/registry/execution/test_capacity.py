@@ -164,7 +164,7 @@ def test_a_run_waits_while_the_only_context_is_in_use():
 def test_a_session_keeps_its_room_and_the_error_says_so():
     with nnplug.Runtime(plugins=[device(Heap(6 * ROW))]) as runtime:
         network = load(runtime, sums(4))
-        pool = network._loaded.fixed
+        pool = network._loaded.plans.latest
         context = pool.lease()
         with pytest.raises(nnplug.BackendError, match=r"2048 bytes of Small/Heap.*Open sessions"):
             network.run({"x": X})
