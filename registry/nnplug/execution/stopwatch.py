@@ -29,7 +29,7 @@ from nnplug_spec import Array, Node, TensorInfo
 
 _SECONDS: Final = 0.2
 _FEWEST_CALLS: Final = 3
-FORMAT: Final = 2
+FORMAT: Final = 3
 
 
 class Stopwatch(IStopwatch):

@@ -121,11 +121,15 @@ class Chooser:
         if pinned:
             others = [backend.id for backend in self._settings.preferred if backend is not pinned]
             declined |= dict.fromkeys(others, f"pinned to {pinned.id}")
-        choice = self._among(first, node, declined)
+        favourite, slower = self._favoured.get(node.origin, (None, {}))
+        choice = None
+        if favourite and not pinned and favourite.id not in self._excluded.get(node.name, ()):
+            # Float32 on the quicker backend beats the layer's own type on another.
+            choice = _whole([favourite], node, dict(declined))
+        choice = choice or self._among(first, node, declined)
         last_resort = self._settings.last_resort
         if choice is None and not pinned and last_resort and last_resort not in first:
             choice = self._among((last_resort,), node, declined)
-        favourite, slower = self._favoured.get(node.origin, (None, {}))
         if choice and not pinned and choice.backend is favourite:
             choice = evolve(choice, declined={**slower, **choice.declined})
         return self._turned_for_fusion(node, choice or Choice(backend=None, declined=declined))

@@ -5,9 +5,10 @@ That, and each backend's own, are then timed as whole plans against the preferre
 """
 
 import contextlib
+import functools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, TypeAlias
 
 import attrs
@@ -51,23 +52,28 @@ class _Trials:
         ranked = (*settings.preferred, settings.last_resort)
         self._ranked = {backend.id: backend for backend in ranked if backend}
         self._key = _describe(graph, settings)
+        self._start: Assignment = {}
+        """Where preference alone puts each operator."""
 
     def choose(self) -> Restrictions:
         if len(self._ranked) < 2 or not self._graph.nodes:
             return Restrictions()
-        total, surveys = len(self._ranked) + 1, {}
-        for done, backend in enumerate(self._ranked.values()):
-            self._progress(done, total)
-            surveys[backend.id] = self._cached(backend.id, self._survey, backend)
-        self._progress(total - 1, total)
-        preferred, *others = surveys.values()
-        if preferred is None:
+        total, first = len(self._ranked) + 1, next(iter(self._ranked.values()))
+        self._progress(0, total)
+        if (preferred := self._cached(None, self._survey, first, False)) is None:
             return Restrictions()  # Placing it again gives the error.
-        costs = self._costs({id: survey for id, survey in surveys.items() if survey})
-        start = {name: preferred["homes"][name] for name in costs.operators}
-        singles = [{n: s["homes"].get(n, b) for n, b in start.items()} for s in others if s]
+        start, surveys = preferred["homes"], [(first.id, preferred)]
+        for done, backend in enumerate(self._ranked.values()):
+            is_known = backend is first and set(start.values()) == {first.id}
+            if not is_known and (survey := self._cached(backend.id, self._survey, backend, True)):
+                surveys.append((backend.id, survey))
+            self._progress(done + 1, total)
+        self._start = start
+        costs = self._costs(surveys)
+        others = [survey for _, survey in surveys[1:]]
+        singles = [{n: s["homes"].get(n, b) for n, b in start.items()} for s in others]
         timed: list[tuple[float, Assignment]] = [(preferred["total"], start)]
-        timed += zip((survey["total"] for survey in others if survey), singles, strict=True)
+        timed += zip((survey["total"] for survey in others), singles, strict=True)
         mixed = quickest(costs, min([start, *singles], key=costs.predict))
         if mixed not in [start, *singles] and (
             seconds := self._cached(mixed, self._time, mixed, costs)
@@ -110,17 +116,21 @@ class _Trials:
 
         return self._stopwatch.cached((self._key, key), self._settings.backends, attempt)
 
-    def _survey(self, backend: Backend) -> dict[str, Any]:
+    def _survey(self, backend: Backend, is_favoured: bool) -> dict[str, Any]:
         """Time the plan that prefers this backend: as a whole, by operator, and its transfers."""
+        origins = (node.origin for node in self._graph.nodes if is_favoured)
+        restrictions = functools.partial(
+            Restrictions, favoured={origin: (backend, dict[str, str]()) for origin in origins}
+        )
         preferred = tuple(dict.fromkeys([backend, *self._settings.preferred]))
         settings = evolve(self._settings, preferred=preferred)
-        plan, backends = self._plan(self._graph, settings, Restrictions())
+        plan, backends = self._plan(self._graph, settings, restrictions())
         total, steps = self._stopwatch.time(plan, backends, settings)
         compiled = [n.layer for n in plan.graph.nodes if isinstance(n.layer, PreCompiled)]
         layers = [node.name for whole in compiled for node in whole.subgraph.nodes[1:]]
         if cuts := set(layers[len(layers) // _PIECES // 2 :: len(layers) // _PIECES + 1]):
             with contextlib.suppress(PlanningError):
-                plan, backends = self._plan(self._graph, settings, Restrictions(cuts=cuts))
+                plan, backends = self._plan(self._graph, settings, restrictions(cuts=cuts))
                 steps = self._stopwatch.time(plan, backends, settings)[1]
         # Waiting after each step takes longer than the whole. That is the price of a crossing.
         apart = sum(steps.values())
@@ -147,16 +157,14 @@ class _Trials:
         planned = self._plan(self._graph, self._settings, self._restrictions(assignment, costs))
         return self._stopwatch.time(*planned, self._settings)[0]
 
-    def _costs(self, surveys: Mapping[str, Any]) -> Costs:
-        operators: dict[str, dict[str, float]] = {
-            n: {} for n in next(iter(surveys.values()))["homes"]
-        }
-        for surveyed, survey in surveys.items():
+    def _costs(self, surveys: Sequence[tuple[str, Any]]) -> Costs:
+        operators: dict[str, dict[str, float]] = {name: {} for name in self._start}
+        for surveyed, survey in surveys:
             for name, home in survey["homes"].items():
                 if name in operators and (home == surveyed or home not in operators[name]):
                     operators[name][home] = survey["seconds"][name]
         links = {backend.id: Link() for backend in self._settings.backends}
-        links |= {id: Link(*survey["link"]) for id, survey in surveys.items()}
+        links |= {id: Link(*survey["link"]) for id, survey in surveys}
         known = {None, *operators}
         flows = [f for f in _flows(self._graph) if {f.source, f.target} <= known]
         return Costs(operators, flows, links)
@@ -165,8 +173,10 @@ class _Trials:
         """Put each operator's backend ahead of the others. Those that move alike share a reason."""
         ranks, moves = list(self._ranked), dict[tuple[str, str], set[str]]()
         for name, chosen in assignment.items():
-            for passed in ranks[: ranks.index(chosen)] if chosen in ranks else ():
-                if passed in costs.operators[name]:
+            if chosen not in ranks:
+                continue
+            for passed in dict.fromkeys([*ranks[: ranks.index(chosen)], self._start[name]]):
+                if passed != chosen and passed in costs.operators[name]:
                     moves.setdefault((passed, chosen), set()).add(name)
         restrictions = Restrictions()
         for (passed, chosen), names in moves.items():

@@ -121,6 +121,28 @@ def test_the_quickest_plan_wins(clock, acme, expected, compiles):
         assert homes(load(runtime)) == expected
 
 
+@pytest.mark.parametrize("order", [("Acme", "Other"), ("Other", "Acme")])
+def test_a_quicker_backend_wins_though_it_needs_halves_widened(clock, order):
+    def plugin(id, ms, dtype):
+        def negate(layer, x):
+            clock.now += 1e-3 * ms
+            return -x
+
+        backend = spec.ArrayBackend(id)
+        backend.implements(spec.ElementwiseUnary, dtypes=[dtype])(negate)
+        backend.implements(spec.Cast, dtypes=spec.DataType)(lambda cast, x: x.astype(cast.to.numpy))
+        return backend
+
+    builder = spec.GraphBuilder()
+    x = builder.input("x", [2], spec.DataType.FLOAT16)
+    graph = builder.build({"y": builder.add(spec.ElementwiseUnary(spec.UnaryOperation.NEG), x)})
+    plugins = [plugin("Acme", 1, spec.DataType.FLOAT32), plugin("Other", 5, spec.DataType.FLOAT16)]
+    with nnplug.load(graph, order, plugins=plugins, strict=True) as network:
+        assert "Acme" not in network.plan.backends
+    with nnplug.load(graph, order, plugins=plugins, placement="measured", strict=True) as network:
+        assert "Acme" in network.plan.backends
+
+
 def test_a_slow_spell_during_one_backends_timing_does_not_decide(clock):
     def slow_for_the_second(done, total):
         clock.slowness = 1.4 if (done, total) == (1, 3) else 1.0
