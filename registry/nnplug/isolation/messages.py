@@ -5,9 +5,12 @@ The worker starts with a line that gives its protocol version. After that, each 
 *trigger* is 8 bytes alone, a number with the top bit set, for a call that cannot afford JSON.
 """
 
+import functools
 import io
 import json
 import os
+import select
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -23,6 +26,7 @@ DONE: Final = TRIGGER.to_bytes(8)
 """The answer to a trigger that succeeded. It is received as 0."""
 
 _GREETING: Final = b"nnplug worker, protocol "
+_SPIN_SECONDS: Final = 2e-4
 _MAX_LINES_BEFORE_GREETING: Final = 1000
 _MAX_LINE_BYTES: Final = 1 << 16
 _MAX_ARRAYS_BYTES: Final = 4 * stored.MAX_ARRAY_BYTES
@@ -66,6 +70,24 @@ class Channel:
         """Send some bytes at once."""
         self.writer.writelines(pieces)
         self.writer.flush()
+
+    def awaits(self, seconds: float) -> bool:
+        """Wait for bytes from the other end, and return whether any came in time.
+
+        At first it keeps asking, since waking from sleep takes longer than a small partition.
+        """
+        poll, deadline = self._poll.poll, time.perf_counter() + _SPIN_SECONDS
+        while time.perf_counter() < deadline:
+            if poll(0):
+                return True
+            os.sched_yield()
+        return bool(poll(1000 * seconds))
+
+    @functools.cached_property
+    def _poll(self) -> "select.poll":
+        poll = select.poll()
+        poll.register(self.reader, select.POLLIN)
+        return poll
 
     def receive(self) -> Any:
         """Return the next message or trigger. A size is checked before memory is taken for it."""

@@ -99,6 +99,7 @@ def serve(channel: Channel, create: Callable[[], object]) -> None:
     while (message := channel.receive()) != ():
         if isinstance(message, int):
             _answer(channel, services[0].trigger, message, is_trigger=True)
+            channel.awaits(0)  # The next often follows at once.
         else:
             _answer(channel, getattr(services[0], message[0]), *message[1:])
 

@@ -5,7 +5,6 @@ import gc
 import os
 import queue
 import re
-import select
 import signal
 import subprocess
 import sys
@@ -168,11 +167,10 @@ class _Connection:
 
     def trigger(self, number: int, timeout: float, reply: _Reply | None) -> None:
         """Use the pipes on this thread, unless the answer is slow or is not success."""
-        reader, poll = self._channel.reader, select.poll()
-        poll.register(reader, select.POLLIN)
+        reader = self._channel.reader
         with contextlib.suppress(BrokenPipeError):
             self._channel.writer.raw.write((TRIGGER + number).to_bytes(8))
-        if poll.poll(1000 * _POLL_SECONDS) and reader.peek(8) == DONE:
+        if self._channel.awaits(_POLL_SECONDS) and reader.peek(8) == DONE:
             reader.read(8)
         else:
             self.call([], timeout, reply)
