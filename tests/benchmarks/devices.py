@@ -23,6 +23,7 @@ BACKENDS = ("OnnxRuntime", "OpenCL")
 MODELS = (
     *("resnet8_f32.tflite", "vww_f32.tflite", "mobilenet_v2_int8.tflite"),
     *("blazeface_f16.tflite", "dtln_f32.tflite", "ultraface.onnx"),
+    *("squeezenet_f16.onnx", "selfie_seg_f16.tflite", "mnist_lstm_f32.tflite"),
 )
 
 

@@ -28,8 +28,8 @@ Planner: TypeAlias = Callable[[Graph, Settings, Restrictions], tuple[Blueprint, 
 
 _NOISE: Final = 0.02
 """Another plan must be quicker by this share to replace the preferred one."""
-_CLOSE: Final = 1.5
-"""Plans within this factor of the quickest are timed again."""
+_CLOSE: Final = 2.5
+"""Plans within this factor of the quickest are timed again. A shared core can halve its speed."""
 _TURNS: Final = 3
 _PIECES: Final = 12
 """A compiled partition has one time, so it is also timed in about this many pieces."""

@@ -145,7 +145,7 @@ def test_a_quicker_backend_wins_though_it_needs_halves_widened(clock, order):
 
 def test_a_slow_spell_during_one_backends_timing_does_not_decide(clock):
     def slow_for_the_second(done, total):
-        clock.slowness = 1.4 if (done, total) == (1, 3) else 1.0
+        clock.slowness = 2.0 if (done, total) == (1, 3) else 1.0
 
     plugins = [clock.backend("Acme", 6, 6), clock.backend("Other", 5, 5)]
     with nnplug.Runtime(plugins=plugins) as runtime:
