@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from nnplug.compiling import compile
+    from nnplug.compiling.compiler import compile
     from nnplug.errors import (
         BackendError,
         BackendUnavailableWarning,
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
 else:
     # Every pytest run beside nnplug imports this package for its plugin, so names load on use.
     _HOMES = {
-        ".compiling": ("compile",),
+        ".compiling.compiler": ("compile",),
         ".errors": (
             "BackendError",
             "BackendUnavailableWarning",

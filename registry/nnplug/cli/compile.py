@@ -6,7 +6,6 @@ from typing import Any
 import attrs
 import click
 
-from nnplug import compiling
 from nnplug.bundles.bundle import SUFFIX, compiled_folder, open_bundle
 from nnplug.cli.feeds.gathering import gather_feeds
 from nnplug.cli.invocation import Invocation, subcommand
@@ -15,6 +14,7 @@ from nnplug.cli.options import ModelOptions, compile_options, model_argument
 from nnplug.cli.terminal import heading
 from nnplug.cli.text.folder import read_folder
 from nnplug.cli.values import OutputFile
+from nnplug.compiling import compiler
 from nnplug.errors import ModelError
 from nnplug.output.wording import counted, printable, size
 from nnplug_spec import Array, Shape
@@ -57,7 +57,7 @@ def command(
     arguments: dict[str, Any] = attrs.asdict(options, recurse=False)
     del arguments["shapes"], arguments["trust"], arguments["allow_compile"]
     with cli.terminal.progress(f"Compiling {model.name}") as progress, hinting_at_limit_flag():
-        compiling.compile(
+        compiler.compile(
             model,
             **arguments,
             shapes=shape_sets or None,

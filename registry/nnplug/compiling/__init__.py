@@ -1,5 +1,1 @@
 """`compile`, and the made-up runs that take a model through each plan of a bundle."""
-
-from nnplug.compiling.compiler import compile
-
-__all__ = ["compile"]

@@ -52,7 +52,7 @@ def test_the_corpus_uses_each_addition():
         if path not in old or symbol.parameters != old[path].parameters
         if "." not in path or path.partition(".")[0] in old
     }
-    # These come with the field, and are inherited from the interface.
-    added -= {"BackendCapabilities.__init__"}
+    # These come with their fields, or are inherited from the interface.
+    added -= {"BackendCapabilities.__init__", "Option.__init__"}
     added = {path.replace("HostTensorHandleFactory", "ITensorHandleFactory") for path in added}
     assert added == {name.rpartition("-")[0] for name in ADDITIONS}
