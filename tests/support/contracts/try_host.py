@@ -13,7 +13,7 @@ import nnplug_spec as spec
 FLOATS, ONE = np.ones((1, 1, 2, 4), np.float32), np.ones(1, np.int32)
 PACKED = np.ones((2, 1, 16), np.uint8), np.ones((2, 1), np.float32), np.zeros((1, 1), np.float32)
 NEWER_LAYERS = {
-    "Attention": ({}, [FLOATS, FLOATS, FLOATS, FLOATS[..., :1, :1], ONE, ONE]),
+    "Attention": ({"scale": 1}, [FLOATS, FLOATS, FLOATS, FLOATS[..., :1, :1], ONE, ONE]),
     "BlockQuantizedFullyConnected": ({}, [np.ones(32, np.float32), *PACKED, FLOATS[0, 0, :, 0]]),
     "BlockQuantizedGather": ({}, [*PACKED, ONE]),
     "CacheUpdate": ({"axis": 2}, [FLOATS, FLOATS[:, :, :1], ONE]),

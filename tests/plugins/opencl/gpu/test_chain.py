@@ -1,6 +1,6 @@
 """Brief layers that share a launch."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pyopencl as cl
@@ -21,6 +21,14 @@ from support.opencl_cases import ADD, F32, MUL, Draft, weighted
 OPTIONS = {"OpenCL": {"kernels": "gpu", "share_host_memory": False}}
 
 
+class OneAtATime(ThreadPoolExecutor):
+    """Oclgrind can crash when two threads build programs at once."""
+
+    def submit(self, *call):
+        wait([future := super().submit(*call)])
+        return future
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """Lists the kinds of the kernels that are launched."""
@@ -29,6 +37,7 @@ def launched(monkeypatch):
         monkeypatch.setattr(Target, "is_chained", True)
         # It knows of no order between work groups, so it would call every step a race.
         monkeypatch.setattr(chain, "GROUPS_IN_A_CHAIN", 1)
+        monkeypatch.setattr(gpu_chains, "ThreadPoolExecutor", OneAtATime)
     elif not backend.target.is_chained:
         pytest.skip("needs an NVIDIA GPU, or Oclgrind, under which test_simulated.py runs it")
     monkeypatch.setattr(gpu_chains, "_FEWEST_WORKLOADS", 1)
