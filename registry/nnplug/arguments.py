@@ -12,6 +12,7 @@ from nnplug.planning.settings import Optimizations
 from nnplug_spec import Error
 from nnplug_spec.errors import did_you_mean
 
+Folders: TypeAlias = Iterable[str | os.PathLike[str]]
 Options: TypeAlias = Mapping[str, Mapping[str, object]]
 PlacementPolicy: TypeAlias = Literal["preference", "measured"]
 
@@ -94,6 +95,16 @@ def require_names(name: str, value: object, form: str, values: type = object) ->
         and all(isinstance(key, str) and isinstance(held, values) for key, held in value.items())
     ):
         raise Error(f"{name} takes the form {form}, not {value!r:.60}.")
+
+
+def listed_plugins(
+    plugins: Iterable[object], folders: Folders
+) -> tuple[list[object], list[str | os.PathLike[str]]]:
+    """Return both as lists. A caller may give one alone, or an iterator."""
+    return (
+        list(plugins) if isinstance(plugins, Iterable) else [plugins],
+        [folders] if isinstance(folders, str | os.PathLike) else list(folders),
+    )
 
 
 def backend_ids(backends: Iterable[str] | str | None) -> list[str] | None:

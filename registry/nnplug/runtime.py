@@ -10,11 +10,13 @@ from typing import ClassVar, Self, SupportsIndex, Unpack
 from attrs import evolve
 
 from nnplug.arguments import (
+    Folders,
     LoadArguments,
     Options,
     PlacementPolicy,
     Request,
     backend_ids,
+    listed_plugins,
     require_kind,
     require_load_arguments,
     require_names,
@@ -38,8 +40,6 @@ from nnplug.services.cache import CompileCache
 from nnplug_spec import Error
 
 DEFAULT_REFERENCE = "CpuRef"
-
-Folders = Iterable[str | os.PathLike[str]]
 
 
 class Runtime:
@@ -70,8 +70,7 @@ class Runtime:
         isolate: Isolate | None = None,
         timeout: float | None = None,
     ) -> None:
-        if isinstance(plugin_folders, str | os.PathLike):
-            plugin_folders = [plugin_folders]
+        plugins, plugin_folders = listed_plugins(plugins, plugin_folders)
         cache = CompileCache(None if cache_folder is None else Path(cache_folder))
         folders = with_plugin_path(plugin_folders)
         self._registry = BackendRegistry(discover(folders), cache, reference)
@@ -83,7 +82,7 @@ class Runtime:
         self._finalizer = weakref.finalize(
             self, _close, self._models, self._registry, self._isolation
         )
-        for plugin in plugins if isinstance(plugins, Iterable) else [plugins]:
+        for plugin in plugins:
             self.register(plugin)
         self._registry.isolated = self._isolation.entries(isolate, timeout)
 

@@ -10,7 +10,15 @@ from typing import Any
 import attrs
 from attrs import evolve, frozen
 
-from nnplug.arguments import Options, PlacementPolicy, Request, backend_ids, require_kind
+from nnplug.arguments import (
+    Folders,
+    Options,
+    PlacementPolicy,
+    Request,
+    backend_ids,
+    listed_plugins,
+    require_kind,
+)
 from nnplug.bundles.bundle import (
     SUFFIX,
     TEXT,
@@ -33,7 +41,7 @@ from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import read_model
-from nnplug.runtime import Folders, Runtime
+from nnplug.runtime import Runtime
 from nnplug_spec import BackendUnavailableError, Error, Graph
 
 
@@ -74,9 +82,7 @@ def compile(
     require_kind("limits", limits, Limits)
     limits, path = limits or Limits(), _output_path(output)
     request = Request.of(backends, pins, strict, options, signature, optimizations, placement)
-    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
-    if not isinstance(plugin_folders, str | os.PathLike):
-        plugin_folders = list(plugin_folders)
+    plugins, plugin_folders = listed_plugins(plugins, plugin_folders)
     isolate = {id: command or None for id, command in commands_of(isolate).items()}
 
     def new_runtime() -> Runtime:

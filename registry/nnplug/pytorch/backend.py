@@ -4,14 +4,14 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
 import torch
 from attrs import frozen
 
-from nnplug.arguments import require_kind, require_load_arguments
+from nnplug.arguments import Folders, listed_plugins, require_kind, require_load_arguments
 from nnplug.errors import ModelError, PlanningError
 from nnplug.graphs.model import Model
 from nnplug.limits import Limits
@@ -22,7 +22,7 @@ from nnplug.pytorch.parameters import Snapshot
 from nnplug.pytorch.reporting import FallbackWarning, SlowParametersWarning, record
 from nnplug.pytorch.splitting import Split, split
 from nnplug.readers.exported import to_array, to_tensor
-from nnplug.runtime import Folders, Runtime
+from nnplug.runtime import Runtime
 from nnplug_spec import Error
 
 _MOST_EXPORTS: Final = 8
@@ -54,9 +54,7 @@ def _load_beside_others(
     model: Model, *, plugins: Any = (), plugin_folders: Folders = (), **arguments: Any
 ) -> Network:
     """Graphs share a runtime, and with it their devices' memory and their workers."""
-    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
-    if isinstance(plugin_folders, str | os.PathLike):
-        plugin_folders = [plugin_folders]
+    plugins, plugin_folders = listed_plugins(plugins, plugin_folders)
     folders = with_plugin_path(plugin_folders)
     key = os.getpid(), *map(id, plugins), *folders
     if (runtime := _runtimes.get(key)) is None:
