@@ -88,7 +88,7 @@ class Decoding:
     def blank_results(self, inputs: Inputs) -> dict[str, Array]:
         """Return zeros in the shapes of the cache that a step would give."""
         if run := self.padded_run(inputs):
-            shapes = {output: run.true_shape(output) for output in self.pairs}
+            shapes = run.true_shapes()
         else:
             outputs = self._network.plan_for(inputs).graph.outputs
             shapes = {output: outputs[output].shape for output in self.pairs}

@@ -48,7 +48,7 @@ class Session:
                 "max_length counts a decoder's tokens, and this model has no cache that grows with "
                 f"an input {' or '.join(TOKENS)}. Leave it out."
             )
-        self._tokens = Tokens(specs, max_length)
+        self._tokens = Tokens.none(specs, max_length)
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, loaded.activity.when_idle, self._carried.clear)
         self._declare_lengths()
@@ -126,9 +126,10 @@ class Session:
         """Return the feed with all that it may leave out, and the tokens after this step."""
         if not isinstance(feed, Mapping):
             gather_inputs(self._fed, feed)  # It raises, with an example.
-        require_known(self._loaded.inputs, feed, "input")
+        if not feed.keys() <= self._specs.keys():
+            require_known(self._loaded.inputs, feed, "input")
         arrays = {n: on_host(as_buffer(x, self._specs[n], "input")) for n, x in feed.items()}
-        check_shapes(self._loaded.inputs, {name: x.shape for name, x in arrays.items()})
+        check_shapes([self._specs[n] for n in arrays], {n: x.shape for n, x in arrays.items()})
         tokens = self._continued(arrays)
         gather_inputs(self._fed, {n: x for n, x in arrays.items() if n not in self._growing})
         if not self._carried.shapes:

@@ -154,7 +154,7 @@ def _compare_steps(
             if run := decoding.padded_run(inputs) and as_read.padded_run(inputs):
                 graph = graph_of(run.pool.blueprint.graph)
                 feeds = [_feed(graph, run.inputs(each)) for each in (inputs, expected)]
-                shapes = {spec.name: run.true_shape(spec.name) for spec in network.outputs}
+                shapes = run.true_shapes()
             else:
                 graph, shapes = graph_of(plain.plan_for(inputs).graph), {}
                 feeds = [

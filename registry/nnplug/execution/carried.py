@@ -1,6 +1,6 @@
 """What a session carries from step to step. Between two steps on one plan, it stays where it is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.execution.padded import PaddedRun, corner, cropped, padded_to
@@ -39,9 +39,7 @@ class Carried:
             self._end_lease(is_sound=False)
             raise
         check(run.results(results, arrays))
-        resident = {end.name for end in run.pool.blueprint.inputs if end.is_resident}
-        shapes = {output: run.true_shape(output) for output in self._pairs}
-        self.advance(arrays, results, shapes, resident)
+        self.advance(arrays, results, run.true_shapes(), self._lease[1].resident)
         return results
 
     def advance(
@@ -49,7 +47,7 @@ class Carried:
         arrays: Mapping[str, Array],
         results: Outputs,
         shapes: Mapping[str, Shape],
-        resident: frozenset[str] | set[str] = frozenset(),
+        resident: Container[str] = (),
     ) -> None:
         """Take the carried outputs out of a step's results. None is one that stayed inside."""
         host, inside, lengths = {}, set(), {}
@@ -63,7 +61,7 @@ class Carried:
             else:
                 # The caller may go on to change the array that it gave.
                 before = arrays[name].copy() if name in arrays else self._host.get(name)
-                inside |= {name} & resident
+                inside |= {name} if name in resident else set()
                 host |= {} if before is None else {name: before}
                 lengths[name] = self.shapes[name] if before is None else before.shape
         self._host, self._inside, self.shapes = host, inside, lengths
@@ -89,7 +87,7 @@ class Carried:
     def _padded(self, run: PaddedRun) -> dict[str, Array]:
         """Pad the values on the host. Each becomes a view of its copy, to hold a cache once."""
         outside = {}
-        for end in run.pool.blueprint.inputs:
+        for end in run.pool.blueprint.inputs if self._host else ():
             if end.name in self._host and end.name not in self._inside:
                 value = outside[end.name] = self._host[end.name]
                 if end.is_resident and all(map(int.__le__, value.shape, end.tensor.shape)):

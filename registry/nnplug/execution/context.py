@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -138,6 +138,11 @@ class ExecutionContext:
             results[name] = cast("Array", memory_of(given[name])) if name in given else values
         results.transfers = transfers
         return results
+
+    @property
+    def resident(self) -> Container[str]:
+        """The names of the inputs that stay here from run to run."""
+        return self._resident
 
     def read_resident(self, name: str) -> Array:
         """Return a copy of a resident input as it is now. It works after a failed run too."""

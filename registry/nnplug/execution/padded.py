@@ -9,8 +9,8 @@ from attrs import frozen
 from nnplug.execution.context import Outputs
 from nnplug.execution.deferred import Transfer
 from nnplug.execution.pool import ContextPool
+from nnplug.lengths.evaluation import Evaluator
 from nnplug.lengths.stages import Stage
-from nnplug.lengths.tracing import Evaluator
 from nnplug_spec import Array, Shape
 
 PADDED: Final = "its plan has room for greater lengths"
@@ -38,9 +38,9 @@ class PaddedRun:
                 buffers.append(None)
         return buffers
 
-    def true_shape(self, output: str) -> Shape:
-        """Return an output's shape in this run."""
-        return self.lengths.all(self.stage.graph.outputs[output].shape)
+    def true_shapes(self) -> dict[str, Shape]:
+        """Return each output's shape in this run."""
+        return self.stage.output_shapes.evaluate(self.lengths)
 
     def results(self, padded: Outputs, arrays: Mapping[str, Array]) -> Outputs:
         """Cut the padding off the results of a run on these arrays."""

@@ -13,7 +13,8 @@ from nnplug.execution.padded import PADDED
 from nnplug.execution.pool import PoolClosedError
 from nnplug.execution.varying import VaryingLengths
 from nnplug.graphs.signature import TensorSpec
-from nnplug.lengths.tracing import Numbers, Trace, fits
+from nnplug.lengths.evaluation import Evaluator
+from nnplug.lengths.tracing import Numbers, Trace
 from nnplug_spec import Array, Tensor
 
 
@@ -51,7 +52,8 @@ def _run_trace(
             for element, number in zip(pattern, found, strict=True):
                 if any(element is new for new in space.symbols[len(symbols) : len(symbols) + 1]):
                     symbols.append(int(number) if math.isfinite(number) else 0)
-            if not fits(space, symbols, [(pattern, found)]):
+            values = space.resolve(symbols)
+            if values is None or Evaluator(values).all(pattern) != tuple(found):
                 return None
             arrays |= results
     return results

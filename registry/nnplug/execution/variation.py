@@ -36,6 +36,7 @@ class Variation:
         }
         """The axes that the model leaves open."""
         self._specs = {spec.name: spec for spec in inputs}
+        self._sources = list(map(Source, self._specs))
         self._small = [
             spec.name
             for spec in inputs
@@ -54,10 +55,9 @@ class Variation:
 
         `held` has the shapes of the inputs that a session carries.
         """
-        numbers: dict[Source, tuple[object, ...]] = {
-            Source(name): arrays[name].shape if name in arrays else held[name]
-            for name in self._specs
-        }
+        shapes = {**held, **{name: array.shape for name, array in arrays.items()}}
+        numbers: dict[Source, tuple[object, ...]]
+        numbers = dict(zip(self._sources, map(shapes.__getitem__, self._specs), strict=True))
         for name in self._small:
             if name in arrays:
                 numbers[Source(name, True)] = tuple(arrays[name].ravel().tolist())

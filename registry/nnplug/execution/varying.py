@@ -21,8 +21,9 @@ from nnplug.graphs.model import Model
 from nnplug.graphs.probe import ValueNeededError
 from nnplug.graphs.symbols import PinnedError
 from nnplug.graphs.tracer import Tracer
+from nnplug.lengths.evaluation import Evaluator
 from nnplug.lengths.stages import Stage
-from nnplug.lengths.tracing import Evaluator, Numbers, Slot, Source, Symbols, Trace, label_of
+from nnplug.lengths.tracing import Numbers, Slot, Source, Symbols, Trace, label_of
 from nnplug_spec import Array, Error, LayerValidationError, Shape
 
 Carry: TypeAlias = frozenset[tuple[str, str]]

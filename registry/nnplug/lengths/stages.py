@@ -1,5 +1,6 @@
 """Cutting a trace where data decides a length, so that the host can read it and then go on."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from nnplug.errors import ModelError
 from nnplug.graphs.symbolic import Measured
 from nnplug.graphs.symbols import LengthSpace
 from nnplug.lengths.capacities import Ladder
+from nnplug.lengths.evaluation import Rows
 from nnplug_spec import Graph, Node, Tensor
 
 
@@ -20,6 +22,11 @@ class Stage:
     ladder: Ladder
     measures: tuple[str, tuple[Any, ...]] | None
     """The output that gives the next symbols, and what its elements stand for."""
+
+    @functools.cached_property
+    def output_shapes(self) -> Rows[str]:
+        """The true shape of each output."""
+        return Rows({name: tensor.shape for name, tensor in self.graph.outputs.items()})
 
 
 def split_stages(

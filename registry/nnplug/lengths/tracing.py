@@ -1,16 +1,17 @@
 """Translating a model once for all the lengths that its inputs may have."""
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 from attrs import frozen
 
-from nnplug.graphs.polynomials import evaluate
 from nnplug.graphs.signature import UNNAMED, TensorSpec
 from nnplug.graphs.symbols import Length, LengthSpace
 from nnplug.lengths.carrying import Table
+from nnplug.lengths.evaluation import Evaluator, Rows
 from nnplug.lengths.stages import Stage
 from nnplug_spec import Array, Shape
 
@@ -88,11 +89,18 @@ class Symbols:
 
     def match(self, numbers: Numbers) -> list[int] | None:
         """Return the symbols' values in a run, or None if it breaks a pattern or a guard."""
-        if any(len(numbers.get(source, ())) != len(row) for source, row in self.patterns.items()):
+        try:
+            symbols = [numbers[source][index] for source, index in self.slots]
+        except LookupError:
             return None
-        symbols = [numbers[source][index] for source, index in self.slots]
-        pairs = ((row, numbers[source]) for source, row in self.patterns.items())
-        return symbols if fits(self.space, symbols, pairs) else None
+        if (values := self.space.resolve(symbols)) is None:
+            return None
+        expected = self._rows.evaluate(Evaluator(values))
+        return symbols if expected.items() <= numbers.items() else None
+
+    @functools.cached_property
+    def _rows(self) -> Rows[Source]:
+        return Rows(self.patterns)
 
     def slots_of(self, length: Length | None) -> list[Slot]:
         """The numbers that are written in this length's symbols alone, or all that have any."""
@@ -116,33 +124,3 @@ class Trace:
     """For a session: the outputs that hold indices, and what each indexes."""
     exact_reason: str | None = None
     """Why some length that varies has no symbol."""
-
-
-def fits(
-    space: LengthSpace,
-    symbols: Sequence[int],
-    rows: Iterable[tuple[Collection[Any], Collection[Any]]],
-) -> bool:
-    """Whether the symbols meet the guards, and each pattern then gives the numbers beside it."""
-    if (values := space.resolve(symbols)) is None:
-        return False
-    value_of = Evaluator(values)
-    return all(value_of.all(pattern) == tuple(numbers) for pattern, numbers in rows)
-
-
-class Evaluator:
-    """Gives lengths their values in one run."""
-
-    def __init__(self, variables: Mapping[int, int]) -> None:
-        self._variables = variables
-        self._known: dict[int, int] = {}
-
-    def all(self, row: Iterable[Any]) -> tuple[Any, ...]:
-        """Return the row with a number for each length."""
-        return tuple([self.one(n) if type(n) is Length else n for n in row])
-
-    def one(self, length: Length) -> int:
-        """Return one length's value."""
-        if id(length) not in self._known:
-            self._known[id(length)] = evaluate(length.terms, self._variables)
-        return self._known[id(length)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nnplug.graphs.shapes import sliced
 from nnplug.graphs.symbols import Length, LengthSpace, PinnedError
 from nnplug.lengths.capacities import cache_capacity_for, capacity_for
-from nnplug.lengths.tracing import Evaluator
+from nnplug.lengths.evaluation import Evaluator
 
 OPERATIONS = [
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max),
