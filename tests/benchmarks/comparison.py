@@ -23,7 +23,7 @@ _SETTLING_SECONDS = 0.1
 
 
 def compare(row, models, *, threads, rounds, seconds, cold):
-    """Return the row's figures. Our engine and the first peer must work; the rest may be absent."""
+    """Return the row's figures. Ours, the first peer and the oracle must work."""
     threads = row.threads or threads
     model, inputs = row.prepare(models)
     with contextlib.ExitStack() as stack:
@@ -50,7 +50,7 @@ def compare(row, models, *, threads, rounds, seconds, cold):
             try:
                 yield
             except (WorkerError, AssertionError) as error:
-                if name in (row.ours.name, row.peers[0].name):
+                if name in (row.ours.name, row.peers[0].name, row.oracle.name):
                     raise type(error)(f"{name}: {error}") from None
                 absent[name] = str(error)
                 del workers[name]
@@ -68,7 +68,7 @@ def compare(row, models, *, threads, rounds, seconds, cold):
         for engine in (each for each in (row.ours, *row.peers) if each.name in workers):
             with unless_optional(engine.name):
                 tolerance = max(row.tolerance, engine.tolerance)
-                _check(answers[engine.name], answers[row.peers[0].name], tolerance)
+                _check(answers[engine.name], answers[row.oracle.name], tolerance)
 
         turns = {name: [] for name in workers}
         for _ in range(rounds):

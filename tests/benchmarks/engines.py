@@ -99,17 +99,18 @@ def armnn(threads):
     return "pyarmnn", load
 
 
-def pytorch(threads, model, tf32=False, folded=False, half=False):
+def pytorch(threads, model, tf32=False, folded=False, half=False, fused=True):
     """cuDNN with autotuning, replayed as a CUDA graph.
 
     `folded` folds batch norm into the convolutions, and takes the faster of the memory formats.
-    `half` is float16, with channels last.
+    `half` is float16, with channels last. `fused` lets an encoder's layers take their fast path.
     """
     import torch
     from torch.fx.experimental.optimization import fuse
     from torch_models import seeded_model
 
     torch.backends.cudnn.benchmark = True
+    torch.backends.mha.set_fastpath_enabled(fused)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
     @torch.no_grad()

@@ -42,6 +42,11 @@ class Row:
     """The relative L2 error allowed in float outputs. Quantized ones must pick the same class."""
     threads: int | None = None
 
+    @property
+    def oracle(self):
+        """The peer whose answers the others' are held to: the first that has full precision."""
+        return next(peer for peer in self.peers if not peer.tolerance)
+
 
 def _noise(*shape):
     return np.random.default_rng(0).random(shape, np.float32)
@@ -140,13 +145,19 @@ def _gpu_goal(model, shape, goal, *, half):
         return torch_models.export(model, x, folder, half), {"x": x}
 
     given = {"model": model, "half": half}
-    folded = [Engine("PyTorch, folded", "pytorch", given | {"folded": True})] * (len(shape) == 4)
+    peers = [Engine("PyTorch", "pytorch", given)]
+    if len(shape) == 4:
+        peers.append(Engine("PyTorch, folded", "pytorch", given | {"folded": True}))
+    elif not half:
+        # On a GPU, the fused layer takes GELU by tanh whichever the model names.
+        unfused = Engine("PyTorch, unfused", "pytorch", given | {"fused": False})
+        peers = [evolve(peers[0], tolerance=1e-2), unfused]
     size = f"batch{shape[0]}" if len(shape) == 4 else "x".join(map(str, shape))
     return Row(
         name=f"gpu/{model}-{'float16' if half else 'float32'}-{size}",
         prepare=prepare,
         ours=_nnplug("OpenCL", device="gpu"),
-        peers=(Engine("PyTorch", "pytorch", given), *folded),
+        peers=tuple(peers),
         goal=goal,
         tolerance=1e-2 if half else 1e-4,
     )
@@ -212,7 +223,7 @@ ROWS = (
     _gpu_goal("encoder", (1, 256), 1.3, half=True),
     *(_gpu_goal("encoder_base", (1, n), 1.3, half=True) for n in (200, 512, 1500)),
     _gpu_goal("encoder", (16, 128), 0.9, half=False),
-    _gpu_goal("encoder_base_tanh", (8, 200), 0.9, half=False),
+    _gpu_goal("encoder_base", (8, 200), 0.9, half=False),
     *map(_gpu_llama, llamas.SHAPES),
     *(_gpu(model, (n, *one), is_tuned=False) for model, one in _WIDE.items() for n in (1, 13)),
     *map(_reference, ("resnet8_f32", "vww_f32", "mobilenet_v2_int8")),

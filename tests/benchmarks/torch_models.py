@@ -10,11 +10,11 @@ from torch import nn
 class _Encoder(nn.Module):
     """By default the shape of all-MiniLM-L6-v2, from tokens to their embeddings."""
 
-    def __init__(self, width=384, heads=12, layers=6, places=512, activation="gelu"):
+    def __init__(self, width=384, heads=12, layers=6, places=512):
         super().__init__()
         self.words, self.places = nn.Embedding(30522, width), nn.Embedding(places, width)
         self.norm = nn.LayerNorm(width)
-        layer = {"dim_feedforward": 4 * width, "activation": activation, "batch_first": True}
+        layer = {"dim_feedforward": 4 * width, "activation": "gelu", "batch_first": True}
         self.layers = nn.Sequential(
             *(nn.TransformerEncoderLayer(width, heads, **layer) for _ in range(layers))
         )
@@ -37,9 +37,6 @@ class _Segmenter(nn.Module):
 _MAKERS = {
     "encoder": _Encoder,
     "encoder_base": lambda: _Encoder(768, 12, 12, places=1500),
-    # On a GPU, PyTorch's fused layer takes GELU by tanh whichever the model names. Over 12 layers
-    # that is more than float32's tolerance, so this model names it.
-    "encoder_base_tanh": lambda: _Encoder(768, 12, 12, activation=nn.GELU("tanh")),
     "deeplabv3": _Segmenter,
     "inception_v3": lambda: torchvision.models.inception_v3(aux_logits=False, init_weights=False),
 }
