@@ -1,12 +1,20 @@
 """What a session carries from step to step. Between two steps on one plan, it stays where it is."""
 
 from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
 
 from nnplug.execution.context import ExecutionContext, Outputs
 from nnplug.execution.padded import PaddedRun, corner, cropped, padded_to
 from nnplug.execution.pairs import is_placeholder
 from nnplug.execution.pool import ContextPool, PoolClosedError
+from nnplug.lengths.stages import Stage
 from nnplug_spec import Array, Error, Shape
+
+
+class _Lease(NamedTuple):
+    pool: ContextPool
+    context: ExecutionContext
+    stage: Stage
 
 
 class Carried:
@@ -22,24 +30,24 @@ class Carried:
         self._pairs = pairs
         self._host: dict[str, Array] = {}
         self._inside: set[str] = set()
-        self._lease: tuple[ContextPool, ExecutionContext] | None = None
+        self._lease: _Lease | None = None
 
     def step(
         self, run: PaddedRun, arrays: Mapping[str, Array], check: Callable[[Outputs], None]
     ) -> Outputs:
         """Run on these arrays and on what is carried. `check` may yet refuse the results."""
-        if not self._inside.isdisjoint(arrays) or (self._lease and self._lease[0] is not run.pool):
+        if not self._inside.isdisjoint(arrays) or (self._lease and self._lease.pool != run.pool):
             self.to_host()
-        self._lease = self._lease or (run.pool, run.pool.lease())
+        self._lease = self._lease or _Lease(run.pool, run.pool.lease(), run.stage)
         buffers = run.inputs({**self._padded(run), **arrays})
         try:
             with run.pool.using_lease():
-                results = self._lease[1].run(buffers, {})
+                results = self._lease.context.run(buffers, {})
         except BaseException:
             self._end_lease(is_sound=False)
             raise
         check(run.results(results, arrays))
-        self.advance(arrays, results, run.true_shapes(), self._lease[1].resident)
+        self.advance(arrays, results, run.true_shapes(), self._lease.context.resident)
         return results
 
     def advance(
@@ -98,11 +106,13 @@ class Carried:
     def _end_lease(self, *, is_sound: bool) -> None:
         if self._lease is None:
             return
-        pool, context = self._lease
+        pool, context, stage = self._lease
+        types = {tensor.name: tensor.dtype for tensor in stage.graph.inputs}
         try:
             with pool.using_lease():
                 for name in self._inside - self._host.keys():
-                    self._host[name] = cropped(context.read_resident(name), self.shapes[name])
+                    padded = context.read_resident(name)
+                    self._host[name] = cropped(padded, self.shapes[name], types[name])
         except PoolClosedError:
             pass  # The network has closed, and the next step will say so.
         except Error:

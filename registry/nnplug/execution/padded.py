@@ -11,7 +11,7 @@ from nnplug.execution.deferred import Transfer
 from nnplug.execution.pool import ContextPool
 from nnplug.lengths.evaluation import Evaluator
 from nnplug.lengths.stages import Stage
-from nnplug_spec import Array, Shape
+from nnplug_spec import Array, DataType, Shape
 
 PADDED: Final = "its plan has room for greater lengths"
 """Why an input or an output is copied."""
@@ -52,7 +52,7 @@ class PaddedRun:
         }
         for name, array in padded.items():
             if array is not None and not (true := self.stage.graph.outputs[name]).info.is_dynamic:
-                padded[name] = cropped(array, self.lengths.all(true.shape))
+                padded[name] = cropped(array, self.lengths.all(true.shape), true.dtype)
                 copied |= set() if padded[name] is array else {name}
         padded.transfers = [
             Transfer(each.name, each.direction, False, PADDED) if each.name in copied else each
@@ -70,9 +70,10 @@ def padded_to(array: Array, shape: Shape) -> Array:
     return padded
 
 
-def cropped(array: Array, shape: Shape) -> Array:
-    """Return the true elements of a padded array, densely."""
-    return array if array.shape == shape else np.ascontiguousarray(array[corner(shape)])
+def cropped(array: Array, shape: Shape, dtype: DataType | None = None) -> Array:
+    """Return the true elements of a padded array, densely. A plan may have widened its type."""
+    true = array if array.shape == shape else array[corner(shape)]
+    return true.astype(dtype.numpy if dtype else array.dtype, "C", copy=False)
 
 
 def corner(shape: Sequence[int]) -> tuple[slice, ...]:

@@ -136,7 +136,7 @@ class _Placer:
                 split = {p for n in parts if isinstance(n.layer, SPLITTABLE) for p in parts[n]}
                 self._graph = merge_movements(self._graph, split) if split else self._graph
             elif narrow := {node for node, choice in choices.items() if choice.widen}:
-                self._graph = widen(graph, narrow)
+                self._graph = widen(graph, narrow, self._settings.resident)
             elif any(choice.layout for choice in choices.values()):
                 wanted = {
                     node: choice.layout or node.layer.data_layout
