@@ -64,7 +64,7 @@ def _wide_ends(
         after = [graph.outputs[name]] if (name := resident[before.name]) else []
         users = [*map(graph.producer, after), *graph.consumers(before)]
         users += (node for tensor in after for node in graph.consumers(tensor))
-        if chosen.issuperset(users) and all(results.count(tensor) == 1 for tensor in after):
+        if set(users) <= chosen and all(results.count(tensor) == 1 for tensor in after):
             yield from (before, *after)
 
 
