@@ -1,12 +1,12 @@
 """A profile in Chrome's trace event format, which Perfetto opens."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nnplug.plan.steps import Copy, Execute, Map, Step, Unmap, Wait
 from nnplug.planning.placement import members
 from nnplug.profiling.samples import Run, TimedStep
+from nnplug_spec import PreCompiled
 
 Event = dict[str, Any]
 
@@ -54,9 +54,13 @@ def _device_track(steps: Sequence[TimedStep], backend_id: str, track: int) -> It
 
 
 def _counter_tracks(runs: Sequence[Run]) -> Iterator[Event]:
-    for run in runs:
-        at = {"ph": "C", "pid": _PROCESS, "ts": _microseconds(_nanoseconds(run.start_ms))}
-        for backend_id, counters in run.counters.items():
+    samples = [(run.start_ms, run.counters) for run in runs]
+    # A viewer draws each value up to the next, so the last run's needs one after it.
+    last = runs[-1]
+    zeros = {id: dict.fromkeys(counters, 0.0) for id, counters in last.counters.items()}
+    for ms, backends in [*samples, (last.start_ms + last.ms, zeros)]:
+        at = {"ph": "C", "pid": _PROCESS, "ts": _microseconds(ms)}
+        for backend_id, counters in backends.items():
             for name, growth in counters.items():
                 yield at | {"name": f"{backend_id} {name}", "args": {"per run": growth}}
 
@@ -67,19 +71,17 @@ def _track_name(track: int, name: str) -> Event:
 
 def _slice(track: int, start_ms: float, ms: float) -> Event:
     # Rounding both ends, not the length, keeps neighbours from overlapping, which viewers reject.
-    start, end = _nanoseconds(start_ms), _nanoseconds(start_ms + ms)
-    times = {"ts": _microseconds(start), "dur": _microseconds(end - start)}
-    return {"ph": "X", "pid": _PROCESS, "tid": track, **times}
+    start, end = _microseconds(start_ms), _microseconds(start_ms + ms)
+    return {"ph": "X", "pid": _PROCESS, "tid": track, "ts": start, "dur": end - start}
 
 
-def _nanoseconds(ms: float) -> int:
-    return round(1e6 * ms)
+def _microseconds(ms: float) -> float:
+    """Round to an eighth, which is exact both as a float and in nanoseconds.
 
-
-def _microseconds(nanoseconds: int) -> float:
-    """Perfetto multiplies by 1,000, and may truncate. 1.001 would start a nanosecond too soon."""
-    value = nanoseconds / 1e3
-    return value if value * 1e3 >= nanoseconds else math.nextafter(value, math.inf)
+    Chromium's DevTools adds `ts` and `dur` as floats, and drops a slice that starts before that
+    sum by even the last bit. Perfetto multiplies each by 1,000, and may truncate.
+    """
+    return round(8e3 * ms) / 8
 
 
 def _label(step: Step) -> Event:
@@ -88,7 +90,10 @@ def _label(step: Step) -> Event:
         case Execute(node, backend):
             layers = list(members(node))
             facts = {"backend": backend, "types": " + ".join(layer.type for layer in layers)}
-            return {"name": layers[0].name, "cat": "execute", "args": facts}
+            name = layers[0].name
+            if isinstance(node.layer, PreCompiled) and len(layers) > 1:
+                name = f"{len(layers)} layers from {name}"
+            return {"name": name, "cat": "execute", "args": facts}
         case Copy(source, target):
             verb, name = "copy", source.tensor.name
             facts = {"from": source.factory, "to": target.factory}

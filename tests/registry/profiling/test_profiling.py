@@ -20,11 +20,13 @@ from nnplug_spec import (
     IBackendProfilingContext,
     IWorkload,
     IWorkloadFactory,
+    OptimizationViews,
     Softmax,
     Supports,
 )
 from support.cli import nnplug as cli
 from support.litert import noise
+from support.mocks import mock_backend
 from support.models import model_path
 
 COST_MS = {"first": 2, "second": 5}
@@ -199,18 +201,36 @@ def test_the_trace_has_a_track_for_the_host_the_device_and_each_counter(machine,
     assert {("run 2", 7000, 7000), ("wait Queued", 0, 7000), ("copy second", 7000, 0)} < set(host)
     assert device[:3] == [("first", 0, 2000), ("second", 2000, 5000), ("first", 7000, 2000)]
     counters = [(e["name"], e["ts"], e["args"]) for e in events if e["ph"] == "C"]
-    assert counters == [("Queued launches", ts, {"per run": 2}) for ts in (0, 7000)]
+    # A viewer draws each value up to the next, so the last run's needs one after it.
+    values = {0: 2, 7000: 2, 14000: 0}
+    assert counters == [("Queued launches", ts, {"per run": n}) for ts, n in values.items()]
 
 
-@pytest.mark.parametrize("to_nanoseconds", [int, round])
-def test_slices_nest_as_perfetto_demands_however_it_rounds(machine, network, to_nanoseconds):
+def test_a_compiled_partition_is_not_drawn_as_its_first_layer():
+    def whole(subgraph):
+        return OptimizationViews().add_precompiled(subgraph, None)
+
+    builder, relu = GraphBuilder(), Activation(ActivationFunction.RELU)
+    x = builder.add(relu, builder.input("x", (1, 4)), name="first")
+    graph = builder.build({"y": builder.add(Softmax(), x, name="last")})
+    with nnplug.load(graph, ["Acme"], plugins=[mock_backend("Acme", optimize=whole)]) as network:
+        events = profile(network, INPUTS, runs=1).to_trace()["traceEvents"]
+    assert [e["name"] for e in events if e.get("cat") == "execute"] == ["2 layers from first"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [float, lambda us: int(1e3 * us), lambda us: round(1e3 * us)],
+    ids=["float microseconds", "truncated nanoseconds", "rounded nanoseconds"],
+)
+def test_slices_nest_however_a_viewer_reads_their_times(machine, network, read):
     machine.profiler = Profiler(machine)
     machine.profiler.device_seconds = lambda workload: workload.seconds * 1.0371771
     open_slices = {}
     for event in profile(network, INPUTS, runs=200).to_trace()["traceEvents"]:
         assert event["ph"] in "MXC" and {"name", "pid"} <= set(event)
         if event["ph"] == "X":
-            start, length = (to_nanoseconds(1e3 * event[key]) for key in ("ts", "dur"))
+            start, length = (read(event[key]) for key in ("ts", "dur"))
             ends = [end for end in open_slices.get(event["tid"], []) if end > start]
             assert length >= 0 and all(start + length <= end for end in ends)
             open_slices[event["tid"]] = [*ends, start + length]
@@ -242,7 +262,7 @@ def test_bench_times_opencl_by_its_events_and_writes_a_trace(tmp_path):
     events = json.loads(trace.read_text())["traceEvents"]
     on_device = [event for event in events if event["ph"] == "X" and event["tid"] == 2]
     assert len(on_device) == 3 * len(on_opencl)
-    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(on_device))
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(on_device))
 
 
 def test_bench_shows_the_slowest_layers_and_says_that_there_are_more():
