@@ -9,6 +9,28 @@ FAULTS = {
     "Exits": ("import os; os._exit(3)", "ended the process with status 3"),
     "Raises": ("print('{'); import absent_driver", "No module named 'absent_driver'"),
 }
+SMALL = """
+import nnplug_spec as spec
+
+class Memory(spec.HostTensorHandleFactory):
+    id = "Small/Heap"
+    capacity_bytes, largest_block_bytes = 65536, 4096
+
+class Backend(spec.IBackendInternal):
+    def create_workload_factory(self, registry): ...
+
+@spec.hookimpl
+def nnplug_backends(backend_id, api_version):
+    return [
+        spec.BackendDeclaration(
+            id=backend_id,
+            api_version=api_version,
+            layer_support=[spec.Supports(spec.Activation)],
+            tensor_handle_factories=[Memory, "nnplug/Host"],
+            create=Backend,
+        )
+    ]
+"""
 
 
 def test_broken_plugins_are_listed_with_the_rest(tmp_path):
@@ -47,6 +69,17 @@ def test_one_backend_is_described_without_importing_it_here(tmp_path):
     assert next(folder.glob("*.py")).stem not in sys.modules
 
 
+@pytest.mark.parametrize(("api", "limits"), [("1.1", (65536, 4096)), ("1.0", (None, None))])
+def test_a_factory_shows_the_limits_that_the_planner_keeps_to(tmp_path, api, limits):
+    folder = plugin_project(tmp_path, "Small", SMALL, api)
+    arguments = "backends", "Small", "--plugin-folder", folder
+    (report,) = nnplug(*arguments, "--json").json["backends"]
+    stated = [(f["capacity_bytes"], f["largest_block_bytes"]) for f in report["factories"]]
+    assert stated == [limits, (None, None)]
+    page = nnplug(*arguments, "--markdown").stdout
+    assert ("holds 65,536 bytes, blocks up to 4,096 bytes" in page) == (api == "1.1")
+
+
 def test_markdown_is_a_page_of_tables(tmp_path):
     folder = plugin_project(tmp_path, "Acme")
     page = nnplug("backends", "Acme", "--plugin-folder", folder, "--markdown").stdout
@@ -61,6 +94,7 @@ def test_a_backend_with_no_device_still_shows_what_it_declares():
     assert "Convolution2d" in {rule["layer"] for rule in report["support"]}
     assert "device" in {option["name"] for option in report["options"]}
     assert report["fusions"]
+    assert {factory["capacity_bytes"] for factory in report["factories"]} == {None}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What a backend offers, as plain data, and as the tables that people read."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -15,7 +16,6 @@ from nnplug_spec import (
     BackendDeclaration,
     DataType,
     Fusion,
-    ITensorHandleFactory,
     Maybe,
     Supports,
 )
@@ -33,6 +33,8 @@ _ABILITIES = {
     "supports_sub_tensors": "sub-tensors",
     "supports_in_place_computation": "in place",
 }
+# The limits that a factory may state, in the order of `BackendFactories.limits`.
+_LIMITS = {"capacity_bytes": "holds {:,} bytes", "largest_block_bytes": "blocks up to {:,} bytes"}
 
 
 @attrs.frozen
@@ -71,7 +73,7 @@ def describe_declaration(declaration: BackendDeclaration) -> Details:
 def describe_instance(backend: Backend) -> Details:
     """The answers of an open backend, which may narrow its declaration to suit the device."""
     registry = BackendFactories([backend])
-    factories = [_factory(id, registry.get(id)) for id in backend.preferences]
+    factories = [_factory(id, registry) for id in backend.preferences]
     return {
         "support": [_rule(rule) for rule in backend.rules],
         "fusions": [_fusion(fusion) for fusion in backend.fusions],
@@ -147,11 +149,12 @@ def _fusion(fusion: Fusion) -> Details:
     return {"name": fusion.name, "steps": steps}
 
 
-def _factory(id: str, factory: ITensorHandleFactory | None) -> Details:
+def _factory(id: str, registry: BackendFactories | None) -> Details:
     """Without an instance, as for Legacy handles or with no device, only the id is known."""
-    if factory is None:
+    if registry is None or (factory := registry.get(id)) is None:
         unknown = ["has_allocator", *_ABILITIES, "import_flags", "export_flags", "alignment_bytes"]
-        return {"id": id, **dict.fromkeys(unknown)}
+        return {"id": id, **dict.fromkeys([*unknown, *_LIMITS])}
+    limits = zip(_LIMITS, registry.limits(id), strict=True)
     return {
         "id": id,
         "has_allocator": factory.allocator is not None,
@@ -159,6 +162,7 @@ def _factory(id: str, factory: ITensorHandleFactory | None) -> Details:
         "import_flags": [source.name for source in factory.import_flags],
         "export_flags": [source.name for source in factory.export_flags],
         "alignment_bytes": factory.alignment,
+        **{name: None if size == math.inf else size for name, size in limits},
     }
 
 
@@ -170,7 +174,11 @@ def _abilities(factory: Details) -> str:
     for verb in ("import", "export"):
         if sources := factory[f"{verb}_flags"]:
             abilities.append(f"{verb}s {' and '.join(sources)}")
-    return ", ".join([*abilities, f"{factory['alignment_bytes']}-byte alignment"])
+    abilities.append(f"{factory['alignment_bytes']}-byte alignment")
+    for name, words in _LIMITS.items():
+        if factory[name] is not None:
+            abilities.append(words.format(factory[name]))
+    return ", ".join(abilities)
 
 
 def _types(names: list[str]) -> str:
