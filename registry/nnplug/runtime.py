@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar, Self, SupportsIndex, Unpack
+from typing import Any, ClassVar, Self, SupportsIndex, Unpack, cast
 
 from attrs import evolve
 
@@ -27,6 +27,7 @@ from nnplug.bundles.overlays import Supply
 from nnplug.execution.activity import Activity
 from nnplug.execution.loaded import LoadedModel
 from nnplug.execution.stopwatch import Stopwatch
+from nnplug.graphs.model import Model
 from nnplug.graphs.signature import known_shapes
 from nnplug.isolation.entries import Isolate, IsolatedEntries
 from nnplug.limits import Limits
@@ -102,7 +103,7 @@ class Runtime:
 
     def load(
         self,
-        model: ModelSource | Bundle,
+        model: ModelSource,
         backends: Iterable[str] | str | None = None,
         *,
         shapes: Mapping[str, Iterable[SupportsIndex]] | None = None,
@@ -160,9 +161,9 @@ class Runtime:
         require_kind("limits", limits, Limits)
         limits, isolated = limits or Limits(), self._isolation.entries(isolate, timeout)
         supply = None
-        model = open_bundle(model, limits) or model
-        if isinstance(model, Bundle):
-            fit, models = Fit(model, request, self._registry, isolated), self._models
+        source = open_bundle(model, limits) or model
+        if isinstance(source, Bundle):
+            fit, models = Fit(source, request, self._registry, isolated), self._models
             supply = Supply(fit, trust, allow_compile, self._activity, lambda: len(models) == 1)
             request = fit.request
             isolated = {id: entry for id, entry in isolated.items() if id not in fit.missing}
@@ -179,10 +180,10 @@ class Runtime:
             stopwatch=self._stopwatch if request.placement == "measured" else None,
             neighbours=self._neighbours,
         )
-        if isinstance(model, Bundle):
-            read = model.read_model(request.signature, limits)
+        if isinstance(source, Bundle):
+            read = source.read_model(request.signature, limits)
         else:
-            read = read_model(model, signature, limits)
+            read = read_model(source, signature, limits)
         known = known_shapes(read.inputs, shapes or {})
         activity = supply.activity if supply else self._activity
         loaded = LoadedModel(read, known, settings, choice.reference, activity)
@@ -231,6 +232,11 @@ def load(
     runtime = _OwnRuntime(plugins=plugins, plugin_folders=plugin_folders)
     with _closing_on_error(runtime):
         return runtime.load(model, backends, **arguments)
+
+
+def load_opened(runtime: Runtime, model: Model | Bundle, **arguments: Any) -> Network:
+    """Load what the host has already read. `Runtime.load` takes it, but promises that to no one."""
+    return runtime.load(cast(ModelSource, model), **arguments)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import typing
 import weakref
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.blame import diff
 from support.graphs import RELU, AnyBatch, chain, random_inputs
 from support.python_api import public_modules
 
@@ -37,6 +39,13 @@ def test_type_checkers_and_programs_get_the_same_names():
     for name, home in homes.items():
         assert getattr(nnplug, name) is getattr(sys.modules[home], name)
     assert set(dir(nnplug)) > set(homes) and not hasattr(nnplug, "loads")
+
+
+@pytest.mark.parametrize("function", [nnplug.load, nnplug.Runtime.load, diff])
+def test_a_model_is_annotated_with_no_private_class(function):
+    kinds = typing.get_args(typing.get_type_hints(function)["model"])
+    ours = {kind.__name__ for kind in kinds if kind.__module__.startswith("nnplug")}
+    assert ours == {"Graph", "ExportedProgram"}  # The second stands for torch's class.
 
 
 def test_importing_the_package_loads_nothing_yet():

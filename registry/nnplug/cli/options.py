@@ -17,7 +17,7 @@ from nnplug.cli.values import PATH, timeout_option
 from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, load_opened
 from nnplug_spec import Shape
 from nnplug_spec.errors import did_you_mean
 
@@ -46,7 +46,10 @@ class ModelOptions:
 
     def load(self, runtime: Runtime, model: Path | Bundle, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
-        return runtime.load(model, **(attrs.asdict(self, recurse=False) | more))
+        arguments = attrs.asdict(self, recurse=False) | more
+        if isinstance(model, Bundle):
+            return load_opened(runtime, model, **arguments)
+        return runtime.load(model, **arguments)
 
 
 @attrs.frozen(kw_only=True)

@@ -41,7 +41,7 @@ from nnplug.limits import Limits
 from nnplug.network import Network
 from nnplug.planning.settings import Optimizations
 from nnplug.readers import read_model
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, load_opened
 from nnplug_spec import BackendUnavailableError, Error, Graph
 
 
@@ -196,7 +196,7 @@ class _Job:
         for id in backend_ids(self.request.backends) or ():
             entry = runtime._registry.entry(id)
             runtime._registry.named(entry, {entry: options.get(id.lower(), {})})
-        return runtime.load(self.model, limits=self.limits, lazy=True, **arguments)
+        return load_opened(runtime, self.model, limits=self.limits, lazy=True, **arguments)
 
 
 def _require_nothing_lost(fit: Fit) -> None:

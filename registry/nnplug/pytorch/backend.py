@@ -22,7 +22,7 @@ from nnplug.pytorch.parameters import Snapshot
 from nnplug.pytorch.reporting import FallbackWarning, SlowParametersWarning, record
 from nnplug.pytorch.splitting import Split, split
 from nnplug.readers.exported import to_array, to_tensor
-from nnplug.runtime import Runtime
+from nnplug.runtime import Runtime, load_opened
 from nnplug_spec import Error
 
 _MOST_EXPORTS: Final = 8
@@ -59,7 +59,7 @@ def _load_beside_others(
     key = os.getpid(), *map(id, plugins), *folders
     if (runtime := _runtimes.get(key)) is None:
         runtime = _runtimes[key] = Runtime(plugins=plugins, plugin_folders=folders)
-    return runtime.load(model, **arguments)
+    return load_opened(runtime, model, **arguments)
 
 
 @frozen(eq=False)

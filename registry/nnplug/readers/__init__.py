@@ -22,7 +22,7 @@ class ExportedProgram(Protocol):
 
 
 ModelSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | ExportedProgram | Model
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Graph | ExportedProgram
 )
 
 _NO_SIGNATURES = "an ONNX model has no signatures. Leave the signature out."
@@ -67,7 +67,7 @@ _HEAD_BYTES = 512
 
 @within_memory("reading the model")
 def read_model(
-    source: ModelSource, signature: str | None = None, limits: Limits | None = None
+    source: ModelSource | Model, signature: str | None = None, limits: Limits | None = None
 ) -> Model:
     """Read a path, a file's bytes, a graph or a program. The format is told from the content."""
     limits = limits or Limits()
