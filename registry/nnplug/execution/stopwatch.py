@@ -16,11 +16,11 @@ from nnplug.execution.context import Call, ExecutionContext
 from nnplug.execution.handles import release
 from nnplug.execution.plan_cache import PlanCache
 from nnplug.execution.pool import ContextPool
-from nnplug.execution.room import is_out_of_memory
+from nnplug.execution.room import SessionsHoldMemoryError, is_out_of_memory
 from nnplug.plan.blueprint import Blueprint
 from nnplug.plan.steps import Execute, Wait
 from nnplug.planning.assignment import Link
-from nnplug.planning.settings import IStopwatch, Settings
+from nnplug.planning.settings import IStopwatch, NoRoomError, Settings
 from nnplug.plugins.backend import Backend
 from nnplug.plugins.factory_registry import BackendFactories
 from nnplug.services.cache import CompileCache
@@ -51,6 +51,17 @@ class Stopwatch(IStopwatch):
         return json.loads(self._known[local])
 
     def time(
+        self, plan: Blueprint, backends: Sequence[Backend], settings: Settings
+    ) -> tuple[float, dict[Node, float]]:
+        try:
+            return self._time_plan(plan, backends, settings)
+        except BackendError as error:
+            if not is_out_of_memory(error):
+                raise
+            is_held = isinstance(error, SessionsHoldMemoryError)
+            raise NoRoomError(str(error), is_held_by_sessions=is_held) from error
+
+    def _time_plan(
         self, plan: Blueprint, backends: Sequence[Backend], settings: Settings
     ) -> tuple[float, dict[Node, float]]:
         inputs = [_sample(end.tensor.info) for end in plan.inputs]

@@ -20,7 +20,7 @@ from nnplug.plan.blueprint import Blueprint
 from nnplug.planning.assignment import Assignment, Costs, Flow, Link, quickest, with_caller
 from nnplug.planning.placement import members
 from nnplug.planning.restrictions import Restrictions
-from nnplug.planning.settings import IStopwatch, Settings
+from nnplug.planning.settings import IStopwatch, NoRoomError, Settings
 from nnplug.plugins.backend import Backend
 from nnplug_spec import Graph, Node, PreCompiled
 
@@ -60,12 +60,16 @@ class _Trials:
             return Restrictions()
         total, first = len(self._ranked) + 1, next(iter(self._ranked.values()))
         self._progress(0, total)
-        if (preferred := self._cached(None, self._survey, first, False)) is None:
+        try:
+            preferred = self._cached(None, self._survey, first, False)
+        except NoRoomError as error:
+            return self._without_room(error)
+        if preferred is None:
             return Restrictions()  # Placing it again gives the error.
         start, surveys = preferred["homes"], [(first.id, preferred)]
         for done, backend in enumerate(self._ranked.values()):
             is_known = backend is first and set(start.values()) == {first.id}
-            if not is_known and (survey := self._cached(backend.id, self._survey, backend, True)):
+            if not is_known and (survey := self._if_room(backend.id, self._survey, backend, True)):
                 surveys.append((backend.id, survey))
             self._progress(done + 1, total)
         self._start = start
@@ -76,7 +80,7 @@ class _Trials:
         timed += zip((survey["total"] for survey in others), singles, strict=True)
         mixed = quickest(costs, min([start, *singles], key=costs.predict))
         if mixed not in [start, *singles] and (
-            seconds := self._cached(mixed, self._time, mixed, costs)
+            seconds := self._if_room(mixed, self._time, mixed, costs)
         ):
             timed.append((seconds, mixed))
 
@@ -88,6 +92,24 @@ class _Trials:
         best = min(self._run_off(timed, costs), key=weighed)[1]
         self._progress(total, total)
         return Restrictions() if best is start else self._restrictions(best, costs)
+
+    def _without_room(self, error: NoRoomError) -> Restrictions:
+        """The preferred plan could not be timed. Favour the quickest backend whose plan could."""
+        if error.is_held_by_sessions and any(self._settings.resident.values()):
+            # A session that has outgrown its plan frees that memory once it has the next one.
+            return Restrictions()
+        total, times = len(self._ranked) + 1, dict[str, float]()
+        for done, (id, backend) in enumerate(self._ranked.items()):
+            if survey := self._if_room(id, self._survey, backend, True):
+                times[id] = survey["total"]
+            self._progress(done + 1, total)
+        self._progress(total, total)
+        if not times:
+            return Restrictions()  # Loading it gives the error.
+        best, ranks = min(times, key=times.__getitem__), list(self._ranked)
+        reason = f"the preferred plan found no room: {error}"
+        favourite = self._ranked[best], dict.fromkeys(ranks[: ranks.index(best)], reason)
+        return Restrictions(favoured={node.origin: favourite for node in self._graph.nodes})
 
     def _run_off(
         self, timed: list[tuple[float, Assignment]], costs: Costs
@@ -102,9 +124,15 @@ class _Trials:
             rounds = [[self._time(each, costs) for each in close] for _ in range(_TURNS)]
             return list(map(statistics.median, zip(*rounds, strict=True)))
 
-        if len(close) > 1 and (again := self._cached(close, in_turns)):
+        if len(close) > 1 and (again := self._if_room(close, in_turns)):
             return list(zip(again, close, strict=True))
         return timed
+
+    def _if_room(self, key: object, measure: Callable[..., Any], *arguments: object) -> Any:
+        """As `_cached`, but also None if memory runs out. That is not cached, since it may pass."""
+        with contextlib.suppress(NoRoomError):
+            return self._cached(key, measure, *arguments)
+        return None
 
     def _cached(self, key: object, measure: Callable[..., Any], *arguments: object) -> Any:
         """Return a measurement, or None if its plan is impossible, as under a pin or `strict`."""
@@ -129,9 +157,9 @@ class _Trials:
         compiled = [n.layer for n in plan.graph.nodes if isinstance(n.layer, PreCompiled)]
         layers = [node.name for whole in compiled for node in whole.subgraph.nodes[1:]]
         if cuts := set(layers[len(layers) // _PIECES // 2 :: len(layers) // _PIECES + 1]):
-            with contextlib.suppress(PlanningError):
-                plan, backends = self._plan(self._graph, settings, restrictions(cuts=cuts))
-                steps = self._stopwatch.time(plan, backends, settings)[1]
+            with contextlib.suppress(PlanningError, NoRoomError):
+                pieces, backends = self._plan(self._graph, settings, restrictions(cuts=cuts))
+                plan, steps = pieces, self._stopwatch.time(pieces, backends, settings)[1]
         # Waiting after each step takes longer than the whole. That is the price of a crossing.
         apart = sum(steps.values())
         latency, scale = max(apart - total, 0) / max(len(steps), 1), min(total / (apart or 1), 1)

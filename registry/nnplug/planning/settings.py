@@ -37,6 +37,14 @@ class Optimizations:
     """Plan lengths that vary at a few capacities, and not each one exactly."""
 
 
+class NoRoomError(Exception):
+    """A plan could not be timed, since a device's memory ran out."""
+
+    def __init__(self, problem: str, *, is_held_by_sessions: bool) -> None:
+        super().__init__(problem)
+        self.is_held_by_sessions = is_held_by_sessions
+
+
 class IStopwatch(abc.ABC):
     """Runs things for the planner, which cannot. All times are in seconds."""
 
@@ -44,7 +52,11 @@ class IStopwatch(abc.ABC):
     def time(
         self, plan: Blueprint, backends: Sequence[Backend], settings: "Settings"
     ) -> tuple[float, dict[Node, float]]:
-        """Return the time of a run and of each workload, and release the plan."""
+        """Return the time of a run and of each workload, and release the plan.
+
+        Raises:
+            NoRoomError: The plan does not fit, though other plans have given back what they can.
+        """
 
     @abc.abstractmethod
     def link(self, backend: Backend, infos: Sequence[TensorInfo]) -> Link:

@@ -9,6 +9,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.execution import stopwatch
 from support import mocks
 
 ROW = 1024
@@ -176,3 +177,48 @@ def test_an_older_plugin_s_own_capacity_is_not_read_and_its_failure_gives_the_by
     plugin = device(Heap(ROW // 2, enforced=True), minor=0)
     with pytest.raises(nnplug.BackendError, match=r"allocating 2048 bytes of Small/Heap.*NULL"):
         nnplug.load(sums(1), ["Small"], plugins=[plugin])
+
+
+@pytest.fixture
+def small_is_quicker(monkeypatch):
+    """Run each trial, but count only the layers that it leaves to other backends."""
+    time = stopwatch.Stopwatch.time
+
+    def rigged(self, plan, backends, settings):
+        steps = dict.fromkeys(time(self, plan, backends, settings)[1], 0.0)
+        return 1.0 + sum(layer.backend != "Small" for layer in plan.layers), steps
+
+    monkeypatch.setattr(stopwatch, "_SECONDS", 0)
+    monkeypatch.setattr(stopwatch.Stopwatch, "time", rigged)
+
+
+def load_measured(runtime, backends, **more):
+    switches = nnplug.Optimizations(simplify=False)
+    return runtime.load(sums(4), backends, placement="measured", optimizations=switches, **more)
+
+
+@pytest.mark.usefixtures("small_is_quicker")
+@pytest.mark.parametrize("backends", [["Small"], ["CpuRef", "Small"]], ids=",".join)
+def test_measured_placement_avoids_a_device_only_while_a_session_fills_it(backends):
+    with nnplug.Runtime(plugins=[device(Heap(6 * ROW))]) as runtime:
+        first = load(runtime, sums(4))
+        pool = first._loaded.plans.latest
+        context = pool.lease()
+        network = load_measured(runtime, backends)
+        assert_sums(network, 4)
+        assert {layer.backend for layer in network.plan.layers} == {"CpuRef"}
+        pool.end_lease(context, is_sound=True)
+        again = load_measured(runtime, backends)
+        assert {layer.backend for layer in again.plan.layers} == {"Small"}
+
+
+@pytest.mark.usefixtures("small_is_quicker")
+def test_measured_placement_leaves_a_device_whose_allocator_refuses_and_says_why():
+    heap = Heap(3 * ROW, enforced=True)
+    with nnplug.Runtime(plugins=[device(heap, minor=0)]) as runtime:
+        network = load_measured(runtime, ["Small"])
+        assert_sums(network, 4)
+        [reason] = {layer.declined["Small"] for layer in network.plan.layers}
+        assert "no room" in reason and "NULL" in reason and not heap.blocks
+        with pytest.raises(nnplug.BackendError, match="NULL"):
+            load_measured(runtime, ["Small", "CpuRef"], pins={"ElementwiseBinary": "Small"})

@@ -6,6 +6,7 @@ import pytest
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.execution import stopwatch
 from support import decoders
 from support.models import assert_agrees
 from support.ort import OnnxRuntime, as_source
@@ -26,7 +27,7 @@ def decode(network):
     return list(plans)
 
 
-def small(runtime, id, size):
+def small(runtime, id, size, **how):
     """Register CpuRef's workloads, on a memory of this size."""
 
     class Memory(spec.HostTensorHandleFactory):
@@ -36,7 +37,7 @@ def small(runtime, id, size):
 
     reference = runtime._registry.reference().backend.declaration
     runtime.register(attrs.evolve(reference, id=id, tensor_handle_factories=[Memory]))
-    return runtime.load(as_source(MODEL), [id], strict=True)
+    return runtime.load(as_source(MODEL), [id], **{"strict": True} | how)
 
 
 def test_plans_count_their_constants_once_and_a_session_moves_within_the_room_for_one():
@@ -48,6 +49,20 @@ def test_plans_count_their_constants_once_and_a_session_moves_within_the_room_fo
         assert sum(reserved) < sum(budget.needed for budget in budgets)
         tight = small(runtime, "Tight", max(budget.needed for budget in budgets))
         assert len(decode(tight)) == len(budgets)
+
+
+@pytest.mark.filterwarnings("error::nnplug.ReplanningWarning")
+def test_a_session_that_leaves_no_room_for_a_trial_stays_padded_on_its_device(monkeypatch):
+    time = stopwatch.Stopwatch.time
+    monkeypatch.setattr(stopwatch, "_SECONDS", 0)
+    # In a tie the preferred plan stays.
+    monkeypatch.setattr(stopwatch.Stopwatch, "time", lambda *given: (1.0, time(*given)[1]))
+    with nnplug.Runtime() as runtime:
+        roomy = decode(small(runtime, "Roomy", 1 << 30))
+        size = max(plan.budgets[0].needed for plan in roomy)
+        tight = decode(small(runtime, "Tight", size, strict=False, placement="measured"))
+    assert [plan.capacities for plan in tight] == [plan.capacities for plan in roomy]
+    assert {layer.backend for plan in tight for layer in plan.layers} == {"Tight"}
 
 
 @pytest.mark.slow
