@@ -68,7 +68,11 @@ class IStopwatch(abc.ABC):
 
 
 class Neighbours:
-    """The context pools of one runtime, which share its devices' memory."""
+    """The context pools of one runtime, which share its devices' memory.
+
+    Only `execution` uses it. It is here because `Settings` carries it, through the planner to the
+    pools of timed trials too, and `planning` may not import `execution`.
+    """
 
     def __init__(self) -> None:
         self.turn = threading.Lock()
