@@ -30,28 +30,35 @@ NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
         }
     }
 
+// Each sum is a chain of dependent steps, so ABREAST columns go together to keep the units busy.
+#define EACH_COLUMN UNROLL for (int j = 0; j < ABREAST; j++)
+#define COLUMN(j) (COLUMNS % ABREAST ? MIN(column + (j), COLUMNS - 1) : column + (j))
+
 const int end = MIN((id0 + 1) * EACH, COLUMNS);
 NO_UNROLL for (int first = id0 * EACH; first < end; first += STRIP) {
     const int columns = COLUMNS % STRIP ? MIN(STRIP, end - first) : STRIP;
     float done[ROWS][STRIP];
-    NO_UNROLL for (long column = first; column < first + columns; column++) {
-        VECTOR totals[ROWS];
-        EACH_ROW totals[row] = 0.0f;
+    NO_UNROLL for (long column = first; column < first + columns; column += ABREAST) {
+        VECTOR totals[ABREAST][ROWS];
+        EACH_COLUMN EACH_ROW totals[j][row] = 0.0f;
         NO_UNROLL for (long chunk = 0; chunk < CHUNKS; chunk++) {
-            global const uchar *at = codes + 4 * (column * WORDS + FIRST_WORD(chunk));
             const long block = FIRST_WORD(chunk) / BLOCK_WORDS;
-            const INTEGERS words = UNALIGNED(INTEGERS, at);
-            PREFETCH(at + AHEAD_BYTES);
-
-            VECTOR sums[ROWS];
-            EACH_ROW sums[row] = -BY_LANE(ZERO, column, block) * input_sums[chunk][row].vector;
-            UNROLL for (int i = 0; i < WORD_CODES; i++) {
-                const INTEGERS code = words >> (i * BITS - SHIFT(i)) & CODE_MASK << SHIFT(i);
-                EACH_ROW sums[row] += CONVERT(VECTOR, code) * inputs[chunk][row][i].vector;
+            INTEGERS words[ABREAST];
+            VECTOR sums[ABREAST][ROWS];
+            EACH_COLUMN {
+                global const uchar *at = codes + 4 * (COLUMN(j) * WORDS + FIRST_WORD(chunk));
+                words[j] = UNALIGNED(INTEGERS, at);
+                PREFETCH(at + AHEAD_BYTES);
+                const VECTOR zero = BY_LANE(ZERO, COLUMN(j), block);
+                EACH_ROW sums[j][row] = -zero * input_sums[chunk][row].vector;
             }
-            EACH_ROW totals[row] += sums[row] * BY_LANE(SCALE, column, block);
+            UNROLL for (int i = 0; i < WORD_CODES; i++) EACH_COLUMN {
+                const INTEGERS code = words[j] >> (i * BITS - SHIFT(i)) & CODE_MASK << SHIFT(i);
+                EACH_ROW sums[j][row] += CONVERT(VECTOR, code) * inputs[chunk][row][i].vector;
+            }
+            EACH_COLUMN EACH_ROW totals[j][row] += sums[j][row] * BY_LANE(SCALE, COLUMN(j), block);
         }
-        EACH_ROW done[row][column - first] = SUM_LANES(LANES, totals[row]);
+        EACH_COLUMN EACH_ROW done[row][column - first + j] = SUM_LANES(LANES, totals[j][row]);
     }
     NO_UNROLL for (int row = 0; row < ROWS; row++)
         VECTORIZE(STORE_WIDTH) for (int j = 0; j < columns; j++) STORE(done[row][j], row, first + j);

@@ -72,6 +72,7 @@ def _few_rows(
             "VECTOR": f"float{lanes}",
             "INTEGERS": f"int{lanes}",
             "STRIP": _STRIP,
+            "ABREAST": 2 if rows == 1 else 1,
             "EACH": each * _STRIP,
             "STORE_WIDTH": vector_width(target, matrix.rows),
             "BY_LANE(OF, column, block)": f"((VECTOR)({by_lane}))",
