@@ -16,6 +16,8 @@ from nnplug_spec import Array, Shape
 LARGE_FILE_BYTES: Final = 32 << 20
 """A smaller file is read whole, and may then be changed or removed at will."""
 LARGE_ARRAY_BYTES: Final = 64 << 10
+_PIECE_BYTES: Final = 16 << 20
+"""So much is mapped at a time, lest a large array be in memory twice."""
 
 
 class WeightFile:
@@ -45,7 +47,12 @@ class WeightFile:
     def array(self, offset: int, dtype: np.dtype[Any], shape: Shape) -> Array:
         """Return a copy, which is aligned and which nothing that happens to the file can reach."""
         self.require_unchanged()
-        return np.array(np.memmap(self.stream, dtype, "r", offset, shape))
+        array = np.empty(shape, dtype)
+        data = array.reshape(-1).view(np.uint8)
+        for start in range(0, data.size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            piece[:] = np.memmap(self.stream, np.uint8, "r", offset + start, piece.shape)
+        return array
 
     def _current_state(self) -> tuple[int, int]:
         status = os.fstat(self.stream.fileno())
