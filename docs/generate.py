@@ -57,7 +57,7 @@ def page() -> str:
 ## Layers
 
 The kinds of input type for which each bundled backend has a rule. `nnplug backends ID` gives the
-rules in full.
+rules in full. OpenCL's column is for a CPU: a GPU also [takes float16](opencl-gpu.md#numbers).
 
 {layers()}
 
