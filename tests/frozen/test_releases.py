@@ -3,10 +3,12 @@
 Each folder here is one release, and is never edited. If one of these tests fails, mend nnplug.
 """
 
+import contextlib
 import hashlib
 import json
 import subprocess
 import sys
+import warnings
 import zipfile
 
 import attrs
@@ -37,6 +39,15 @@ def wrong(tmp_path_factory):
 
 def stored(release, name):
     return json.loads((release / f"{name}.json").read_text())
+
+
+def bundles():
+    """Each stored bundle, with ONNX Runtime's answers. Release 1.0 had none."""
+    return [
+        pytest.param(folder / name, answers, id=f"{folder.name}-{name}")
+        for folder in (FROZEN / version for version in RELEASES if version != "1.0")
+        for name, answers in stored(folder, "bundles").items()
+    ]
 
 
 def test_no_release_was_edited_or_dropped():
@@ -117,6 +128,41 @@ def test_its_reproducers_fail_the_backend_that_failed_and_pass_a_right_one(relea
     assert conformance.replay(release / name, backend="FrozenArrays", **arguments) is None
 
 
+@pytest.mark.parametrize(("bundle", "answers"), bundles())
+@pytest.mark.parametrize("trust", [True, False])
+def test_its_bundles_give_the_same_answers(bundle, answers, trust, tmp_path):
+    # A later release may divide a decoder differently, and then compiles the parts that it lacks.
+    may_compile = answers["session"] or not trust
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=nnplug.BundleWarning))
+        runtime = nnplug.Runtime(plugin_folders=[bundle.parent / "plugins"], cache_folder=tmp_path)
+        network = stack.enter_context(runtime).load(bundle, trust=trust, allow_compile=may_compile)
+        runner = stack.enter_context(network.session()) if answers["session"] else network
+        for feed, expected in answers["runs"]:
+            results = runner.run(feed)
+            for name, values in expected.items():
+                np.testing.assert_allclose(results[name], values, atol=1e-4)
+        compiler = network.backend("FrozenCompiler")
+        assert compiler.programs and (may_compile or not compiler.compiled)
+
+
+@pytest.mark.parametrize(("bundle", "answers"), bundles())
+def test_its_bundles_fit_its_plugins(bundle, answers):
+    result = cli.nnplug("compat", bundle, "--plugin-folder", bundle.parent / "plugins", "--json")
+    assert {backend["verdict"] for backend in result.json["backends"]} == {"fits"}
+    assert result.json["version"].startswith(f"{bundle.parent.name}.")
+    assert any(backend["parts"] for backend in result.json["backends"])
+
+
+@pytest.mark.parametrize(("bundle", "answers"), [b for b in bundles() if b.values[1]["session"]])
+def test_its_decoders_bring_their_tokenizers(bundle, answers):
+    flags = ["--prompt", "hello", "--max-tokens", 1, "--plugin-folder", bundle.parent / "plugins"]
+    result = cli.nnplug("generate", bundle, *flags, "--json").json
+    feed, expected = answers["runs"][0]
+    assert [result["prompt_tokens"]] == feed["input_ids"]
+    assert result["tokens"] == [np.argmax(expected["logits"][0][-1])]
+
+
 def contents(path):
     """A reproducer's networks, with each array's bytes in place of its file's name."""
     with zipfile.ZipFile(path) as archive:
@@ -139,6 +185,9 @@ def is_within(old, new):
 def test_a_reproducer_of_all_its_layers_opens_whole(release, tmp_path):
     before = contents(release / "every_layer.zip")
     assert len(before) > 50
+    layers = {node["layer"]["is"] for network in before for node in network["layers"]}
+    newer = cli.nnplug("api", "diff", release / "api.json", "current", "--json").json["changes"]
+    assert {kind.__name__ for kind in spec.LAYER_TYPES} - layers <= {c["symbol"] for c in newer}
     assert is_within(before, contents(Reproducer.load(release / "every_layer.zip").save(tmp_path)))
 
 
