@@ -43,6 +43,9 @@ class SharedConstants:
         if origin is None:
             results = compute()
             return results and tuple(map(self.share, results))
+        match origin:
+            case (Transpose((1, 0)) as first, FileArray() as source) if node.layer == first:
+                return (self.from_file(node.output.name, source),)
         if earlier := self._held.get(key := (node.layer, origin)):
             return (earlier,)
         if results := compute():

@@ -1,5 +1,6 @@
 """Computing single layers on the reference backend, for folding and for comparison."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,12 +18,15 @@ from nnplug_spec import (
     Node,
     PassthroughTensorHandle,
     Tensor,
+    Transpose,
     WorkloadInfo,
 )
 
 # A layer that makes a large tensor from small ones, such as a broadcast, is cheaper run than kept.
 _FOLD_FREELY_BYTES = 16 << 20
 _FOLD_GROWTH = 8
+_TILE = 240
+"""Not a power of two, or a tile's rows would compete for the same cache lines."""
 
 
 class Reference:
@@ -70,4 +74,16 @@ class Reference:
             return None
         if isinstance(self.backend.judge(node), Declined):
             return None
-        return self.run(node, [tensor.value for tensor in node.inputs if tensor.value is not None])
+        values = [tensor.value for tensor in node.inputs if tensor.value is not None]
+        if node.layer == Transpose((1, 0)):
+            return [_transposed(*values)]
+        return self.run(node, values)
+
+
+def _transposed(matrix: Array) -> Array:
+    """Copy tile by tile. On weights, numpy's own walk misses the cache at every element."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for top, left in itertools.product(*(range(0, length, _TILE) for length in matrix.shape)):
+        rows, columns = slice(top, top + _TILE), slice(left, left + _TILE)
+        result[columns, rows] = matrix[rows, columns].copy().T
+    return result

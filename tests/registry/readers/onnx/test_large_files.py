@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import nnplug
+from support.ort import make_model
 
 WIDTH, LAYERS = 1024, 9
 WEIGHTS = np.random.default_rng(0).standard_normal((LAYERS, WIDTH, WIDTH), np.float32) / 32
@@ -66,3 +67,17 @@ def test_a_truncated_file_is_refused(path):
     os.truncate(path, path.stat().st_size - 1000)
     with pytest.raises(nnplug.ModelError, match="truncated or damaged"):
         nnplug.load(path, "CpuRef")
+
+
+def test_a_table_that_a_product_reads_transposed_is_held_once(tmp_path):
+    table = WEIGHTS.reshape(-1, WIDTH)[5:]  # Its last tiles and its last piece are short.
+    text = f"""(int64[2] ids) => (float[2, {len(table)}] y) {{
+        x = Gather(table, ids) columns = Transpose(table) y = MatMul(x, columns) }}"""
+    model = make_model(text)
+    model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    onnx.save(model, tmp_path / "tied.onnx")
+    with nnplug.load(tmp_path / "tied.onnx", "CpuRef") as network:
+        y = network.run({"ids": np.int64([0, -1])})["y"]
+        held = {x for node in network.plan.graph.nodes for x in node.inputs if x.is_constant}
+    np.testing.assert_allclose(y, table[[0, -1]] @ table.T, atol=1e-4)
+    assert sum(x.shape == table.shape for x in held) == 1
