@@ -8,6 +8,7 @@ from attrs import define, field, frozen
 from nnplug_spec.errors import DeclarationError, LayerValidationError
 from nnplug_spec.graph import Graph, Node, Tensor, as_nodes
 from nnplug_spec.layers.base import Infos, Layer, require
+from nnplug_spec.memory import IDeviceResource
 from nnplug_spec.support import Declined, Supports
 from nnplug_spec.tensors import TensorInfo
 
@@ -197,7 +198,7 @@ def precompile(
 
     `build` returns a part's payload, or `Declined(reason)`. A declined part is halved until single
     layers are found at fault. Only those are given back, and the rest is built in as few parts as
-    will do.
+    will do. Return a new `IDeviceResource` from each call, since those that go unused are released.
     """
     results: dict[tuple[Node, ...], object] = {}
 
@@ -211,12 +212,17 @@ def precompile(
         else:
             yield part
 
-    refused = [part for part in pieces(subgraph) if isinstance(results[part.nodes], Declined)]
-    rest = subgraph.without(node for part in refused for node in part.nodes)
     views = OptimizationViews()
-    for part in (*refused, *(piece for whole in rest for piece in pieces(whole))):
-        if isinstance(result := results[part.nodes], Declined):
-            views.add_failed(part, result.reason)
-        else:
-            views.add_precompiled(part, result)
+    try:
+        refused = [part for part in pieces(subgraph) if isinstance(results[part.nodes], Declined)]
+        rest = subgraph.without(node for part in refused for node in part.nodes)
+        for part in (*refused, *(piece for whole in rest for piece in pieces(whole))):
+            if isinstance(result := results.pop(part.nodes), Declined):
+                views.add_failed(part, result.reason)
+            else:
+                views.add_precompiled(part, result)
+    finally:
+        for unused in results.values():
+            if isinstance(unused, IDeviceResource):
+                unused.release()
     return views

@@ -1,5 +1,7 @@
 """Plugin providers, and the search for the layers that an engine refuses."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -98,3 +100,27 @@ def test_what_a_provider_leaves_is_not_run_on_the_cpu_provider(openvino):
         taken, left = net.plan.layers
     assert (taken.backend, left.backend) == ("OnnxRuntime", "CpuRef")
     assert "fallback to CPU EP has been explicitly disabled" in left.declined["OnnxRuntime"]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_parts_that_were_built_and_not_kept_are_released(fails):
+    graph, live = chain(8), set()
+
+    class Program(spec.IDeviceResource):
+        def release(self):
+            live.remove(self)
+
+    def build(part):
+        names = [int(node.name) for node in part.nodes]
+        if fails and names == [0, 1, 2, 3, 4, 5]:
+            raise MemoryError
+        if 6 in names:
+            return spec.Declined("no")
+        live.add(program := Program())
+        return program
+
+    kept = set()
+    with pytest.raises(MemoryError) if fails else contextlib.nullcontext():
+        views = spec.precompile(spec.SubgraphView.of(graph, graph.nodes), build)
+        kept = {change.replacement.nodes[0].layer.payload for change in views.substitutions}
+    assert live == kept and len(kept) == (0 if fails else 2)
