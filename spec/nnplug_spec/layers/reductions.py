@@ -66,6 +66,7 @@ class RmsNormalization(Layer):
     epsilon: float = field(default=1e-5, converter=float)
 
     def infer(self, x: TensorInfo, scale: TensorInfo) -> Infos:
+        require(self.epsilon >= 0, "epsilon must be 0 or more")
         return LayerNormalization().infer(x, scale, scale)
 
 

@@ -131,3 +131,8 @@ def test_four_bit_weights_with_a_scale_for_each_column_stay_packed():
         s=noise(5),
     )
     assert types(model, {"x": noise(3, 16)}) == ["BlockQuantizedFullyConnected"]
+
+
+def test_a_negative_epsilon_is_computed_without_the_layer():
+    case = one_node("RMSNormalization", [HEADS[0] + 9], [noise(8)], opset=24, epsilon=-0.5)
+    assert "RmsNormalization" not in types(*case)

@@ -89,7 +89,7 @@ def group_normalization(op: Operator, x: Tensor, scale: Tensor, bias: Tensor) ->
 def root_mean_square(op: Operator, x: Tensor, axis: int, scale: Tensor) -> Tensor:
     """Give a mean square of 1 over the axes from `axis` on, then scale."""
     tail = x.shape[axis:]
-    if DYNAMIC in tail:
+    if DYNAMIC in tail or not op["epsilon"] >= 0:
         energy = op.reduce(ReduceOperation.MEAN, op.mul(x, x), range(axis, x.info.rank), True)
         return op.mul(op.cast(op.mul(x, _inverse_deviation(op, energy)), scale.dtype), scale)
     size, fits = math.prod(tail), scale.dtype is x.dtype and scale.info.rank <= len(tail)
