@@ -49,9 +49,19 @@ def _chunks(value: object) -> Iterator[_Chunk]:
             yield from _chunks(item)
     elif attrs.has(kind := type(value)):
         yield f"object {kind.__name__}".encode()
-        yield from _chunks([getattr(value, field.name) for field in attrs.fields(kind)])
+        yield from _chunks(dict(_stated_fields(value, kind)))
     else:
         raise Error(f"a {type(value).__name__} cannot be part of a cache key. Use text or bytes.")
+
+
+def _stated_fields(value: object, kind: type) -> Iterator[tuple[str, object]]:
+    """Leave out defaults, so that a layer keeps its digest when its class gains a field."""
+    for field in attrs.fields(kind):
+        own, default = getattr(value, field.name), field.default
+        is_plain = default is None or isinstance(default, int | float | str | tuple | enum.Enum)
+        # Unlike ==, this tells 0 from False and from -0.0.
+        if not (is_plain and type(own) is type(default) and repr(own) == repr(default)):
+            yield field.name, own
 
 
 def _subgraph_chunks(subgraph: SubgraphView) -> Iterator[_Chunk]:

@@ -1,3 +1,4 @@
+import attrs
 import numpy as np
 import pytest
 
@@ -73,3 +74,10 @@ def test_values_that_would_print_or_join_alike_differ():
 def test_an_object_with_no_stable_form_is_refused():
     with pytest.raises(Error, match="cannot be part of a cache key"):
         digest(object())
+
+
+def test_a_field_at_its_default_plays_no_part():
+    before = attrs.make_class("Layer", ["axis"])
+    after = attrs.make_class("Layer", {"axis": attrs.field(), "fill": attrs.field(default=0.0)})
+    assert digest(before(1)) == digest(after(1))
+    assert len({digest(after(1, fill)) for fill in (0.0, -0.0, 0, False, 1.0)}) == 5
