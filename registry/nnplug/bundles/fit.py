@@ -17,8 +17,9 @@ from nnplug.planning.settings import Optimizations
 from nnplug.plugins.backend import Backend
 from nnplug.plugins.importing import Code, describe_code
 from nnplug.plugins.registry import BackendRegistry, Entry
+from nnplug.plugins.version_gate import member_of
 from nnplug.services.digest import digest
-from nnplug_spec import BackendDeclaration, BackendUnavailableError, Error, Option
+from nnplug_spec import BackendDeclaration, BackendUnavailableError, Error
 
 
 class Verdict(enum.StrEnum):
@@ -187,7 +188,7 @@ def describe(backend: Backend, with_digest: bool) -> Build:
             code = backend.instance.describe_code(with_digest)
         else:
             code = describe_code(backend.source, with_digest)
-    text = {option.name for option in backend.declaration.options if _takes_any_text(option)}
+    text = _callers_options(backend.declaration)
     return Build(
         id=backend.id,
         code=code,
@@ -200,9 +201,9 @@ def describe(backend: Backend, with_digest: bool) -> Build:
 
 def _accepted(build: Build, declaration: BackendDeclaration) -> dict[str, object]:
     """Return the saved options that the plugin still takes. It says which are free text."""
-    accepted = {}
+    accepted, text = {}, _callers_options(declaration)
     for option in declaration.options:
-        if option.name in build.options and not _takes_any_text(option):
+        if option.name in build.options and option.name not in text:
             with contextlib.suppress(Error):
                 accepted[option.name] = option.parse(build.options[option.name])
     return accepted
@@ -224,14 +225,20 @@ def _changes(then: Build, now: Build, backend: Backend) -> Iterator[str]:
         if then.text_options.get(name) != now.text_options.get(name):
             yield (
                 f"the option {name} was not {backend.options.get(name)!r} (a bundle never "
-                "supplies free text, so give the value that it was compiled with)"
+                "supplies it, so give the value that it was compiled with)"
             )
     if then.device != now.device:
         yield f'the device was "{then.device}" and is now "{now.device}"'
 
 
-def _takes_any_text(option: Option) -> bool:
-    return isinstance(option.default, str) and not option.choices
+def _callers_options(declaration: BackendDeclaration) -> set[str]:
+    """Name the options that take any text, or that the plugin says may load code."""
+    return {
+        option.name
+        for option in declaration.options
+        if (isinstance(option.default, str) and not option.choices)
+        or member_of(option, "loads_code", declaration.api_version)
+    }
 
 
 def _lowered(ids: list[str]) -> list[str]:

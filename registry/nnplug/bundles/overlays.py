@@ -112,10 +112,11 @@ class Supply:
     def note_miss(self, backend_id: str | None) -> None:
         """Report a part that the bundle lacks, or with no backend a timing."""
         what = f"part of {backend_id}" if backend_id else "measured placement"
-        self._report(
-            f"It holds no {what} for this plan. The shapes, the settings or nnplug's release "
-            "are not those that it was compiled with"
-        )
+        causes = "The shapes, the settings or nnplug's release are not those that it was made with"
+        if capacities := self._bundle.manifest.settings.capacities:
+            most = ", ".join(f"{name}={max(each)}" for name, each in capacities.items() if each)
+            causes += f", or a length has outgrown its capacity ({most}), which --capacity sets"
+        self._report(f"It holds no {what} for this plan. {causes}", "is partly compiled afresh")
 
     def warn(self) -> None:
         """Give the warning that is due. Inside a plugin's call, it could be taken for its fault."""
@@ -128,7 +129,7 @@ class Supply:
         if refusals := _refusals.get().get(self):
             raise PlanningError(refusals[0])
 
-    def _report(self, reason: str) -> None:
+    def _report(self, reason: str, outcome: str = "is compiled afresh from its model") -> None:
         name, reason = self._bundle.name, printable(reason)
         if not self._may_compile:
             message = f"{name} needs compiling, which is forbidden. {reason}."
@@ -136,7 +137,7 @@ class Supply:
             raise PlanningError(message)
         if not self._has_warned:
             self._has_warned = True
-            self._warnings.append(f"{name} is compiled afresh from its model. {reason}.")
+            self._warnings.append(f"{name} {outcome}. {reason}.")
 
 
 class _Calls(Activity):

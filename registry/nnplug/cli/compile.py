@@ -88,7 +88,7 @@ def command(
     for name, each in saved.capacities.items():
         cli.print(printable(f"  capacities of {name}: {', '.join(map(str, each))}"))
     about = {"backends": backends, "shapes": saved.shapes, "capacities": saved.capacities}
-    cli.emit({"path": output, "output": output, "bytes": nbytes, **about})
+    cli.emit({"path": output, "bytes": nbytes, **about})
 
 
 def _decoder_in(path: Path) -> Path:

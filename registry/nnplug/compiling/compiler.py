@@ -156,11 +156,12 @@ class _Job:
         for backend, recorder in recorders.items():
             backend.cache.overlays.append(recorder)
         runs = samples.runs()
+        progress = self.progress or (lambda done, total: None)
         for done, run in enumerate(runs):
-            if self.progress:
-                self.progress(done, len(runs))
+            progress(done, len(runs))
             with _unless_device_is_absent(is_measured=settings.stopwatch is not None):
                 run()
+        progress(len(runs), len(runs))
         samples.require_representative()
 
         builds, parts = [], dict[str, bytes]()

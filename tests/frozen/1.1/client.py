@@ -153,6 +153,8 @@ def an_engine_gives_back_only_what_it_refuses():
         assert_allclose(network.run({"x": X, "z": z})["y"], (X * X + X) * z, atol=1e-4)
         backends = [placed(network.plan)[name] for name in ("squared", "summed", "y")]
         assert backends == ["FrozenCompiler", "FrozenCompiler", "CpuRef"]
+        compiler = network.backend("FrozenCompiler")
+    assert not compiler.programs
 
 
 def a_payload_is_released_with_its_plan():
@@ -219,7 +221,7 @@ def bundles_compile_once():
         **compiling,
     )
     del os.environ["FROZEN_COMPILER_UNPLUGGED"]
-    assert bundle.samefile("plain.nnplug") and seen and max(seen) <= 1
+    assert bundle.samefile("plain.nnplug") and seen == sorted(seen) and seen[-1] == 1
     with (
         nnplug.Runtime(plugin_folders=[PLUGINS], cache_folder="empty") as runtime,
         warns(nnplug.BundleWarning, 0),

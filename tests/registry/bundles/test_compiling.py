@@ -43,7 +43,7 @@ def test_a_length_is_padded_to_the_least_capacity_that_was_compiled(make, load):
             assert_right(network, rows)
             assert network.plan.capacities.get("rows") == capacity
         for _ in range(2):  # The plugin gives its layer back, and that plan must not be kept.
-            with pytest.raises(nnplug.PlanningError, match="forbidden"):
+            with pytest.raises(nnplug.PlanningError, match=r"forbidden.*rows=40.*--capacity"):
                 assert_right(network, 41)
         assert_right(network, 12)
         assert network.plan.capacities == {"rows": 40} and "Acme" in network.plan.backends

@@ -332,3 +332,13 @@ def test_a_bundle_is_compiled_again_for_what_has_changed(make, acme, monkeypatch
         assert network.backend("Acme").setup.options["level"] == 3
         for rows in (5, 2):
             assert_right(network, rows)
+
+
+def test_an_option_that_loads_code_is_never_supplied_whatever_its_type(make, tmp_path):
+    def mark(text):
+        return text.replace('"How hard to try"', '"How hard to try", loads_code=True')
+
+    marked = Acme.install(tmp_path, edit=mark)
+    bundle = make(options={"Acme": {"level": 2}}, plugin_folders=[marked])
+    assert marked.compiled() == 1
+    assert_recompiles(bundle, marked, "the option level was not 1")
