@@ -16,6 +16,7 @@ from nnplug.cli.text.folder import ModelFolder, read_folder, unpack_folder
 from nnplug.cli.text.generator import Generator, Stopwatch, sampler
 from nnplug.errors import InputError
 from nnplug.output.wording import counted, printable
+from nnplug.planning.placement import UNPACKED
 from nnplug_spec import Error
 
 if TYPE_CHECKING:
@@ -88,6 +89,11 @@ def command(
         if encoder:
             generator.encode(encoder, given)
         tokens = [generator.start(first)]
+    if count := sum(layer.note == UNPACKED for layer in network.plan.layers):
+        cli.warn(
+            f"the packed weights of {counted(count, 'layer')} became floats, which takes more "
+            "memory and time. `nnplug explain` shows which backend has them."
+        )
     text, text_of = "", tokenizer.stream(first)
     try:
         while tokens[-1] not in ends:
@@ -132,7 +138,7 @@ def _open_tokenizer(folder: ModelFolder) -> "Tokenizer":
     except ImportError as error:
         raise Error(
             f"generate needs {error.name}, which is not installed. "
-            "Install the extra: pip install 'nnplug[generate]'"
+            "Add nnplug's extra `generate`, or run: pip install jinja2 tokenizers"
         ) from None
     return Tokenizer(folder.path)
 

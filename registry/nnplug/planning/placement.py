@@ -24,6 +24,7 @@ from nnplug.planning.substitution import offer
 from nnplug.plugins.backend import Backend
 from nnplug_spec import (
     Accepted,
+    BlockQuantizedLayer,
     Fused,
     Graph,
     Node,
@@ -35,6 +36,8 @@ from nnplug_spec import (
 
 GIVEN_BACK = "it gave the layer back: "
 """The start of the reason for a layer that a backend claimed and then refused."""
+UNPACKED = "its packed weights became floats, since its backend takes no block-quantized form"
+"""The note on a layer that has taken a block-quantized one's place."""
 
 # Lowering gives layers that may need widening, then a layout, whose transposes may need widening.
 _ADAPTATION_ROUNDS = 8
@@ -133,6 +136,8 @@ class _Placer:
                 names = Names(layer for node in graph.nodes for layer in members(node))
                 parts = {n: tuple(_named_apart(n, each, names)) for n, each in parts.items()}
                 self._graph = self._with(p for n in graph.nodes for p in parts.get(n, (n,)))
+                packed = (n for n in parts if isinstance(n.layer, BlockQuantizedLayer))
+                self._notes |= {parts[node][-1].name: UNPACKED for node in packed}
                 split = {p for n in parts if isinstance(n.layer, SPLITTABLE) for p in parts[n]}
                 self._graph = merge_movements(self._graph, split) if split else self._graph
             elif narrow := {node for node, choice in choices.items() if choice.widen}:

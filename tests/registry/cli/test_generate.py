@@ -1,6 +1,8 @@
 import json
 import sys
+from pathlib import Path
 
+import onnx
 import pytest
 
 from support import decoders
@@ -117,10 +119,23 @@ def test_a_prompt_with_no_tokens_is_refused(folder):
 def test_without_the_extra_it_says_what_to_install(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.delitem(sys.modules, "nnplug.cli.text.tokenizer", raising=False)
-    assert "nnplug[generate]" in refusal("generate", folder, "--prompt=Hi")
+    assert "pip install jinja2 tokenizers" in refusal("generate", folder, "--prompt=Hi")
 
 
 @pytest.mark.slow
 def test_an_encoder_and_a_decoder_translate():
     prompt = "translate English to German: The house is wonderful."
     assert generate(decoders.exported("t5-small"), prompt)["text"] == "Das Haus ist wunderbar."
+
+
+@pytest.mark.parametrize(("backend", "is_told"), [("CpuRef", False), ("Pointwise", True)])
+def test_it_says_when_packed_weights_become_floats(tmp_path, backend, is_told):
+    folder = export(tmp_path / "model", genai=True)
+    onnx.save(decoders.with_runtime_operators(packed=True), folder / "decoder.onnx")
+    plugins = f"--plugin-folder={Path(__file__).parents[3] / 'docs' / 'examples' / 'pointwise'}"
+    result = generate(folder, "Hi", "--max-tokens=1", f"--backends={backend}", plugins)
+    assert any("became floats" in each for each in result.get("warnings", ())) == is_told
+
+
+def test_another_command_names_the_model_in_a_folder(folder):
+    assert f"such as {folder / 'model.onnx'}" in refusal("explain", folder)
