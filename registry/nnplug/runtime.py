@@ -139,8 +139,8 @@ class Runtime:
             optimizations: Switches for narrowing down a fault.
             limits: Bounds on what the model may ask for.
             lazy: Plan only when asked for the plan, and make workloads only at the first run.
-            max_plans: How many plans to keep, one for each set of input shapes. The least recently
-                used goes first.
+            max_plans: How many plans to keep, one for each set of input shapes or capacities.
+                The least recently used goes first.
             max_contexts: How many runs of one plan may be in progress. By default, one a core.
             progress: Called with the steps done and their total, while workloads are made or
                 backends are timed.

@@ -152,7 +152,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="With 0, only compile.")
     parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
-    print("| Model | Backend | Cold, s | Warm, s | Bundle, s | Of cold | Of warm | MiB |")
+    print(
+        "| Model | Backend | Cold, s | Warm, s | Bundle, s | Bundle / cold | Bundle / warm | MiB |"
+    )
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         bundles = arguments.keep or Path(scratch)

@@ -84,7 +84,7 @@ def command(
     profiled_runs = min(timing.runs, _MOST_PROFILED_RUNS)
     steps = profile(loaded.network, loaded.inputs, runs=profiled_runs, step=step)
 
-    _show_timing(cli, model, timing)
+    _show_timing(cli, model.name if step is None else f"{model.name}, step {step}", timing)
     _show_backends(cli, steps)
     layers = table("layer", "type", "backend", *_TIMES, numeric=_TIMES)
     _show_slowest(cli, "Workloads", layers, list(map(_workload_row, steps.workloads)), top)
@@ -105,10 +105,10 @@ def command(
     )
 
 
-def _show_timing(cli: Invocation, model: Path, timing: Timing) -> None:
+def _show_timing(cli: Invocation, title: str, timing: Timing) -> None:
     fastest, low, high, slowest = (_ms(timing.percentile_ms(p)) for p in (0, 10, 90, 100))
     runs = counted(timing.runs, "run")
-    cli.print(heading(f"{printable(model.name)}: {_ms(timing.median_ms)} ms, the median of {runs}"))
+    cli.print(heading(f"{printable(title)}: {_ms(timing.median_ms)} ms, the median of {runs}"))
     cli.print(f"  80% took {low} to {high} ms; fastest {fastest}, slowest {slowest}")
 
 

@@ -74,9 +74,9 @@ def load_network(
     used = {id.lower() for id in plan.backends}.union(
         id.lower() for layer in plan.layers for id in layer.declined
     )
-    for id in options.options:
-        if id.lower() not in used:
-            cli.warn(f"{id} is offered no layer, so its --option has no effect. See --backends.")
+    for flag, ids in (("--option", options.options), ("--isolate", options.isolate)):
+        for id in (id for id in ids if id.lower() not in used):
+            cli.warn(f"{id} is offered no layer, so its {flag} has no effect. See --backends.")
     for name, feed in grouped(feeds, lambda feed: feed.story) if report else ():
         cli.note(f'input "{name}": {feed.story}')
     for feed in feeds if report else ():

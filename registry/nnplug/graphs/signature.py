@@ -11,6 +11,7 @@ from nnplug.errors import InputError
 from nnplug_spec import Array, DataType, Quantization, Shape, TensorInfo
 from nnplug_spec.errors import did_you_mean
 
+_MOST_LISTED = 8
 UNNAMED = "?"
 _T = TypeVar("_T")
 
@@ -57,9 +58,11 @@ def require_known(specs: Sequence[TensorSpec], given: Mapping[str, object], role
     names = {spec.name for spec in specs}
     for name in given:
         if name not in names:
+            listed = [f"{spec.name} {spec}" for spec in specs[:_MOST_LISTED]]
+            listed += [f"and {more} more"] if (more := len(specs) - len(listed)) else []
             raise InputError(
                 f'the model has no {role} "{name}".{did_you_mean(str(name), names)} '
-                f"Its {role}s: {', '.join(f'{spec.name} {spec}' for spec in specs) or 'none'}."
+                f"Its {role}s: {', '.join(listed) or 'none'}."
             )
 
 

@@ -270,6 +270,8 @@ class _Connection:
         printed = printed.partition("Fatal Python error")[0].partition("Thread 0x")[0]
         frames = [line for line in stack.splitlines() if line.startswith('  File "')]
         lines = printed.strip().splitlines()[-_LINES_SHOWN:] + frames[:_FRAMES_SHOWN]
+        if re.search("No module named '?nnplug", printed):
+            lines.append("Install this release of nnplug, and the plugin, for that Python.")
         shown = "".join(f"\n{line.strip()}" for line in lines)
         return WorkerError(reason, shown, is_hang, note.partition("\n")[0])
 

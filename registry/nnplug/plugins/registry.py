@@ -135,7 +135,8 @@ class BackendRegistry:
         known = list(dict.fromkeys(entry.id for entry in self.entries))
         raise Error(
             f'there is no backend "{backend_id}".{did_you_mean(backend_id, known)} '
-            f"Installed: {', '.join(known) or 'none'}. See `nnplug backends`."
+            f"Installed: {', '.join(known) or 'none'}. See `nnplug backends`. "
+            "A plugin's project must be installed, or given as a plugin folder."
         )
 
     def declaration(self, entry: Entry) -> BackendDeclaration:

@@ -126,7 +126,8 @@ def _file_reader(path: Path, signature: str | None, limits: Limits) -> Callable[
     except FileNotFoundError:
         raise ModelError("there is no such file. Check the path.") from None
     except IsADirectoryError:
-        raise ModelError("it is a folder. Give a .tflite or .onnx file.") from None
+        example = "".join(f", such as {inside}" for inside in sorted(path.glob("*.onnx"))[:1])
+        raise ModelError(f"it is a folder. Give a .tflite or .onnx file{example}.") from None
     except OSError as error:
         raise ModelError(f"cannot read it: {error.strerror}.") from None
     return _reader(data, path, signature, limits)

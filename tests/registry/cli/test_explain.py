@@ -105,6 +105,7 @@ def test_what_only_a_run_can_tell_is_null(tmp_path):
     assert [edge["bytes"] for edge in plan["edges"]] == [16, None]
 
 
-def test_an_option_of_a_backend_that_takes_no_part_is_warned_of(split):
-    (warning,) = nnplug("explain", *split, "--option=opencl.device=cpu", "--json").json["warnings"]
+@pytest.mark.parametrize("flag", ["--option=opencl.device=cpu", "--isolate=OpenCL"])
+def test_a_flag_for_a_backend_that_takes_no_part_is_warned_of(split, flag):
+    (warning,) = nnplug("explain", *split, flag, "--json").json["warnings"]
     assert "no effect" in warning

@@ -63,6 +63,7 @@ def test_a_command_may_print_before_it_starts_python():
         (["sh", "-c", "echo 'nnplug worker, protocol 99'; cat >/dev/null"], "speaks version 99"),
         (["sh", "-c", "yes"], "does not start an nnplug worker"),
         (["sh", "-c", "echo no python here >&2; exit 127"], "status 127\nno python here"),
+        ([sys.executable, "-I", "-S"], "Install this release of nnplug"),
         (["no-such-program"], "cannot be started with no-such-program"),
     ],
 )

@@ -51,7 +51,10 @@ def read_folder(model: Path) -> ModelFolder:
         raise ModelError(f"{model}: there is no such folder or file. Check the path.")
     near = model if model.is_dir() else model.parent
     if (path := text_folder(near)) is None:
-        raise ModelError(f"{near} has no {TOKENIZER}. Save the model's tokenizer beside it.")
+        raise ModelError(
+            f"{model} has no {TOKENIZER} {'in' if model.is_dir() else 'beside'} it. "
+            "If it is a language model, save its tokenizer there."
+        )
     return _configured(path, model)
 
 
