@@ -133,8 +133,9 @@ def test_it_says_when_packed_weights_become_floats(tmp_path, backend, is_told):
     folder = export(tmp_path / "model", genai=True)
     onnx.save(decoders.with_runtime_operators(packed=True), folder / "decoder.onnx")
     plugins = f"--plugin-folder={Path(__file__).parents[3] / 'docs' / 'examples' / 'pointwise'}"
-    result = generate(folder, "Hi", "--max-tokens=1", f"--backends={backend}", plugins)
-    assert any("became floats" in each for each in result.get("warnings", ())) == is_told
+    flags = "--prompt=Hi", "--max-tokens=1", f"--backends={backend}", plugins, "--json"
+    warnings = nnplug("generate", folder, *flags).json["warnings"]
+    assert any("became floats" in each for each in warnings) == is_told
 
 
 def test_another_command_names_the_model_in_a_folder(folder):
