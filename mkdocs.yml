@@ -73,6 +73,7 @@ nav:
       - performance.md
       - limits.md
   - Project:
+      - changelog.md
       - architecture.md
       - design.md
       - passes.md
