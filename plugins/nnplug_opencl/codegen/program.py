@@ -80,7 +80,7 @@ def batch_text(sources: Sequence[KernelSource]) -> str:
             f"({kind})addresses[{i}], " for i, kind in enumerate(source.pointer_types)
         )
         calls += f"\ncase {number}: {source.name}({pointers}id0, id1, id2); break;"
-    walker = read_source(__package__, "run_steps.cl")
+    walker = "\n".join(read_source(__package__, name) for name in ("crew.cl", "run_steps.cl"))
     return f"{program_text(sources)}\n#define CALLS {_macro(calls)}\n{walker}"
 
 

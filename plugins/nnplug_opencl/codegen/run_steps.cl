@@ -5,22 +5,20 @@
 // that nobody is running, so the first alone can finish. The counters only grow, so a worker that
 // starts late, even after the run has ended, finds the finished steps claimed and passes them by.
 
-#define PATIENCE 1000
-#define MOST_SPINS_FOR_START 30000
-#define LINUX_SCHED_YIELD 24
-#define READ(counter) __atomic_load_n(&(counter), __ATOMIC_ACQUIRE)
-
 typedef struct {
     ulong length, function, sizes[3], addresses[];
 } Step;
 
 typedef struct {
-    ulong finished, entry, started, rest_of_line[5];
+    ulong finished, entry, rest_of_line[6];
+    Crew crew;
+    ulong rest_of_crews_line;
     ulong claims[];  // For each work item, what `finished` is after the last step that took it.
 } Progress;
 
 typedef struct {
-    ulong table, progress, start, end, finished, workers, serial;
+    ulong table, progress, workers;
+    Run run;
 } Range;
 
 static __attribute__((noinline)) void run_item(global const Step *step, uint item) {
@@ -30,26 +28,10 @@ static __attribute__((noinline)) void run_item(global const Step *step, uint ite
     switch (step->function) { CALLS }
 }
 
-// Spins briefly. After that the worker that we wait for may have lost its core, so offer it ours.
-FUNCTION void relax(uint spins) {
-    long call = LINUX_SCHED_YIELD;
-    if (spins < PATIENCE) __builtin_ia32_pause();
-    else __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
-}
-
-// Only the first worker starts a run. An exception may keep it away after the others are launched.
-FUNCTION bool joins(global Progress *progress, ulong serial, uint worker) {
-    if (!worker) __atomic_store_n(&progress->started, serial, __ATOMIC_RELEASE);
-    for (uint spins = 0; READ(progress->started) < serial && spins < MOST_SPINS_FOR_START; spins++)
-        relax(spins);
-    return READ(progress->started) == serial;
-}
-
-__attribute__((noinline, used, visibility("hidden"))) void work(const Range *range, uint worker) {
+static __attribute__((noinline)) void work(const Range *range, uint worker) {
     global Progress *progress = (global Progress *)range->progress;
-    if (!joins(progress, range->serial, worker)) return;
-    ulong due = range->finished;
-    for (ulong row = range->start; row < range->end;) {
+    ulong due = range->run.finished;
+    for (ulong row = range->run.start; row < range->run.end;) {
         global const Step *step = (global const Step *)((global const ulong *)range->table + row);
         const uint items = step->sizes[0] * step->sizes[1] * step->sizes[2];
         const uint first = (ulong)worker * items / range->workers;
@@ -62,7 +44,7 @@ __attribute__((noinline, used, visibility("hidden"))) void work(const Range *ran
             // Beyond its own share a worker goes backwards, to meet the owner and not to chase it.
             const uint item = i < own ? first + i : (first + items - 1 - (i - own)) % items;
             ulong last = __atomic_load_n(&progress->claims[item], __ATOMIC_RELAXED);
-            if (last < due && __sync_bool_compare_and_swap(&progress->claims[item], last, due)) {
+            if (last < due && SWAP(progress->claims[item], last, due)) {
                 run_item(step, item);
                 done++;
             }
@@ -73,14 +55,30 @@ __attribute__((noinline, used, visibility("hidden"))) void work(const Range *ran
     }
 }
 
+// The first worker does one run. It returns false, having done nothing, if the crew of earlier runs
+// has left. Without a new crew's help it goes on alone. The others do as many runs as they meet.
+__attribute__((noinline, used, visibility("hidden"))) bool serve(const Range *given, uint worker) {
+    Range range = *given;
+    global Crew *crew = &((global Progress *)range.progress)->crew;
+    if (worker) {
+        range.run.serial--;
+        while (await_run(crew, &range.run)) work(&range, worker);
+        return true;
+    }
+    const bool is_new = range.run.crew == range.run.serial;
+    if (range.workers > 1 && !announce(crew, &range.run) && !is_new) return false;
+    work(&range, 0);
+    return true;
+}
+
 // The driver's threads are the workers from 1 on. The first is the thread that runs the network.
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void run_steps(Range range) {
-    // That thread calls `entry(range, 0, stack)`, which is `work` on a stack that is large enough.
+    // That thread calls `entry(range, 0, stack)`, which is `serve` on a stack that is large enough.
     ulong entry;
     __asm__ volatile("lea 1f(%%rip), %0; jmp 2f\n"
-                     "1: push %%rbp; mov %%rsp, %%rbp; mov %%rdx, %%rsp; call work; leave; ret\n"
+                     "1: push %%rbp; mov %%rsp, %%rbp; mov %%rdx, %%rsp; call serve; leave; ret\n"
                      "2:"
                      : "=r"(entry));
-    if (range.start == range.end) ((global Progress *)range.progress)->entry = entry;
-    work(&range, get_global_id(0) + 1);
+    if (range.run.serial) serve(&range, get_global_id(0) + 1);
+    else ((global Progress *)range.progress)->entry = entry;
 }

@@ -8,7 +8,7 @@ import weakref
 _STACK_BYTES = 8 << 20
 """As much as PoCL's own threads have. The caller's may be far smaller."""
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_uint, ctypes.c_void_p)
 
 
 class NativeWorker:
@@ -27,6 +27,6 @@ class NativeWorker:
         library = ctypes.c_void_p(loader.dlopen(found[0], os.RTLD_NOW | os.RTLD_NOLOAD))
         weakref.finalize(self, loader.dlclose, library).atexit = False
 
-    def __call__(self, steps: bytes) -> None:
-        """Work on a packed `Range` until all of it is done."""
-        self._function(steps, 0, self._top)
+    def __call__(self, steps: bytes) -> bool:
+        """Work on a packed `Range` until all of it is done, or return False if it needs a crew."""
+        return bool(self._function(steps, 0, self._top))

@@ -3,6 +3,7 @@
 Between two launches PoCL's threads go to sleep, and waking them takes longer than a small layer.
 So here each kernel is a function, and consecutive workloads are rows of a table that
 `codegen/run_steps.cl` walks. The calling thread starts on it at once, and PoCL's join as they wake.
+Those then stay for a run that follows closely, as `codegen/crew.cl` explains.
 
 A workload's `execute` only joins that launch, which starts at the next wait. The launch reaches
 memory by address, so the factories are `coherent` and plans need no map or unmap steps.
@@ -14,6 +15,7 @@ import struct
 import time
 import weakref
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyopencl as cl
@@ -26,14 +28,17 @@ from nnplug_opencl.memory import ClMemory, Stream
 from nnplug_opencl.programs import Programs
 from nnplug_spec import Array, HostAllocator, WorkloadInfo
 
-_pack_range = struct.Struct("7Q").pack
+_pack_range = struct.Struct("8Q").pack
 
-_FINISHED, _ENTRY, _CLAIMS = 0, 1, 8
+_FINISHED, _ENTRY, _DOOR, _IS_DISMISSED, _CLAIMS = 0, 1, 8, 9, 16
 """The words of `Progress`."""
 
 
 class _Batch:
     """The table of some launches, and the range of it that has been asked for but not run."""
+
+    _latest: ClassVar[memoryview] = np.zeros(_CLAIMS, np.uint64).data
+    """The `Progress` of the batch that ran last, whose crew may be holding the driver's threads."""
 
     def __init__(
         self, stream: Stream, launches: Sequence[Launch], programs: Programs, cores: int
@@ -54,17 +59,19 @@ class _Batch:
         table = np.array(words, np.uint64)
         progress = HostAllocator().allocate(8 * (_CLAIMS + most_items), 64).view(np.uint64)
         progress.fill(0)
+        progress[_DOOR] = 1  # Closed, so that the first run launches a crew.
         self._table, self._progress = table.data, progress.data
         self._addresses = table.ctypes.data, progress.ctypes.data
         self._memories: dict[int, ClMemory] = {}
-        self._serials = itertools.count()
+        self._serials = itertools.count(1)
+        self._crew = 0
         self._helpers = min(cores, most_items) - 1
         self._kernel = programs.batch_kernel(sources)
         # No run waits for a helper that is late, so they have a queue of their own.
         self._queue = cl.CommandQueue(stream.context)
         weakref.finalize(self, _outlast, self._queue, table, progress)
 
-        self._launch(self._range(), 1)  # For an empty range the kernel only gives its entry.
+        self._launch(self._range(0, 0, 0, 0), 1)  # For serial 0 the kernel only gives its entry.
         self._queue.finish()
         self._work = NativeWorker(self._progress[_ENTRY])
 
@@ -75,17 +82,20 @@ class _Batch:
 
     def run(self) -> None:
         """Run the range to its end."""
-        steps = self._range()
+        rows, serial = (self.start, self.end), next(self._serials)
         self.start = self.end = 0
         self.stream.queue.finish()
-        if self._helpers:
-            self._launch(steps, self._helpers)
-        self._work(steps)
+        if self._helpers and _Batch._latest is not self._progress:
+            _Batch._latest[_IS_DISMISSED], self._progress[_IS_DISMISSED] = 1, 0
+            _Batch._latest = self._progress
+        if not self._work(self._range(serial, self._crew, *rows)):
+            self._launch(steps := self._range(serial, serial, *rows), self._helpers)
+            self._crew = serial
+            self._work(steps)
 
-    def _range(self) -> bytes:
-        finished, workers = self._progress[_FINISHED], self._helpers + 1
-        serial = next(self._serials)
-        return _pack_range(*self._addresses, self.start, self.end, finished, workers, serial)
+    def _range(self, serial: int, crew: int, start: int, end: int) -> bytes:
+        run = serial, crew, start, end, self._progress[_FINISHED]
+        return _pack_range(*self._addresses, self._helpers + 1, *run)
 
     def _launch(self, steps: bytes, helpers: int) -> None:
         self._kernel.set_arg(0, steps)

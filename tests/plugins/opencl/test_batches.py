@@ -1,6 +1,8 @@
 """Layers that share a launch, which the calling thread works on too."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -45,12 +47,44 @@ def test_helpers_that_start_late_repeat_no_work(backend):
         assert (count() == expected).all()
 
 
+def test_runs_are_right_whenever_the_waiting_helpers_give_up(backend):
+    backend.target = attrs.evolve(backend.target, compute_units=3)
+    count = counter(backend)
+    for expected, pause in enumerate(np.linspace(0, 1e-3, 400), 1):
+        until = time.perf_counter() + pause
+        while time.perf_counter() < until:
+            pass
+        assert (count() == expected).all()
+
+
+def test_helpers_that_have_left_are_replaced(backend, monkeypatch):
+    backend.target = attrs.evolve(backend.target, compute_units=2)
+    count, launches, launch = counter(backend), [], cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *a: launches.append(launch(*a)))
+    for expected in range(1, 6):
+        assert (count() == expected).all() and len(launches) == expected
+        launches[-1].wait()
+
+
+def test_networks_that_take_turns_or_run_at_once_share_the_helpers(backend):
+    backend.target = attrs.evolve(backend.target, compute_units=3)
+    counts = [counter(backend) for _ in range(4)]
+
+    def take_turns(pair):
+        return all((count() == expected).all() for expected in range(1, 150) for count in pair)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(take_turns, [counts[:2], counts[2:]]))
+
+
 def test_a_run_that_is_interrupted_as_it_starts_leaves_no_helper_at_work(backend, monkeypatch):
     def interrupt(self, steps):
+        if answers:
+            return answers.pop()
         raise KeyboardInterrupt
 
     backend.target = attrs.evolve(backend.target, compute_units=3)
-    count = counter(backend)
+    count, answers = counter(backend), [False]  # That launches the helpers.
     with monkeypatch.context() as patch:
         patch.setattr(NativeWorker, "__call__", interrupt)
         with pytest.raises(KeyboardInterrupt):
