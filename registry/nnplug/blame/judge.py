@@ -6,7 +6,7 @@ is compared on the inputs that the prefix before gave.
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Final
 
@@ -29,7 +29,7 @@ from nnplug.graphs.stand_ins import is_random
 from nnplug.network import Network
 from nnplug.plan import Plan
 from nnplug.runtime import Runtime
-from nnplug_spec import Accepted, Array, Error, Graph, Shape, Tensor
+from nnplug_spec import Accepted, Array, DataType, Error, Graph, Shape, Tensor
 
 _SHRINKING_BUDGET: Final = 40
 _SHORT_UNIT: Final = 4
@@ -147,8 +147,13 @@ class Judge:
                 "`nnplug explain` shows where each layer goes, and why."
             )
 
-    def compare_outputs(self, run: Callable[[], Mapping[str, Array]]) -> None:
-        """Run the model as users do. It must give what it gave with no memory shared."""
+    def compare_outputs(
+        self, run: Callable[[], Mapping[str, Array]], carried: Collection[DataType] = ()
+    ) -> None:
+        """Run the model as users do. It must give what it gave with no memory shared.
+
+        `carried` has the types of a session's cache, which a plan need not round at each step.
+        """
         if any(is_random(node.layer) for unit in self._units for node in unit.nodes):
             self._notes.append("The model draws random numbers, so its outputs were not compared.")
             return
@@ -165,7 +170,7 @@ class Judge:
             largest = float(np.max(np.nan_to_num(gaps, posinf=np.inf), initial=0))
             error = relative_error(result, expected, info)
             self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
-            allowed = self._oracle.relative.get(tensor.dtype, 0)
+            allowed = max(self._oracle.relative.get(dtype, 0) for dtype in (tensor.dtype, *carried))
             is_changed |= relative_error(result, observed[name], info) > allowed
         if not self._faults and (is_changed or self._overrun):
             self._find_memory_fault()

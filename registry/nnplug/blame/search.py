@@ -146,6 +146,7 @@ def _compare_steps(
     """
     decoding, as_read = Decoding(network), Decoding(plain)
     inputs = expected = host_copies(network, first)
+    types = {spec.dtype for spec in network.inputs if spec.name in decoding.pairs.values()}
     graph_of = functools.lru_cache(maxsize=1)(_as_read)
     with network.session() as session:
         for step in range(steps + 1):
@@ -162,7 +163,7 @@ def _compare_steps(
                 ]
             judge.observe(graph, feeds[0], feeds[1], shapes)
             judge.compare_units(None)
-            judge.compare_outputs(functools.partial(session.run, given))
+            judge.compare_outputs(functools.partial(session.run, given), types)
             if progress:
                 progress(step + 1, steps + 1)
             if judge.has_fault or step == steps:

@@ -6,6 +6,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import nnplug
 import nnplug_spec as spec
+from nnplug.blame import diff
 from support import decoders
 from support.models import assert_agrees
 from support.ort import OnnxRuntime, as_source
@@ -36,3 +37,11 @@ def test_a_float16_cache_is_never_cast_whole(in_place):
         assert [end.is_resident for end in caches] == [in_place] * 2
         held = session._carried.to_host().values()
         assert [(x.dtype, x.shape[2]) for x in held] == [(np.float16, 130)] * 2
+
+
+def test_diff_allows_for_the_rounding_that_a_session_skips():
+    half = convert_float_to_float16(
+        decoders.with_runtime_operators(1), keep_io_types=["logits"], disable_shape_infer=True
+    )
+    report = diff(as_source(half), ["OpenCL"], options={"OpenCL": {"device": "cpu"}}, steps=2)
+    assert (report.first_divergence, report.notes) == (None, ())
