@@ -103,8 +103,9 @@ class _Batch:
         self._queue.flush()
 
 
-def _outlast(queue: cl.CommandQueue, *arrays: Array) -> None:
+def _outlast(queue: cl.CommandQueue, table: Array, progress: Array) -> None:
     """Hold the arrays that late helpers read until the last of them has gone."""
+    progress[_IS_DISMISSED] = 1  # At exit, a daemon thread's runs could keep them for good.
     if not is_forked():
         queue.finish()
 
@@ -114,18 +115,20 @@ class BatchedWorkload(ClWorkload):
 
     _batch: _Batch
     _rows: Sequence[int]
+    _start = _end = 0
 
     def attach(self, batch: _Batch, first: int) -> None:
         """Take the batch's rows from number `first` on."""
         self._batch = batch
         self._rows = batch.rows[first : first + len(self.launches) + 1]
+        self._start, self._end = self._rows[0], self._rows[-1]
 
     def execute(self) -> None:
-        batch, rows = self._batch, self._rows
-        if not 0 < batch.end == rows[0]:
+        batch = self._batch
+        if not 0 < batch.end == self._start:
             batch.stream.flush()
-            batch.start, batch.stream.pending = rows[0], batch.run
-        batch.end = rows[-1]
+            batch.start, batch.stream.pending = self._start, batch.run
+        batch.end = self._end
 
     def rebind(self, info: WorkloadInfo) -> None:
         if self._batch.end:

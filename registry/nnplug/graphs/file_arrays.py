@@ -16,7 +16,7 @@ from nnplug_spec import Array, Shape
 LARGE_FILE_BYTES: Final = 32 << 20
 """A smaller file is read whole, and may then be changed or removed at will."""
 LARGE_ARRAY_BYTES: Final = 64 << 10
-_PIECE_BYTES: Final = 16 << 20
+_PIECE_BYTES: Final = 4 << 20
 """So much is mapped at a time, lest a large array be in memory twice."""
 
 

@@ -79,3 +79,20 @@ def test_a_temporary_folder_that_is_mounted_noexec_is_passed_over(monkeypatch, t
     monkeypatch.setenv("NNPLUG_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("POCL_CACHE_DIR")
     assert pocl._folder.__wrapped__().startswith(str(tmp_path))
+
+
+def test_the_process_exits_while_a_daemon_thread_keeps_running_a_network(python):
+    done = python(
+        LOAD.replace("(2,)", "(64, 1024)")
+        + """
+import contextlib, threading, numpy as np
+feed, has_run = {"x": np.ones((64, 1024), np.float32)}, threading.Event()
+def serve():
+    with contextlib.suppress(nnplug.Error):
+        while network.run(feed):
+            has_run.set()
+threading.Thread(target=serve, daemon=True).start()
+has_run.wait()
+"""
+    )
+    assert (done.returncode, done.stderr) == (0, "")
