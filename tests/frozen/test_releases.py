@@ -23,7 +23,10 @@ from support import cli, python_api
 from support.freeze import CHECKSUMS, FROZEN, checksums, documents, recorded_by, wrong_plugin
 
 # The SHA-256 of each release's checksums.
-RELEASES = {"1.0": "326693332475e9f9e7a744bdbc7934b8d1a666998ca64dc76fa879bb8a962208"}
+RELEASES = {
+    "1.0": "326693332475e9f9e7a744bdbc7934b8d1a666998ca64dc76fa879bb8a962208",
+    "1.1": "b01fc2d2b0c202cee34b56aa34be6e56beea79e6042a26fc13739b5ad77bf7ac",
+}
 PLUGINS = ["FrozenArrays", "FrozenCompiler", "FrozenDevice"]
 
 
