@@ -148,11 +148,11 @@ class Judge:
             )
 
     def compare_outputs(
-        self, run: Callable[[], Mapping[str, Array]], carried: Collection[DataType] = ()
+        self, run: Callable[[], Mapping[str, Array]], widened: Collection[DataType] = ()
     ) -> None:
         """Run the model as users do. It must give what it gave with no memory shared.
 
-        `carried` has the types of a session's cache, which a plan need not round at each step.
+        `widened` has the types to which a session does not round its cache at each step.
         """
         if any(is_random(node.layer) for unit in self._units for node in unit.nodes):
             self._notes.append("The model draws random numbers, so its outputs were not compared.")
@@ -170,7 +170,7 @@ class Judge:
             largest = float(np.max(np.nan_to_num(gaps, posinf=np.inf), initial=0))
             error = relative_error(result, expected, info)
             self._drifts.append(OutputDrift(name=name, relative_drift=error, largest_drift=largest))
-            allowed = max(self._oracle.relative.get(dtype, 0) for dtype in (tensor.dtype, *carried))
+            allowed = max(self._oracle.relative.get(dtype, 0) for dtype in (tensor.dtype, *widened))
             is_changed |= relative_error(result, observed[name], info) > allowed
         if not self._faults and (is_changed or self._overrun):
             self._find_memory_fault()

@@ -24,7 +24,7 @@ from nnplug.planning.settings import Optimizations
 from nnplug.readers import ModelSource
 from nnplug.readers.seeded import seeded_inputs
 from nnplug.runtime import Runtime
-from nnplug_spec import Array, BackendUnavailableError, Error, Graph
+from nnplug_spec import Array, BackendUnavailableError, DataType, Error, Graph
 from nnplug_spec.tensors import as_shape
 
 _Progress = Callable[[int, int], None] | None
@@ -146,13 +146,15 @@ def _compare_steps(
     """
     decoding, as_read = Decoding(network), Decoding(plain)
     inputs = expected = host_copies(network, first)
-    types = {spec.dtype for spec in network.inputs if spec.name in decoding.pairs.values()}
+    widened: set[DataType] = set()
     graph_of = functools.lru_cache(maxsize=1)(_as_read)
     with network.session() as session:
         for step in range(steps + 1):
             carried = decoding.pairs.values() if step else ()
             given = {name: array for name, array in inputs.items() if name not in carried}
-            if run := decoding.padded_run(inputs) and as_read.padded_run(inputs):
+            if own := decoding.padded_run(inputs):
+                widened |= own.widened_types()
+            if run := own and as_read.padded_run(inputs):
                 graph = graph_of(run.pool.blueprint.graph)
                 feeds = [_feed(graph, run.inputs(each)) for each in (inputs, expected)]
                 shapes = run.true_shapes()
@@ -163,7 +165,7 @@ def _compare_steps(
                 ]
             judge.observe(graph, feeds[0], feeds[1], shapes)
             judge.compare_units(None)
-            judge.compare_outputs(functools.partial(session.run, given), types)
+            judge.compare_outputs(functools.partial(session.run, given), widened)
             if progress:
                 progress(step + 1, steps + 1)
             if judge.has_fault or step == steps:

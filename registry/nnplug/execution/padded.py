@@ -42,6 +42,11 @@ class PaddedRun:
         """Return each output's shape in this run."""
         return self.stage.output_shapes.evaluate(self.lengths)
 
+    def widened_types(self) -> set[DataType]:
+        """Return the model's types of the inputs that this plan keeps in a wider one."""
+        planned = {end.name: end.tensor.dtype for end in self.pool.blueprint.inputs}
+        return {x.dtype for x in self.stage.graph.inputs if planned[x.name] is not x.dtype}
+
     def results(self, padded: Outputs, arrays: Mapping[str, Array]) -> Outputs:
         """Cut the padding off the results of a run on these arrays."""
         plan = self.pool.blueprint
