@@ -234,8 +234,8 @@ def load(
         return runtime.load(model, backends, **arguments)
 
 
-def load_opened(runtime: Runtime, model: Model | Bundle, **arguments: Any) -> Network:
-    """Load what the host has already read. `Runtime.load` takes it, but promises that to no one."""
+def load_opened(runtime: Runtime, model: Path | Model | Bundle, **arguments: Any) -> Network:
+    """Load what the host may have read already. `Runtime.load` takes that, but promises no one."""
     return runtime.load(cast(ModelSource, model), **arguments)
 
 

@@ -1,6 +1,6 @@
 // How the driver's threads come to a run. One launch makes a crew, which bears its first run's serial.
 //
-// Waking a thread takes about as long as a small network runs. So after a run the crew waits briefly
+// Launching and waking threads is a tenth of a tiny network's run. So after a run the crew waits briefly
 // for the next. The first worker opens the door for each run, and a helper that gives up closes it.
 // Both do so atomically, so the first worker always knows whether it needs a new crew.
 

@@ -46,10 +46,7 @@ class ModelOptions:
 
     def load(self, runtime: Runtime, model: Path | Bundle, **more: Any) -> Network:
         """Load a model with these options. `more` adds to them, or overrides them."""
-        arguments = attrs.asdict(self, recurse=False) | more
-        if isinstance(model, Bundle):
-            return load_opened(runtime, model, **arguments)
-        return runtime.load(model, **arguments)
+        return load_opened(runtime, model, **(attrs.asdict(self, recurse=False) | more))
 
 
 @attrs.frozen(kw_only=True)

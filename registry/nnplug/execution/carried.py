@@ -69,7 +69,8 @@ class Carried:
             else:
                 # The caller may go on to change the array that it gave.
                 before = arrays[name].copy() if name in arrays else self._host.get(name)
-                inside |= {name} if name in resident else set()
+                if name in resident:
+                    inside.add(name)
                 host |= {} if before is None else {name: before}
                 lengths[name] = self.shapes[name] if before is None else before.shape
         self._host, self._inside, self.shapes = host, inside, lengths
